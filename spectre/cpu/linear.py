@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch.nn.functional import linear
 
+from spectre.cpu import avx2
+
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # bfloat16 weights lose only bits below 2**-24 in float16; true float32 weights lose about 2e-4.
 _MAX_RELATIVE_ERROR = 1e-5
 # With AVX-512, FBGEMM passes over 512 inputs of every output once per 14 rows. With 1,024 outputs to a
 # thread, later passes hit the L2 cache: a fifth faster above 14 rows, and 3% slower below. With AVX2,
-# arithmetic is the limit and small panels only cost, so there a panel just bounds the memory for packing.
-_PANEL_OUTPUTS = 1024 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16384
+# small panels only cost, so there a panel just bounds the memory for packing.
+_PANEL_OUTPUTS = 1024 if _HAS_AVX512 else 16384
 # Smaller weights stay in cache anyway.
 _SPLIT_ELEMENTS = 1 << 22
 
@@ -23,6 +26,8 @@ def pack_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linea
     """The fastest available float32 `rows @ weight.T + bias` that keeps the weight's precision."""
     weight = weight.detach()
     bias = None if bias is None else bias.detach().float()
+    if not _HAS_AVX512 and avx2.is_available() and avx2.fits(weight):
+        return avx2.pack(weight, bias)
     if has_fbgemm() and survives_float16(weight):
         return _fbgemm_linear(weight, bias)
     weight = weight.float().contiguous()

@@ -1,0 +1,125 @@
+// Float32 rows times bfloat16 weights, for AVX2.
+//
+// With a few rows a product is bound by memory, and with many by arithmetic. FBGEMM pays for both in turn;
+// here the weights that come next are fetched during the arithmetic.
+
+#include <immintrin.h>
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+namespace {
+
+// One core reads a quarter faster from four places at once than from one.
+constexpr std::size_t kStreams = 4;
+constexpr std::size_t kPanelOutputs = 16;
+constexpr std::size_t kLineInputs = 2;  // A cache line holds a panel's weights for two inputs.
+constexpr std::size_t kLineBytes = 64;
+constexpr std::size_t kTileRows = 6;  // Two accumulators a row leave four of the 16 registers.
+constexpr std::size_t kBlockRows = 96;
+constexpr std::size_t kReadAheadBytes = 2048;
+
+// Unlike __m256 these cannot alias, which lets the compiler keep them in registers.
+using Floats = float __attribute__((vector_size(32)));
+using Words = std::uint32_t __attribute__((vector_size(32)));
+
+// Up to kTileRows rows against one panel of outputs.
+struct Tile {
+  const float* inputs;  // [input][row]
+  std::size_t input_count;
+  const char* weights;
+  std::size_t stream_bytes;
+  std::uintptr_t ahead;  // Not a pointer, since it runs past the weights' end.
+  std::size_t ahead_step;
+  float* outputs;
+  std::size_t output_stride;
+};
+
+// Each output is summed in one order whatever the number of rows, so a batch never changes a result.
+template <std::size_t Rows>
+void multiply_tile(Tile tile) {
+  Floats sums[Rows][2] = {};
+  for (std::size_t done = 0; done < tile.input_count; done += kStreams * kLineInputs) {
+#pragma GCC unroll 4
+    for (std::size_t stream = 0; stream < kStreams; ++stream) {
+      __builtin_prefetch(reinterpret_cast<const void*>(tile.ahead + stream * tile.stream_bytes));
+#pragma GCC unroll 2
+      for (std::size_t input = 0; input < kLineInputs; ++input) {
+        Words pairs;
+        std::memcpy(&pairs, tile.weights + stream * tile.stream_bytes + input * sizeof pairs, sizeof pairs);
+        const auto low = reinterpret_cast<Floats>(pairs << 16);
+        const auto high = reinterpret_cast<Floats>(pairs & 0xffff0000u);
+#pragma GCC unroll 6
+        for (std::size_t row = 0; row < Rows; ++row) {
+          const Floats value = _mm256_set1_ps(*tile.inputs++);
+          sums[row][0] = _mm256_fmadd_ps(value, low, sums[row][0]);
+          sums[row][1] = _mm256_fmadd_ps(value, high, sums[row][1]);
+        }
+      }
+    }
+    tile.weights += kLineBytes;
+    tile.ahead += tile.ahead_step;
+  }
+#pragma GCC unroll 6
+  for (std::size_t row = 0; row < Rows; ++row) {
+    _mm256_storeu_ps(tile.outputs + row * tile.output_stride, sums[row][0]);
+    _mm256_storeu_ps(tile.outputs + row * tile.output_stride + 8, sums[row][1]);
+  }
+}
+
+constexpr void (*kTileKernels[kTileRows])(Tile) = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
+                                                   multiply_tile<4>, multiply_tile<5>, multiply_tile<6>};
+
+void multiply_block(const float* rows, std::size_t row_count, const char* weights, std::size_t inputs,
+                    std::size_t outputs, float* product, int threads) {
+  const std::size_t tiles = (row_count + kTileRows - 1) / kTileRows;
+  std::size_t starts[kBlockRows / kTileRows + 1];
+  for (std::size_t tile = 0; tile <= tiles; ++tile) starts[tile] = tile * row_count / tiles;
+
+  thread_local std::vector<float> buffer;
+  buffer.resize(std::max(buffer.size(), row_count * inputs));
+  float* const interleaved = buffer.data();
+  for (std::size_t tile = 0; tile < tiles; ++tile) {
+    const std::size_t first = starts[tile] * inputs, height = starts[tile + 1] - starts[tile];
+    for (std::size_t row = 0; row < height; ++row) {
+      for (std::size_t input = 0; input < inputs; ++input) {
+        interleaved[first + input * height + row] = rows[first + row * inputs + input];
+      }
+    }
+  }
+
+  const std::size_t panels = outputs / kPanelOutputs;
+  const std::size_t panel_bytes = inputs / (kStreams * kLineInputs) * kLineBytes;  // in each stream
+  // Several tiles read one panel, and each fetches its share of the next.
+  const std::size_t ahead_step = (kLineBytes + tiles - 1) / tiles, share = panel_bytes / tiles;
+#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
+  for (std::size_t panel = 0; panel < panels; ++panel) {
+    const char* const own = weights + panel * panel_bytes;
+    const auto ahead = reinterpret_cast<std::uintptr_t>(own) + (tiles > 1 ? panel_bytes : kReadAheadBytes);
+    for (std::size_t tile = 0; tile < tiles; ++tile) {
+      const std::size_t first = starts[tile];
+      kTileKernels[starts[tile + 1] - first - 1]({interleaved + first * inputs, inputs, own,
+                                                  panels * panel_bytes, ahead + tile * share, ahead_step,
+                                                  product + first * outputs + panel * kPanelOutputs, outputs});
+    }
+  }
+}
+
+void multiply(std::uintptr_t rows, std::size_t row_count, std::uintptr_t weights, std::size_t inputs,
+              std::size_t outputs, std::uintptr_t product, int threads) {
+  for (std::size_t first = 0; first < row_count; first += kBlockRows) {
+    multiply_block(reinterpret_cast<const float*>(rows) + first * inputs,
+                   std::min(kBlockRows, row_count - first), reinterpret_cast<const char*>(weights), inputs,
+                   outputs, reinterpret_cast<float*>(product) + first * outputs, threads);
+  }
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_matmul, module) {
+  module.def("multiply", &multiply, pybind11::call_guard<pybind11::gil_scoped_release>());
+}
