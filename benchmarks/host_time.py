@@ -39,7 +39,7 @@ def _one_window(target: Any, drafter: Any) -> dict[str, float]:
     first, last = (snapshot["target"]["spectre"] for snapshot in snapshots)
     rounds = sum(last["rounds"].values()) - sum(first["rounds"].values())
     figures = {
-        f"{side}_{owner}_ms": 1e3 * (seconds - before[side]["host_seconds"][owner]) / rounds
+        f"{side}_{owner}_ms": 1e3 * (seconds - before[side]["host_seconds"].get(owner, 0.0)) / rounds
         for side in after
         for owner, seconds in after[side]["host_seconds"].items()
     }

@@ -89,6 +89,7 @@ class Reply(msgspec.Struct, frozen=True, tag="reply"):
     timings: Annotated[list[tuple[_Size, _Size, _Seconds]], Meta(max_length=MAX_WIDTH)] = []
     fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
     superseded: bool = False
+    shared: bool = False  # The drafter has requests of its own just now.
 
 
 class Notice(msgspec.Struct, frozen=True, tag="notice"):

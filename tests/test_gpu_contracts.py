@@ -19,7 +19,7 @@ def width(request):
 @pytest.fixture
 def batch(width):
     """Each slot is 100 × its row + its position."""
-    from spectre.plugin.verify import NO_DRAFT, Carry, prepare_verify
+    from spectre.plugin.verify import NO_DRAFT, Carry, lay_out, prepare_verify
 
     table = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
     made = SimpleNamespace(
@@ -33,7 +33,7 @@ def batch(width):
     )
     candidates = torch.full((3, width), NO_DRAFT)
     candidates[0] = 30
-    made.positions = prepare_verify(made, candidates)
+    made.positions = prepare_verify(made, torch.from_numpy(lay_out(candidates.numpy())[0]))
     return made
 
 

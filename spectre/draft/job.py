@@ -71,20 +71,25 @@ class Job:
     def top(self) -> int:
         return min(self.fanout, _TOP_TOKENS) if self.fanout > 1 and not self._columns else 0
 
-    def take(self, logits: Logits, offset: int, count: int, step_rows: int, seconds: float) -> None:
+    def take(self, logits: Logits, offset: int, count: int, seconds: float) -> None:
         """Takes this job's `count` rows of a step."""
+        step_rows = len(logits.best)
         if self._timings and self._timings[-1][0] == step_rows:
             _, steps, total = self._timings[-1]
             self._timings[-1] = step_rows, steps + 1, total + seconds
         elif len(self._timings) < MAX_WIDTH:
             self._timings.append((step_rows, 1, seconds))
+        if count == step_rows == len(self.rows):
+            self._finish_column(logits)
+            return
         mine = slice(offset, offset + count)
         self._output.best.extend(logits.best[mine])
         self._output.top_tokens.extend(logits.top_tokens[mine])
         self._output.top_chances.extend(logits.top_chances[mine])
         self.cursor += count
         if self.cursor == len(self.rows):
-            self._finish_column()
+            output, self._output, self.cursor = self._output, Logits([], [], []), 0
+            self._finish_column(output)
 
     def drop(self, sequence: Sequence) -> None:
         """The sequence's row is about to be freed, so it must leave the feeds."""
@@ -113,20 +118,19 @@ class Job:
         self._branches, self.fanout, self.cursor, self._output = [], 1, 0, Logits([], [], [])
         return True
 
-    def finish(self) -> Reply:
+    def finish(self, shared: bool) -> Reply:
         """Ends the job. If it is not done, its progress stays in the sequences for the next one."""
         self._keep_progress()
         self._free_forks()
         if not self.is_done:
-            return Reply(self._round, [], self._timings, superseded=True)
+            return Reply(self._round, [], self._timings, superseded=True, shared=shared)
         depth = self._depth
         drafts: list[Draft] = [(s.number, at, s.tokens[at : at + depth]) for s, at in self._starts.items()]
         for lane, (parent, position, _) in enumerate(self._branches, len(self._lanes)):
             drafts.append((parent.number, position, [column[lane] for column in self._columns]))
-        return Reply(self._round, drafts, self._timings, self.fanout)
+        return Reply(self._round, drafts, self._timings, self.fanout, shared=shared)
 
-    def _finish_column(self) -> None:
-        output, self._output, self.cursor = self._output, Logits([], [], []), 0
+    def _finish_column(self, output: Logits) -> None:
         if self._columns:
             self.tokens = output.best
             self.positions = [position + 1 for position in self.positions]

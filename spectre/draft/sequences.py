@@ -67,6 +67,10 @@ class Target:
     steps: int = 0
     rows: int = 0
 
+    def record_step(self, rows: int) -> None:
+        self.steps += 1
+        self.rows += rows
+
 
 class Store:
     """Owns every sequence's row. When the share is full, the target that holds most of it gives way."""

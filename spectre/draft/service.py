@@ -87,8 +87,9 @@ class Service:
 
     def step(self) -> bool:
         """Runs one forward, if there is work for one."""
-        drafting = [target for target in self.store.targets.values() if target.job is not None]
-        prefilling = [target for target in self.store.targets.values() if target.prefilling]
+        targets = self.store.targets.values()
+        drafting = [target for target in targets if target.job is not None]
+        prefilling = [target for target in targets if target.prefilling]
         if prefilling and (not drafting or self.stepper.prefill_is_due):
             for target, numbers in self.stepper.prefill(prefilling):
                 self._send(target, Notice(ready=numbers))
@@ -186,7 +187,7 @@ class Service:
     def _end_job(self, target: Target) -> None:
         if target.job is not None:
             job, target.job = target.job, None
-            reply = job.finish()
+            reply = job.finish(shared=not self.valve.is_idle)
             self.faults.superseded_asks += reply.superseded
             self._send(target, reply)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from spectre.draft.engine import Engine
+from spectre.draft.engine import Engine, Logits
 from spectre.draft.priority import fair_shares
 from spectre.draft.sequences import Target
 
@@ -37,6 +37,16 @@ class Stepper:
         return self._steps_since_chunk >= _STEPS_BETWEEN_CHUNKS
 
     def decode(self, targets: list[Target]) -> None:
+        job = targets[0].job
+        if len(targets) == 1 and job is not None and not job.cursor and len(job.rows) <= self._step_rows:
+            # With nothing to share out, the job's feeds are the step's.
+            logits, seconds = self._step(job.rows, job.positions, job.tokens, job.top)
+            targets[0].record_step(len(job.rows))
+            job.take(logits, 0, len(job.rows), seconds)
+        else:
+            self._decode_shares(targets)
+
+    def _decode_shares(self, targets: list[Target]) -> None:
         jobs = [(target, target.job) for target in self._rotate(targets) if target.job is not None]
         shares = fair_shares([len(job.rows) - job.cursor for _, job in jobs], self._step_rows)
         rows: list[int] = []
@@ -47,19 +57,24 @@ class Stepper:
             rows += job.rows[feeds]
             positions += job.positions[feeds]
             tokens += job.tokens[feeds]
+        logits, seconds = self._step(rows, positions, tokens, max(job.top for _, job in jobs))
+        offset = 0
+        for (target, job), share in zip(jobs, shares, strict=True):
+            if share:
+                job.take(logits, offset, share, seconds)
+                offset += share
+                target.record_step(share)
+
+    def _step(
+        self, rows: list[int], positions: list[int], tokens: list[int], top: int
+    ) -> tuple[Logits, float]:
         started = self._clock()
-        logits = self._engine.decode(rows, positions, tokens, max(job.top for _, job in jobs))
+        logits = self._engine.decode(rows, positions, tokens, top)
         seconds = self._record(started)
         self._step_seconds += 0.25 * (seconds - self._step_seconds) if self._step_seconds else seconds
         self._steps_since_chunk += 1
         self.drafted_tokens += len(rows)
-        offset = 0
-        for (target, job), share in zip(jobs, shares, strict=True):
-            if share:
-                job.take(logits, offset, share, len(rows), seconds)
-                offset += share
-                target.steps += 1
-                target.rows += share
+        return logits, seconds
 
     def prefill(self, targets: list[Target]) -> list[tuple[Target, list[int]]]:
         """Returns the sequences of each target that became ready."""

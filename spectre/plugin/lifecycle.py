@@ -110,7 +110,7 @@ def sleep_unless_busy(original: Callable[..., None], *args: Any, **kwargs: Any) 
 def add_records(records: dict[str, Any], *args: Any, **kwargs: Any) -> None:
     """SGLang's leak checks count these as held."""
     if isinstance(_Process.role, DraftRole):
-        records.update((f"spectre:{row}", record) for row, record in _Process.role.engine.records.items())
+        records.update(_Process.role.engine.records)
 
 
 def announce_leaving(_result: None, handler: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from spectre.plugin.verify import NO_DRAFT
 _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seed")
 
 
-def count_accepted(sampled: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
-    """Tokens committed per request, the bonus included."""
-    return (sampled[:, :-1] == candidates[:, 1:]).cumprod(dim=1).sum(dim=1) + 1
+def find_bonus(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
+    """[batch, 1]: the first position whose sample differs from its draft. The last always does."""
+    return (sampled == drafts).min(dim=1, keepdim=True).indices
 
 
 def build_grammar_mask(batch: Any, candidates: torch.Tensor) -> GrammarMask | None:
@@ -37,23 +37,21 @@ def sample_chain(
 ) -> torch.Tensor:
     """Returns [batch, width] samples. The logits pass through plain decoding's steps, in its order."""
     info, logits = batch.sampling_info, output.next_token_logits
-    grid = logits.unflatten(0, (-1, width))
     # Penalties and custom processors hold for one position only, so their requests are given no drafts.
     if info.acc_additive_penalties is not None or info.acc_scaling_penalties is not None:
-        info._apply_pre_grammar_logits_transforms(grid[:, 0])
+        info._apply_pre_grammar_logits_transforms(logits[::width])
     if mask is not None:
         mask.apply(logits)
     if info.logit_bias is not None:
-        grid += info.logit_bias[:, None]
+        logits.unflatten(0, (-1, width)).add_(info.logit_bias[:, None])
     if info.has_custom_logit_processor:
-        apply_custom_logit_processor(grid[:, 0], info)
-    widened = {}
+        apply_custom_logit_processor(logits[::width], info)
+    info = copy.copy(info)
+    info.has_custom_logit_processor, info.grammars = False, None
     if width > 1 and not info.is_all_greedy:
-        tensors = ((name, getattr(info, name)) for name in _PER_REQUEST)
-        widened = {
-            name: value.repeat_interleave(width, dim=0) for name, value in tensors if value is not None
-        }
-    info = dataclasses.replace(info, has_custom_logit_processor=False, grammars=None, **widened)
+        for name in _PER_REQUEST:
+            if (value := getattr(info, name)) is not None:
+                setattr(info, name, value.repeat_interleave(width, dim=0))
     top_counts = token_lists = None
     if batch.return_logprob:
         top_counts = [count for count in batch.top_logprobs_nums for _ in range(width)]

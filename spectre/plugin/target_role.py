@@ -27,11 +27,12 @@ _DIAGNOSIS_STEADY_SECONDS = 10.0
 
 @dataclass
 class _InFlight:
-    """A forward whose tokens are on their way to the host. A prefill has no `round`."""
+    """A forward whose tokens are on their way to the host. A prefill has no `round` or `counts`."""
 
     sequences: list[Sequence | None]
     round: Round | None
     tokens: torch.Tensor
+    counts: torch.Tensor | None
     copied: Any
     seconds: float | None = None
 
@@ -56,6 +57,7 @@ class TargetRole:
         self._without_drafts: Counter[str] = Counter()
         self._in_flight: deque[_InFlight] = deque()
         self._round = Round([], [])
+        self._rounds_with_room = 0
         self._started = 0.0
         self._was_synchronous = True
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
@@ -87,13 +89,14 @@ class TargetRole:
     def after_prefill(self, batch: Any, tokens: torch.Tensor) -> None:
         # A request in the middle of a chunked prefill has sampled nothing real.
         sequences = [None if req is batch.chunked_req else self._sequences[req] for req in batch.reqs]
+        self._rounds_with_room = 0
         self._launch(sequences, None, tokens)
         self._settle(keep=8)
 
     def before_verify(self, reqs: list[Any]) -> Round:
         # A request that has just finished may still be in the batch.
         sequences = [self._sequences.get(req) or Sequence([], 0) for req in reqs]
-        has_room = max([req.seqlen for req in reqs]) <= self._last_wide_length
+        has_room = self._has_room(reqs)
         try:
             # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
             synchronous = self.coordinator.begin(len(reqs), has_room)
@@ -111,7 +114,7 @@ class TargetRole:
         return self._round
 
     def after_verify(self, sampled: torch.Tensor, accepted: torch.Tensor) -> None:
-        self._launch([], self._round, torch.cat((sampled, accepted[:, None]), dim=1))
+        self._launch([], self._round, sampled, accepted)
 
     def close(self, req: Any) -> None:
         sequence = self._sequences.pop(req, None)
@@ -137,6 +140,14 @@ class TargetRole:
         ]
         return status | {"without_drafts": dict(self._without_drafts), "link": self.link.counters()}
 
+    def _has_room(self, reqs: list[Any]) -> bool:
+        """Requests join only through a prefill, and grow by at most a width a round."""
+        if self._rounds_with_room <= 0:
+            room = self._last_wide_length - max(req.seqlen for req in reqs)
+            self._rounds_with_room = room // self._worker.widest + 1
+        self._rounds_with_room -= 1
+        return self._rounds_with_room >= 0
+
     def _open(self, req: Any) -> Sequence:
         reason = reason_to_go_without_drafts(req)
         if reason is None:
@@ -148,18 +159,26 @@ class TargetRole:
         self._sequences[req] = sequence
         return sequence
 
-    def _launch(self, sequences: list[Sequence | None], round_: Round | None, tokens: torch.Tensor) -> None:
-        on_host, copied = tokens.to("cpu", non_blocking=True), self._device.Event()
+    def _launch(
+        self,
+        sequences: list[Sequence | None],
+        round_: Round | None,
+        tokens: torch.Tensor,
+        counts: torch.Tensor | None = None,
+    ) -> None:
+        tokens = tokens.to("cpu", non_blocking=True)
+        counts = None if counts is None else counts.to("cpu", non_blocking=True)
+        copied = self._device.Event()
         copied.record()
-        self._in_flight.append(_InFlight(sequences, round_, on_host, copied))
+        self._in_flight.append(_InFlight(sequences, round_, tokens, counts, copied))
 
     def _settle(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             done = self._in_flight.popleft()
             done.copied.synchronize()
             tokens = done.tokens.tolist()
-            if done.round is not None:
-                self.coordinator.commit(done.round, tokens, [row[-1] for row in tokens], done.seconds)
+            if done.round is not None and done.counts is not None:
+                self.coordinator.commit(done.round, tokens, done.counts.tolist(), done.seconds)
             for sequence, token in zip(done.sequences, tokens, strict=False):
                 if sequence is not None:
                     sequence.tokens.append(token)

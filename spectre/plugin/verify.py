@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from sglang.srt.mem_cache.allocation_sizing import get_alloc_page_size, get_alloc_reserve_per_decode
 from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
@@ -44,15 +46,27 @@ class Carry:
             self.bonus_tokens = torch.cat((self.bonus_tokens, other.bonus_tokens))
 
 
-def prepare_verify(batch: Any, candidates: torch.Tensor) -> torch.Tensor:
-    """Turns a decode batch into a verify of `candidates[:, 1:]`, and returns the positions.
+def lay_out(candidates: np.ndarray) -> np.ndarray:
+    """The tokens to feed, and the draft that each one's sample must equal, as one array for one transfer."""
+    planes = np.empty((2, *candidates.shape), dtype=np.int64)
+    np.maximum(candidates, 0, out=planes[0])
+    planes[1, :, :-1], planes[1, :, -1] = candidates[:, 1:], NO_DRAFT
+    return planes
+
+
+@functools.cache
+def _offsets(width: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(width, device=device)
+
+
+def prepare_verify(batch: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """Turns a decode batch into a verify of `tokens[:, 1:]`, and returns the positions.
 
     The last token comes from the device, so no slip in our own history could change a reply.
     """
-    size, width = candidates.shape
-    tokens = candidates.clamp(min=0)
+    width = tokens.shape[1]
     tokens[:, 0] = batch.spec_info.bonus_tokens
-    columns = batch.seq_lens[:, None] + torch.arange(width, device=candidates.device)
+    columns = batch.seq_lens[:, None] + _offsets(width, tokens.device)
     slots = batch.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], columns]
     positions = columns.view(-1)
     batch.out_cache_loc = slots.view(-1).to(torch.int64)
@@ -61,9 +75,8 @@ def prepare_verify(batch: Any, candidates: torch.Tensor) -> torch.Tensor:
     batch.forward_mode = ForwardMode.TARGET_VERIFY
     if batch.seq_lens_cpu is not None:
         # FlashInfer plans from host lengths that include the chain, and widens the device's itself.
-        total = batch.seq_lens_sum if batch.seq_lens_sum is not None else int(batch.seq_lens_cpu.sum())
-        batch.seq_lens_cpu = batch.seq_lens_cpu + width
-        batch.seq_lens_sum = total + size * width
+        lengths = batch.seq_lens_cpu.numpy() + width
+        batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(lengths), int(lengths.sum())
     return positions
 
 

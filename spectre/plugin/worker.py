@@ -13,8 +13,8 @@ from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.utils import is_pin_memory_available
 
 from spectre.plugin.flags import settings_of
-from spectre.plugin.sampling import build_grammar_mask, count_accepted, sample_chain
-from spectre.plugin.verify import NO_DRAFT, Carry, prepare_verify
+from spectre.plugin.sampling import build_grammar_mask, find_bonus, sample_chain
+from spectre.plugin.verify import NO_DRAFT, Carry, lay_out, prepare_verify
 from spectre.plugin.widths import Widths
 
 if TYPE_CHECKING:
@@ -63,42 +63,46 @@ class SpectreWorker(BaseSpecWorker):
         return result
 
     def _verify(self, batch: Any) -> GenerationBatchResult:
-        on_host = self._agree_on_candidates(batch)
-        width = on_host.shape[1]
+        candidates = self._agree_on_candidates(batch)
+        width = candidates.shape[1]
         self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
-        candidates = (on_host.pin_memory() if self._pinned else on_host).to(batch.device, non_blocking=True)
-        positions = prepare_verify(batch, candidates)
+        on_host = torch.from_numpy(lay_out(candidates))
+        planes = (on_host.pin_memory() if self._pinned else on_host).to(batch.device, non_blocking=True)
+        tokens, drafts = planes.unbind()
+        positions = prepare_verify(batch, tokens)
         with self.widths.using(width):
             result = self._target_worker.forward_batch_generation(batch, is_verify=True)
-        mask = build_grammar_mask(batch, on_host) if batch.has_grammar else None
+        mask = build_grammar_mask(batch, torch.from_numpy(candidates)) if batch.has_grammar else None
         sampled = sample_chain(self._runner.sampler, batch, result.logits_output, positions, width, mask)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
-        accepted = count_accepted(sampled, candidates)
+        bonus = find_bonus(sampled, drafts)
+        accepted = bonus.view(-1) + 1
         if self.role is not None:
             self.role.after_verify(sampled, accepted)
         result.next_token_ids = sampled.view(-1)
         result.accept_lens = accepted
-        result.cap_lens = (candidates != NO_DRAFT).sum(dim=1)
+        result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
         result.new_seq_lens = batch.seq_lens + accepted
-        result.next_draft_input = Carry(sampled.gather(1, accepted[:, None] - 1).view(-1))
+        result.next_draft_input = Carry(sampled.gather(1, bonus).view(-1))
         result.speculative_num_draft_tokens = width
         # Made on the forward stream and read on others, so they must outlive this call.
-        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, candidates]
+        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, planes]
         return result
 
-    def _agree_on_candidates(self, batch: Any) -> torch.Tensor:
-        """[batch, width] on the host: a place for the last token, the drafts, then padding."""
+    def _agree_on_candidates(self, batch: Any) -> np.ndarray:
+        """[batch, width]: a place for the last token, the drafts, then padding."""
         size, cells = len(batch.reqs), []
         if self.role is not None:
             round_ = self.role.before_verify(batch.reqs)
             cells = [0, *[NO_DRAFT] * (round_.width - 1)] * size
             for start, drafts in zip(range(1, len(cells) + 1, round_.width), round_.drafts, strict=True):
-                cells[start : start + len(drafts)] = drafts
+                if drafts:
+                    cells[start : start + len(drafts)] = drafts
         if self._group.world_size == 1:
-            return torch.from_numpy(np.array(cells, dtype=np.int64).reshape(size, -1))
+            return np.fromiter(cells, np.int64, len(cells)).reshape(size, -1)
         # On the host group, since the width decides which graph each rank replays.
         message = np.zeros(1 + size * self.widest, dtype=np.int64)
         message[: 1 + len(cells)] = [len(cells), *cells]
         torch.distributed.broadcast(torch.from_numpy(message), self._group.ranks[0], self._group.cpu_group)
-        return torch.from_numpy(message[1 : 1 + message[0]].reshape(size, -1))
+        return message[1 : 1 + message[0]].reshape(size, -1)

@@ -19,7 +19,6 @@ _PROBE_ROUNDS = 6
 _TRIAL_PERIOD = 16
 _TRIAL_REACH = 0.9
 # The drafter's own users wait out every draft step, so while it has any they get the paper's short chains.
-_SHARED_LOAD = 0.03
 _SHARED_WIDTH = 4
 
 
@@ -64,7 +63,7 @@ class Controller:
         self.gain_with_free_drafts = 1.0
         self._drafters: Sequence[Drafter] = ()
         self._rounds = 0
-        self._planned_for = (0, 0)
+        self._planned_for: tuple[int, int, bool] | None = None
         self._measured = False
         self._trial: int | None = None
 
@@ -83,7 +82,7 @@ class Controller:
         self.acceptance.age()
         self._measured = bool(self._drafters and self.verify and drafted)
         if not self._measured:
-            self._planned_for = (0, 0)
+            self._planned_for = None
             if self.policy.adaptive:
                 self.plan = Plan(1)
             return
@@ -92,11 +91,12 @@ class Controller:
         # T_D, with the link's delay spread over a chain.
         self.step_seconds = self.latency(drafted, 1, width - 1) / (width - 1)
         self.threshold = rollback_threshold(self.acceptance.length(width), self.step_seconds, verify, width)
-        shape = bucket(batch), bucket(drafted)
+        shared = any(drafter.is_shared for drafter in self._drafters)
+        shape = bucket(batch), bucket(drafted), shared
         learning = not self.verify.is_settled(batch, self.plan.width)
         if shape != self._planned_for or learning or self._rounds % _REPLAN_ROUNDS == 0:
             self._planned_for = shape
-            self._replan(Planner(batch, drafted, self.acceptance, self.verify, self.latency))
+            self._replan(Planner(batch, drafted, self.acceptance, self.verify, self.latency), shared)
 
     def latency(self, sequences: int, fanout: int, depth: int, first: int = 1) -> float:
         """Seconds until the slowest drafter has answered for its share of `sequences`."""
@@ -117,10 +117,9 @@ class Controller:
         return hopeful > 0 and not self.waits_for_repair(late - hopeful, late)
 
     def waits_for_repair(self, rolled_back: float, drafted: int) -> bool:
-        self.rollback_ratio = rolled_back / drafted
         waiting, width = self.policy.waiting, self.plan.width
         if waiting is Waiting.ABOVE_THRESHOLD:
-            return self.rollback_ratio > self.threshold or not self._measured
+            return rolled_back / drafted > self.threshold or not self._measured
         if waiting is not Waiting.WHEN_IT_PAYS:
             return waiting is Waiting.ALWAYS
         if width == 1 or not rolled_back:
@@ -144,23 +143,26 @@ class Controller:
 
         return max((width for width in self.widths if width <= covering), key=surplus)
 
+    def first_feeds(self, width: int) -> int:
+        """Tokens a sequence in a look-ahead's first step. With branches, those under test are fed again."""
+        return width if self.plan.fanout > 1 else 1
+
     def choose_fanout(self, width: int, drafted: int) -> int:
         """A verify narrower than planned is over sooner, and the look-ahead must still arrive in time."""
         fanout, depth = self.plan.fanout, self.plan.width
         if width < depth:
             seconds = self.verify.seconds(self.batch, width) / LOOKAHEAD_MARGIN
-            while fanout > 1 and self.latency(drafted, fanout, depth, width) > seconds:
+            while fanout > 1 and self.latency(drafted, fanout, depth, self.first_feeds(width)) > seconds:
                 fanout = fanout * 3 // 4
         return fanout
 
-    def _replan(self, planner: Planner) -> None:
+    def _replan(self, planner: Planner, shared: bool) -> None:
         self.has_planned = True
         plain = next(planner.plans(1, False))
         self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain.rate
         if not self.policy.adaptive:
             self.gain = next(planner.plans(self.plan.width, False)).rate / plain.rate
             return
-        shared = any(d.welcome is not None and d.welcome.native_load > _SHARED_LOAD for d in self._drafters)
         widest = max(_SHARED_WIDTH, self.widths[:2][-1]) if shared else self.widths[-1]
 
         def merit(plan: Plan) -> float:

@@ -103,12 +103,12 @@ class Coordinator:
         repairing = self._repair(active, may_wait=on_time)
         lengths = [len(sequence.candidate) for sequence in active]
         width = controller.choose_width(max(lengths), len(lengths) - lengths.count(0))
-        # Under overlap, a sequence that has all its tokens can be in one more batch.
-        drafts = [s.candidate[: max(min(width, s.max_length - len(s.tokens)) - 1, 0)] for s in sequences]
+        drafts = [sequence.drafts_for(width) for sequence in sequences]
         fanout = controller.choose_fanout(width, len(active))
         round_ = Round(sequences, drafts, width, self._waited, fanout=fanout)
         if depth := controller.lookahead_depth:
-            round_.lookaheads = self._ask(zip(sequences, drafts, strict=True), depth, fanout)
+            work = zip(sequences, drafts, strict=True)
+            round_.lookaheads = self._ask(work, depth, fanout, controller.first_feeds(width))
         if controller.plan.width == 1:
             self.rounds["plain"] += 1
         elif controller.policy.lookahead:
@@ -226,6 +226,8 @@ class Coordinator:
         lacking = [sequence for sequence in active if not sequence.candidate]
         rolled_back = [sequence for sequence in lacking if sequence.ready]
         drafted = len(active) - len(lacking) + len(rolled_back)
+        if drafted:
+            controller.rollback_ratio = len(rolled_back) / drafted
         repairing = drafted > 0 and controller.waits_for_repair(len(rolled_back), drafted)
         waiting = repairing and may_wait and bool(rolled_back)
         # Without a look-ahead, this ask is also the only way that unready sequences reach the drafter.
@@ -256,16 +258,16 @@ class Coordinator:
         self.totals.longest_wait_seconds = max(self.totals.longest_wait_seconds, self._waited)
         return not waiting
 
-    def _ask(self, work: Iterable[tuple[Sequence, list[int]]], depth: int, fanout: int = 1) -> Asked:
+    def _ask(
+        self, work: Iterable[tuple[Sequence, list[int]]], depth: int, fanout: int = 1, first_feeds: int = 1
+    ) -> Asked:
         asked: Asked = {}
         if not self.fleet.usable:
             return asked
         for drafter, entries in build_entries(work, self._vocab_size).items():
             self._send(drafter, entries, depth, fanout)
             if depth:
-                # After a surviving branch, and for branches, the drafts under test are fed again.
-                first = self.controller.plan.width if self.controller.plan.fanout > 1 else 1
-                latency = drafter.latency(len(entries) * fanout, depth, len(entries) * first)
+                latency = drafter.latency(len(entries) * fanout, depth, len(entries) * first_feeds)
                 is_probe = self.controller.plan.width == 1
                 asked[drafter] = drafter.record_ask(self.fleet.round, self._clock(), latency, is_probe)
         return asked

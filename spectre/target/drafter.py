@@ -35,6 +35,7 @@ class Drafter:
         self.connected = False
         self.welcome: Welcome | None = None
         self.fault: str | None = None
+        self.is_shared = False
         self.breaker = Breaker()
         self.sequences: dict[int, Sequence] = {}
         self.closed: list[int] = []
@@ -86,7 +87,7 @@ class Drafter:
         pending = self.pending.pop(reply.round, None)
         if pending is None:
             return False
-        pending.answered = True
+        pending.answered, self.is_shared = True, reply.shared
         if not pending.missed:
             self.breaker.record_reply()
         elapsed = arrived - pending.sent

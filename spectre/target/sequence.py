@@ -49,6 +49,13 @@ class Sequence:
         self.skip = 0
         self.limit = 0
 
+    def drafts_for(self, width: int) -> list[int]:
+        remaining = self.max_length - len(self.tokens)
+        if remaining < width:
+            # Under overlap, a sequence that has all its tokens can be in one more batch.
+            return self.candidate[: max(remaining - 1, 0)]
+        return self.candidate if len(self.candidate) < width else self.candidate[: width - 1]
+
     def cut(self, keep: float, drafter_length: int) -> None:
         """Chooses the drafter's view: the ends of the prompt, and never more than the drafter can hold."""
         kept = min(self.prompt_length, max(round(self.prompt_length * keep), _SHORTEST_CUT))
