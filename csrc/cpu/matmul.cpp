@@ -16,6 +16,8 @@ namespace {
 
 // One core reads a quarter faster from four places at once than from one.
 constexpr std::size_t kStreams = 4;
+// Streams a power of two apart would compete for the same cache sets.
+constexpr std::size_t kStreamGapBytes = 17 * 64;
 constexpr std::size_t kPanelOutputs = 16;
 constexpr std::size_t kLineInputs = 2;  // A cache line holds a panel's weights for two inputs.
 constexpr std::size_t kLineBytes = 64;
@@ -94,6 +96,7 @@ void multiply_block(const float* rows, std::size_t row_count, const char* weight
 
   const std::size_t panels = outputs / kPanelOutputs;
   const std::size_t panel_bytes = inputs / (kStreams * kLineInputs) * kLineBytes;  // in each stream
+  const std::size_t stream_bytes = panels * panel_bytes + kStreamGapBytes;
   // Several tiles read one panel, and each fetches its share of the next.
   const std::size_t ahead_step = (kLineBytes + tiles - 1) / tiles, share = panel_bytes / tiles;
 #pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
@@ -102,8 +105,8 @@ void multiply_block(const float* rows, std::size_t row_count, const char* weight
     const auto ahead = reinterpret_cast<std::uintptr_t>(own) + (tiles > 1 ? panel_bytes : kReadAheadBytes);
     for (std::size_t tile = 0; tile < tiles; ++tile) {
       const std::size_t first = starts[tile];
-      kTileKernels[starts[tile + 1] - first - 1]({interleaved + first * inputs, inputs, own,
-                                                  panels * panel_bytes, ahead + tile * share, ahead_step,
+      kTileKernels[starts[tile + 1] - first - 1]({interleaved + first * inputs, inputs, own, stream_bytes,
+                                                  ahead + tile * share, ahead_step,
                                                   product + first * outputs + panel * kPanelOutputs, outputs});
     }
   }

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import torch
 
 _STREAMS = 4
+_STREAM_GAP = 17 * 32  # weights
 _LINE_INPUTS = 2
 _LANES = 8
 
@@ -32,7 +33,9 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[torch.Ten
     outputs, inputs = weight.shape
     # [stream, panel, line, input, lane, half]: a lane's 32 bits hold the weights of outputs 8 apart.
     parts = weight.bfloat16().reshape(outputs // (2 * _LANES), 2, _LANES, -1, _STREAMS, _LINE_INPUTS)
-    packed = parts.permute(4, 0, 3, 5, 2, 1).contiguous()
+    parts = parts.permute(4, 0, 3, 5, 2, 1)
+    packed = parts.new_empty(_STREAMS, weight.numel() // _STREAMS + _STREAM_GAP)
+    packed[:, :-_STREAM_GAP].view(parts.shape).copy_(parts)
 
     def linear(rows: torch.Tensor) -> torch.Tensor:
         *batch, width = rows.shape

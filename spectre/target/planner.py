@@ -80,4 +80,8 @@ class Planner:
         # Without waiting, a sequence gets drafts again once the drafter guesses a lone token.
         recovery = self.acceptance.survival(1, fanout)
         share = recovery / (1 - survival + recovery)
+        if fanout == 1:
+            # Nobody waits for a late chain once the verify has rejected what it continues.
+            all_rejected = (share * (1 - self.acceptance.survival(width - 1, 1))) ** self.drafted
+            overlapped -= all_rejected * (overlapped - verify)
         return max(waiting, self.tokens(width, self.drafted * share) / overlapped)
