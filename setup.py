@@ -23,7 +23,7 @@ if platform.machine() == "x86_64":
             "spectre.cpu._matmul",
             sources=["csrc/cpu/matmul.cpp"],
             cxx_std=17,
-            extra_compile_args=["-O2", "-Wall", "-Wextra", "-mavx2", "-mfma", "-fopenmp"],
+            extra_compile_args=["-O2", "-Wall", "-Wextra", "-ffp-contract=fast", "-fopenmp"],
             extra_link_args=["-fopenmp"],
             # Without OpenMP the CPU platform uses torch's own products, and a GPU never needs it.
             optional=True,

@@ -1,3 +1,3 @@
 def multiply(
-    rows: int, row_count: int, weights: int, inputs: int, outputs: int, product: int, threads: int, /
+    lanes: int, rows: int, count: int, weights: int, inputs: int, outputs: int, product: int, threads: int, /
 ) -> None: ...

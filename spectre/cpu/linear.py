@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch.nn.functional import linear
 
-from spectre.cpu import avx2
+from spectre.cpu import matmul
 
 Linear = Callable[[torch.Tensor], torch.Tensor]
 
@@ -26,8 +26,8 @@ def pack_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) -> Linea
     """The fastest available float32 `rows @ weight.T + bias` that keeps the weight's precision."""
     weight = weight.detach()
     bias = None if bias is None else bias.detach().float()
-    if not _HAS_AVX512 and avx2.is_available() and avx2.fits(weight):
-        return avx2.pack(weight, bias)
+    if matmul.is_available() and matmul.fits(weight):
+        return matmul.pack(weight, bias)
     if has_fbgemm() and survives_float16(weight):
         return _fbgemm_linear(weight, bias)
     weight = weight.float().contiguous()
