@@ -1,4 +1,4 @@
-"""The command line that every experiment shares: plan, estimate, measure, report."""
+"""The command line that every experiment shares: plan, measure, report."""
 
 import argparse
 import sys
@@ -9,7 +9,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.estimate import estimate_seconds
 from benchmarks.experiment import Experiment, Inputs
 from benchmarks.profiles import PROFILES
 from benchmarks.wrong_model import write_wrong_model
@@ -48,7 +47,7 @@ def _parse(experiments: Sequence[Experiment], argv: Sequence[str]) -> argparse.N
     add("--seed", type=int, default=0)
     add("--results-dir", type=Path, default=RESULTS_FOLDER)
     add("--resume", action="store_true", help="keep the saved cells and run only the others")
-    add("--dry-run", action="store_true", help="list the cells and the time estimate, and stop")
+    add("--dry-run", action="store_true", help="list the cells and stop")
     options.add_launch_arguments(parser)
     args = parser.parse_args(attach_flag_values(argv))
     profile = PROFILES[args.profile]
@@ -104,9 +103,6 @@ def _run(experiments: Sequence[Experiment], args: argparse.Namespace, scratch: P
         console.print(f"{experiment.name}: {len(cells)} cells to run")
         for cell in cells if args.dry_run else ():
             console.print(f"  {cell}")
-    if not profile.on_gpu:
-        minutes = estimate_seconds([cell for cell, _ in jobs], setup, method) / 60
-        console.print(f"About {minutes:.0f} minutes on two cores, starts included.")
     if args.dry_run:
         return 0
     if any(cell.conditions.drafter == "wrong" for cell, _ in jobs):

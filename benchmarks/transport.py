@@ -12,8 +12,6 @@ import contextlib
 import itertools
 import json
 import multiprocessing
-import os
-import platform
 import socket
 import statistics
 import sys
@@ -27,6 +25,7 @@ import zmq
 from rich.console import Console
 from rich.table import Table
 
+from spectre.bench.results import describe_machine
 from spectre.endpoints import bind_endpoints
 from spectre.transport import Dealer, EventKind, Router
 
@@ -195,20 +194,6 @@ def measure(repeats: int, seconds: float) -> list[dict[str, Any]]:
     return rows
 
 
-def describe_machine() -> dict[str, Any]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return {
-        "cpu": next(models, platform.machine()),
-        "cores": len(os.sched_getaffinity(0)),
-        "system": platform.platform(),
-        "python": platform.python_version(),
-        "switch_interval_seconds": sys.getswitchinterval(),
-        "pyzmq": zmq.__version__,
-        "libzmq": zmq.zmq_version(),
-    }
-
-
 def print_table(rows: list[dict[str, Any]]) -> None:
     labels = ("python", "scheme", "batch", "library")
     table = Table(*labels, *COLUMNS.values(), caption="Median of the repeats (least–most)")
@@ -229,7 +214,8 @@ def main() -> None:
     rows = measure(args.repeats, args.seconds)
     print_table(rows)
     settings = {"repeats": args.repeats, "seconds": args.seconds, "in_flight": IN_FLIGHT}
-    report = {"version": FORMAT_VERSION, "hardware": describe_machine(), "settings": settings, "rows": rows}
+    settings |= {"switch_interval_seconds": sys.getswitchinterval(), "libzmq": zmq.zmq_version()}
+    report = {"version": FORMAT_VERSION, **describe_machine(), "settings": settings, "rows": rows}
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(json.dumps(report, indent=1) + "\n")
     print(f"Wrote {args.output}")

@@ -103,6 +103,21 @@ def test_branches_make_lookaheads_survive_more_often():
     assert auto_speed > hybrid_speed
 
 
+def test_auto_asks_for_one_short_chain_only_while_the_drafter_has_users():
+    world = World()
+    drafter = world.add_drafter(quality=0.9)
+    target = world.add_target("auto", widths=(2, 4, 8))
+    target.start(world.prompts(1)[0], 2000)
+    plans = []
+    for has_users, rounds in ((False, 100), (True, 4), (False, 4)):
+        drafter.service.valve.observe(drafter.now, has_users)
+        for _ in range(rounds):
+            target.run_round()
+        plan = target.coordinator.controller.plan
+        plans.append((plan.width, plan.fanout > 1))
+    assert plans == [(8, True), (4, False), (8, True)]
+
+
 @pytest.mark.parametrize(
     ("drafter", "verify", "diagnosis"),
     [

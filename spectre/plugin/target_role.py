@@ -123,14 +123,13 @@ class TargetRole:
 
     def retune(self, changes: dict[str, Any]) -> None:
         settings, width = self._settings, int(changes.pop("width", self._width))
-        forget = bool(changes.pop("forget", True))
         if "mode" in changes:
             settings = replace(settings, mode=dict(enumerate(MODES)).get(changes.pop("mode"), "unknown"))
         if "context_keep" in changes:
             settings = replace(settings, context_keep=changes.pop("context_keep") or None)
         if changes:
             raise ValueError(f"a target has no setting {next(iter(changes))}")
-        self.coordinator.retune(settings, self._worker.widths.up_to(width), forget)
+        self.coordinator.retune(settings, self._worker.widths.up_to(width))
         self._settings, self._width = settings, width
 
     def status(self) -> dict[str, Any]:

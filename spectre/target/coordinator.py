@@ -55,20 +55,14 @@ class Coordinator:
         self.totals = Totals()
         self.rounds = dict.fromkeys(("plain", "serial", "ordinary", "parallel"), 0)
         self.fleet = Fleet(link, clock, tokenizer, vocab_size, self.totals)
+        self.retune(settings, widths)
+
+    def retune(self, settings: Settings, widths: Iterable[int]) -> None:
         self.controller = Controller(settings.mode, list(widths))
         self.compression = Compression(settings.context_keep, self.controller.policy.adaptive)
         self._previous = Round([], [])
-
-    def retune(self, settings: Settings, widths: Iterable[int], forget: bool) -> None:
-        """Without `forget`, the new mode starts from the costs and the acceptance learned so far."""
-        earlier, self.controller = self.controller, Controller(settings.mode, list(widths))
-        self.compression = Compression(settings.context_keep, self.controller.policy.adaptive)
-        self._previous = Round([], [])
-        if forget:
-            for drafter in self.fleet.drafters.values():
-                drafter.forget_speed()
-        else:
-            self.controller.verify, self.controller.acceptance = earlier.verify, earlier.acceptance
+        for drafter in self.fleet.drafters.values():
+            drafter.forget_speed()
 
     def introduce(self, sequences: list[Sequence]) -> None:
         """Sends prompts ahead, so that the drafter prefills while the target does."""
