@@ -13,7 +13,7 @@ FAULTS = (Conditions(slowdown=10), Conditions(drafter="absent"), Conditions(draf
 def plan(inputs: Inputs) -> list[Cell]:
     cells = []
     for prompts, tokens, concurrency in (
-        [(8, 512, 1), (128, 512, 64)] if inputs.profile.on_gpu else [(2, 40, 1)]
+        [(8, 512, 1), (128, 512, 64)] if inputs.profile.on_gpu else [(2, 64, 1)]
     ):
         workload = inputs.workload("gsm8k", prompts, tokens, concurrency)
         cells += inputs.cells(["plain"], workload, concurrency)

@@ -20,7 +20,7 @@ VALVE_STEPS = (2, 40)
 
 def plan(inputs: Inputs) -> list[Cell]:
     on_gpu = inputs.profile.on_gpu
-    prompts, tokens, concurrency = (128, 512, 64) if on_gpu else (2, 64, 1)
+    prompts, tokens, concurrency = (128, 512, 64) if on_gpu else (3, 96, 1)
     workload = inputs.workload("gsm8k", prompts, tokens, concurrency)
     cells = inputs.cells(["hybrid", "auto"], workload, concurrency)
     for index, load in enumerate((2, 4, 8) if on_gpu else (0.25, 0.5)):

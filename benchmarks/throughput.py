@@ -8,28 +8,29 @@ from benchmarks.runner import main
 from spectre.bench.compare import DECODE_RATE
 from spectre.bench.data import Workload
 from spectre.bench.sweep import Cell
+from spectre.bench.systems import AUTO_WIDTH, System
 from spectre.settings import MODES
 
+DATASETS = ("gsm8k", "sharegpt", "long")
 SAMPLING_TEMPERATURE = 0.6
 CPU_DOCUMENT_CHARS = 4000
 # Concurrency: (prompts, tokens).
-CPU_SIZES = {1: (2, 40), 4: (4, 48), 16: (16, 20)}
+CPU_SIZES = {1: (2, 48), 4: (4, 80), 16: (16, 24)}
 GPU_SIZES = {1: (8, 512), 16: (32, 512), 64: (128, 512), 128: (256, 512)}
 CPU_CHAT_SIZE = (5, 64)
-# The cases that fit twenty minutes on two cores, less the headline's; --full runs every combination.
+# Less the headline's case, and with few sampled ones; --full runs every combination.
 CPU_CASES = [
-    ("gsm8k", 4, 0.0),
-    ("gsm8k", 16, 0.0),
-    ("sharegpt", 1, 0.0),
-    ("sharegpt", 4, 0.0),
-    ("long", 1, 0.0),
-    ("gsm8k", 1, SAMPLING_TEMPERATURE),
-]
+    *((dataset, concurrency, 0.0) for dataset in DATASETS for concurrency in CPU_SIZES),
+    *((dataset, 1, SAMPLING_TEMPERATURE) for dataset in ("gsm8k", "sharegpt")),
+    ("gsm8k", 4, SAMPLING_TEMPERATURE),
+][1:]
+# Concurrency: a second fixed width for `auto` to beat, since the best one falls as the batch grows.
+CPU_RIVAL_WIDTHS = {1: 6, 4: 3, 16: 2}
 
 
-def _workload(inputs: Inputs, dataset: str, concurrency: int) -> Workload:
+def _workload(inputs: Inputs, dataset: str, concurrency: int, temperature: float) -> Workload:
     prompts, tokens = (GPU_SIZES if inputs.profile.on_gpu else CPU_SIZES)[concurrency]
-    if (dataset, concurrency) == ("sharegpt", 1) and not inputs.profile.on_gpu:
+    if (dataset, concurrency, temperature) == ("sharegpt", 1, 0.0) and not inputs.profile.on_gpu:
         prompts, tokens = CPU_CHAT_SIZE
     if dataset != "long" or inputs.profile.on_gpu:
         return inputs.workload("longbench" if dataset == "long" else dataset, prompts, tokens, concurrency)
@@ -47,23 +48,27 @@ def _workload(inputs: Inputs, dataset: str, concurrency: int) -> Workload:
 def plan(inputs: Inputs) -> list[Cell]:
     everything = inputs.profile.on_gpu or inputs.args.full
     concurrencies = GPU_SIZES if inputs.profile.on_gpu else CPU_SIZES
-    grid = itertools.product(("gsm8k", "sharegpt", "long"), concurrencies, (0.0, SAMPLING_TEMPERATURE))
+    grid = itertools.product(DATASETS, concurrencies, (0.0, SAMPLING_TEMPERATURE))
     cells = []
     for dataset, concurrency, temperature in grid if everything else CPU_CASES:
-        systems = ["plain", *MODES]
-        if everything or (dataset, concurrency) == ("gsm8k", 4):
+        rival = AUTO_WIDTH if inputs.profile.on_gpu else CPU_RIVAL_WIDTHS[concurrency]
+        # `auto` runs between the two that it is compared with, so that drift matters least.
+        systems = ["plain", "auto", f"ordinary:{rival}", *(mode for mode in MODES[::-1] if mode != "auto")]
+        if everything or (dataset, concurrency, temperature) == ("gsm8k", 4, 0.0):
             # A tensor-parallel target cannot use just one more GPU.
             systems += inputs.peers() + ([] if inputs.profile.target_args else ["plain-all"])
-        cells += inputs.cells(systems, _workload(inputs, dataset, concurrency), concurrency, temperature)
+        workload = _workload(inputs, dataset, concurrency, temperature)
+        cells += inputs.cells(systems, workload, concurrency, temperature)
     return cells
 
 
 def findings(cases: Cases) -> list[str]:
     lines = []
     for rows in cases:
-        if fixed := [row for row in rows if row["system"] in MODES and row["system"] != "auto"]:
+        ours = [row for row in rows if System.parse(row["system"]).is_spectre]
+        if fixed := [row for row in ours if row["system"] != "auto"]:
             best = max(fixed, key=lambda row: row.mean(DECODE_RATE) or 0)
-            name = f"{best.case}: auto against the best other mode ({best.label})"
+            name = f"{best.case}: auto against the best fixed setting ({best.label})"
             lines += compared(name, find(rows, "auto"), best)
     return lines
 
