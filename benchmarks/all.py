@@ -5,7 +5,6 @@ import sys
 from benchmarks import bad_drafters, compression, headline, shared_drafter, threshold, throughput
 from benchmarks.runner import main
 
-# bad_drafters is last because its baseline should run just before the drafter is taken away.
 EXPERIMENTS = [
     module.EXPERIMENT
     for module in (headline, throughput, threshold, shared_drafter, compression, bad_drafters)

@@ -118,6 +118,12 @@ def find(rows: Sequence[Row], system: str, **conditions: object) -> Row | None:
     return next((row for row in matching if row["system"] == system), None)
 
 
+def toughest(row: Row | None, rivals: Iterable[Row]) -> Row | None:
+    """The rival that `row` does worst against. Ratios pair repeats, so they drift less than mean speeds."""
+    ratios = [(ratio.mean, rival) for rival in rivals if row and (ratio := row.ratio_to(rival))]
+    return min(ratios, key=lambda pair: pair[0])[1] if ratios else None
+
+
 def compared(name: str, row: Row | None, other: Row | None) -> list[str]:
     """A finding, or none while either row is still unmeasured."""
     ratio = row.ratio_to(other) if row else None

@@ -2,9 +2,8 @@
 
 import sys
 
-from benchmarks.experiment import Cases, Experiment, Inputs, compared, find
+from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, toughest
 from benchmarks.runner import main
-from spectre.bench.compare import DECODE_RATE, Row
 from spectre.bench.sweep import Cell
 
 FIXED_MODES = ("serial", "parallel", "ordinary")
@@ -21,17 +20,13 @@ def plan(inputs: Inputs) -> list[Cell]:
     return inputs.cells(systems, inputs.workload("gsm8k", prompts, tokens))
 
 
-def _fastest(rows: list[Row]) -> Row | None:
-    return max(rows, key=lambda row: row.mean(DECODE_RATE) or 0, default=None)
-
-
 def findings(cases: Cases) -> list[str]:
     lines = []
     for rows in cases:
         plain, hybrid, auto = (find(rows, name) for name in ("plain", "hybrid", "auto"))
-        best_mode = _fastest([row for row in rows if row["system"] in FIXED_MODES])
-        best_setting = _fastest(
-            [r for r in rows if r["system"].partition(":")[0] in (*FIXED_MODES, "hybrid")]
+        best_mode = toughest(hybrid, (row for row in rows if row["system"] in FIXED_MODES))
+        best_setting = toughest(
+            auto, [r for r in rows if r["system"].partition(":")[0] in (*FIXED_MODES, "hybrid")]
         )
         lines += compared("hybrid against plain", hybrid, plain)
         lines += compared("hybrid against the best fixed mode at its width", hybrid, best_mode)

@@ -50,12 +50,15 @@ def predicted_threshold(row: Row) -> float | None:
 
 
 def points_of(rows: list[Row]) -> list[Point]:
+    # r does not depend on speed, but is counted on punctual look-aheads, of which a slow drafter has few.
+    unslowed = find(rows, "ordinary", slowdown=1)
+    rollback_ratio = unslowed.mean("rollback_ratio") if unslowed else None
     points = []
     for ordinary in (row for row in rows if row["system"] == "ordinary"):
         slowdown = ordinary["conditions"]["slowdown"]
         parallel = find(rows, "parallel", slowdown=slowdown)
         gain = parallel.ratio_to(ordinary) if parallel else None
-        rollback_ratio, threshold = ordinary.mean("rollback_ratio"), predicted_threshold(ordinary)
+        threshold = predicted_threshold(ordinary)
         if gain and rollback_ratio is not None and threshold is not None:
             points.append(Point(slowdown, rollback_ratio, threshold, gain.mean))
     return sorted(points, key=lambda point: point.slowdown)
@@ -96,6 +99,7 @@ def plot(cases: Cases, path: Path) -> None:
         for margin, point in zip(margins, points, strict=True):
             position = (margin, point.parallel_gain)
             panel.annotate(f"{point.slowdown:g}×", position, (5, 5), textcoords="offset points")
+    panel.margins(0.08)
     panel.axhline(1, color=GREY, linewidth=1)
     panel.axvline(0, color=GREY, linewidth=1, linestyle="--", label="predicted crossover")
     panel.set(

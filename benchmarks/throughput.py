@@ -3,9 +3,8 @@
 import itertools
 import sys
 
-from benchmarks.experiment import Cases, Experiment, Inputs, compared, find
+from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, toughest
 from benchmarks.runner import main
-from spectre.bench.compare import DECODE_RATE
 from spectre.bench.data import Workload
 from spectre.bench.sweep import Cell
 from spectre.bench.systems import AUTO_WIDTH, System
@@ -52,7 +51,7 @@ def plan(inputs: Inputs) -> list[Cell]:
     cells = []
     for dataset, concurrency, temperature in grid if everything else CPU_CASES:
         rival = AUTO_WIDTH if inputs.profile.on_gpu else CPU_RIVAL_WIDTHS[concurrency]
-        # `auto` runs between the two that it is compared with, so that drift matters least.
+        # `auto` runs beside what it is compared with, so that drift matters least.
         systems = ["plain", "auto", f"ordinary:{rival}", *(mode for mode in MODES[::-1] if mode != "auto")]
         if everything or (dataset, concurrency, temperature) == ("gsm8k", 4, 0.0):
             # A tensor-parallel target cannot use just one more GPU.
@@ -65,11 +64,9 @@ def plan(inputs: Inputs) -> list[Cell]:
 def findings(cases: Cases) -> list[str]:
     lines = []
     for rows in cases:
-        ours = [row for row in rows if System.parse(row["system"]).is_spectre]
-        if fixed := [row for row in ours if row["system"] != "auto"]:
-            best = max(fixed, key=lambda row: row.mean(DECODE_RATE) or 0)
-            name = f"{best.case}: auto against the best fixed setting ({best.label})"
-            lines += compared(name, find(rows, "auto"), best)
+        auto, ours = find(rows, "auto"), [row for row in rows if System.parse(row["system"]).is_spectre]
+        if best := toughest(auto, (row for row in ours if row is not auto)):
+            lines += compared(f"{best.case}: auto against the best fixed setting ({best.label})", auto, best)
     return lines
 
 

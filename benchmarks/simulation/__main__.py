@@ -5,17 +5,15 @@ import itertools
 import json
 from typing import Any
 
-from benchmarks.simulation.machines import GPUS, RESULTS, measured_cpu
-from benchmarks.simulation.replay import build_pair, decode_rate, steady_rate
-from benchmarks.simulation.traces import Trace
-from spectre.bench.compare import DECODE_RATE, group_by_case
+from benchmarks.simulation.machines import GPUS, RESULTS
+from benchmarks.simulation.replay import build_pair, steady_rate
+from benchmarks.simulation.traces import DATASETS, Trace
+from benchmarks.simulation.validation import validate
 from spectre.bench.plots import panels
-from spectre.bench.results import Results
 from spectre.bench.systems import System
 from spectre.settings import MODES
 
 FORMAT_VERSION = 1
-DATASETS = ("gsm8k", "sharegpt")
 BATCHES = (1, 4, 16, 32, 64, 128)
 DELAYS_MS = (0.05, 2.0)
 FIXED = [f"{mode}:{width}" for mode in MODES if mode != "auto" for width in (4, 8)]
@@ -41,31 +39,6 @@ def sweep() -> list[dict[str, Any]]:
             f"{rates['auto'] / rates['hybrid:4']:.2f}× hybrid, {rates['auto'] / rates[best]:.2f}× {best}"
         )
     return cells
-
-
-def validate() -> list[dict[str, Any]]:
-    """Replays every greedy SPECTRE and plain run of the CPU experiments that has a trace."""
-    machine, checks = measured_cpu(), []
-    measured = [
-        cell for name in ("headline", "throughput") for cell in Results.load(RESULTS / f"{name}.json").cells
-    ]
-    for row in itertools.chain.from_iterable(group_by_case(measured)):
-        system, batch = System.parse(row["system"]), row["load"]["concurrency"]
-        if row["workload"] not in DATASETS or row["load"]["temperature"]:
-            continue
-        if not system.is_spectre and system.kind != "plain":
-            continue
-        trace = Trace.load(row["workload"])
-        requests = list(zip(trace.starts, (request["tokens"] for request in row["requests"]), strict=False))
-        target, first_token = build_pair(system, machine, trace, 1e-4), machine.verify(batch, 1)
-        decode_rate(target, trace, [(start, 32) for start, _ in requests[:batch]], batch, first_token)
-        simulated, real = (
-            decode_rate(target, trace, requests, batch, first_token),
-            row.mean(DECODE_RATE) or 0.0,
-        )
-        checks.append({"case": row.case, "system": row["system"], "simulated": simulated, "measured": real})
-        print(f"{row.case}, {row.label}: simulated {simulated:.2f}, {simulated / real - 1:+.0%} off")
-    return checks
 
 
 def plot(cells: list[dict[str, Any]]) -> None:

@@ -39,18 +39,18 @@ def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Mach
 GPUS = {"TP1": _gpu(18, 0.11, 0.06), "TP8": _gpu(6, 0.025, 0.015)}
 
 
-def _curve(name: str, shape: str) -> Callable[[int], float]:
+def _curve(name: str, shape: str, slowdown: float) -> Callable[[int], float]:
     points = json.loads((RESULTS / f"cpu_forward_{name}.json").read_text())["milliseconds"][shape]
-    rows, times = list(map(int, points)), list(points.values())
+    rows, times = list(map(int, points)), [slowdown * time for time in points.values()]
     return lambda count: float(np.interp(count, rows, times)) * max(1, count / rows[-1]) / 1e3
 
 
-def measured_cpu() -> Machine:
+def measured_cpu(slowdown: float = 1.0) -> Machine:
     """From benchmarks.cpu_forward. Each further sequence in a verify adds what it adds to a decode."""
-    chain, batch, step = _curve("target", "verify"), _curve("target", "batch"), _curve("draft", "branches")
+    chain, batch = _curve("target", "verify", slowdown), _curve("target", "batch", slowdown)
     return Machine(
         verify=lambda b, w: chain(b * w) + max(0.0, batch(b) - chain(b)),
-        step=step,
-        prefill=_curve("draft", "verify"),
+        step=_curve("draft", "branches", slowdown),
+        prefill=_curve("draft", "verify", slowdown),
         widths=CPU_WIDTHS,
     )

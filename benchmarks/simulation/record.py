@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.experiment import SAMPLE_SIZE, SHORT_PROMPT_CHARS
-from benchmarks.simulation.traces import FORMAT_VERSION, TOP, TRACES
+from benchmarks.simulation.traces import DATASETS, FORMAT_VERSION, TOP, TRACES
 from spectre.bench import data
 from spectre.bench.endpoint import Endpoint
 
@@ -43,7 +43,7 @@ def main() -> None:
     args = parser.parse_args()
     target, drafter = Endpoint.discover(args.target_url), Endpoint.discover(args.draft_url)
     datasets = {}
-    for name in ("gsm8k", "sharegpt"):
+    for name in DATASETS:
         # The experiments' own sample, so that their runs can be replayed.
         workload = data.load(
             name,

@@ -34,15 +34,27 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
 
 
 def decode_rate(
-    target: TargetNode, trace: Trace, requests: list[tuple[int, int]], batch: int, prefill_seconds: float
+    target: TargetNode,
+    trace: Trace,
+    machine: Machine,
+    requests: list[tuple[int, int]],
+    batch: int,
+    prompt: int,
 ) -> float:
-    """Decode tokens a second for requests of (start in the trace, tokens), `batch` at a time."""
+    """Decode tokens a second for requests of (start in the trace, tokens), `batch` at a time.
+
+    Their prompts, of `prompt` tokens, are in the target's cache. As on a server, the first to arrive gets its
+    first token alone, and that starts the clock.
+    """
     seconds = 0.0
     for first in range(0, len(requests), batch):
-        for start, count in requests[first : first + batch]:
-            target.submit([trace.prompt(start, _PROMPT_TOKENS)], count, 0.0)
-        target.now += prefill_seconds
+        (start, count), *others = requests[first : first + batch]
+        target.submit([trace.prompt(start, prompt)], count, machine.verify(1, 1))
         began = target.now
+        for start, count in others:
+            target.submit([trace.prompt(start, prompt)], count, 0.0)
+        if others:
+            target.now += machine.verify(len(others), 1)
         while target.running:
             target.run_round()
         seconds += target.now - began

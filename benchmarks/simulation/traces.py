@@ -16,6 +16,7 @@ from benchmarks.simulation.network import Node
 from spectre.draft.engine import Logits
 
 FORMAT_VERSION = 1
+DATASETS = ("gsm8k", "sharegpt")
 TOP = 8
 _SPAN = 16
 TRACES = Path(__file__).parents[1] / "results" / "traces.json"

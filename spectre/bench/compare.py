@@ -89,7 +89,8 @@ def group_by_case(cells: list[Record]) -> list[list[Row]]:
         runs[case][cell["system"], cell["variant"]].append(cell)
     cases = [[Row(repeats) for repeats in case.values()] for case in runs.values()]
     for rows in cases:
+        plains = {row["variant"]: row for row in rows if row["system"] == "plain"}
         for row in rows:
-            row.plain = next((other for other in rows if other["system"] == "plain"), None)
+            row.plain = plains.get(row["variant"], plains.get(""))
             row.first_variant = next(other for other in rows if other["system"] == row["system"])
     return cases

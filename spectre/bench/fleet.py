@@ -69,12 +69,12 @@ class LaunchedFleet:
 
     def stage_of(self, system: System, conditions: Conditions) -> tuple[int, str]:
         command = " ".join(self._setup.servers(system, conditions)[0].command)
+        rank = ("real", "absent", "wrong").index(conditions.drafter)
         if system.is_spectre:
-            rank = ("real", "absent", "wrong").index(conditions.drafter)
             usual = self._setup.servers(System("auto"), conditions)[0]
             return rank, "" if command == " ".join(usual.command) else command
         if system.kind == "plain":
-            return (0 if self._keep_plain_up else -1), ""
+            return (rank if self._keep_plain_up else -1), ""
         return 3, f"{system.kind} {command}"
 
     def prepare(self, needs: Sequence[Need], on_wait: Callable[[Sequence[Server]], None]) -> None:
