@@ -106,7 +106,7 @@ def plot(cases: Cases, path: Path) -> None:
         title="Points are labelled with the drafter's slowdown", ylabel="parallel ÷ ordinary, decode tokens/s"
     )
     panel.set_xlabel("r* − r (above 0 the paper's rule chooses parallel)")
-    panel.legend()
+    panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), ncols=2)
     picture.savefig(path)
 
 

@@ -100,7 +100,7 @@ def test_ratios_pair_prompts_then_repeats_and_never_cross_loads():
 
 def test_a_plain_run_under_the_same_conditions_is_the_baseline():
     absent = {"variant": "absent drafter"}
-    cells = [cell("plain", 2, [2]), cell("plain", 4, [4]) | absent]
-    cells += [cell("auto", 4, [4]) | absent, cell("auto", 4, [4]) | {"variant": "p=0.1"}]
+    cells = [cell("plain", 2, [2, 2]), cell("plain", 4, [4, 4]) | absent]
+    cells += [cell("auto", 4, [4, 4]) | absent, cell("auto", 4, [4, 4]) | {"variant": "p=0.1"}]
     (rows,) = group_by_case(cells)
     assert [row.ratio_to(row.plain).mean for row in rows[2:]] == [1, 2]

@@ -33,7 +33,7 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
     return TargetNode(network, settings, widths, trace.next_token, verify)
 
 
-def decode_rate(
+def decode_seconds(
     target: TargetNode,
     trace: Trace,
     machine: Machine,
@@ -41,7 +41,7 @@ def decode_rate(
     batch: int,
     prompt: int,
 ) -> float:
-    """Decode tokens a second for requests of (start in the trace, tokens), `batch` at a time.
+    """The time to decode requests of (start in the trace, tokens), `batch` at a time.
 
     Their prompts, of `prompt` tokens, are in the target's cache. As on a server, the first to arrive gets its
     first token alone, and that starts the clock.
@@ -58,7 +58,7 @@ def decode_rate(
         while target.running:
             target.run_round()
         seconds += target.now - began
-    return sum(count - 1 for _, count in requests) / seconds
+    return seconds
 
 
 def steady_rate(target: TargetNode, trace: Trace, batch: int, warmup: int, rounds: int) -> float:

@@ -1,52 +1,62 @@
-"""Checks the simulator by replaying the measured CPU runs that have traces."""
+"""Checks the simulator by replaying the measured CPU runs that have traces.
 
-import itertools
-from statistics import fmean, median
+The machine's speed drifts between runs, so each is replayed twice: on the forward times as saved, and with
+those scaled by one factor until a verify takes as long as it did in that run.
+"""
+
+from statistics import median
 from typing import Any
 
 from benchmarks.runner import CPU_METHOD
-from benchmarks.simulation.machines import RESULTS, Machine, measured_cpu
-from benchmarks.simulation.replay import build_pair, decode_rate
+from benchmarks.simulation.machines import RESULTS, measured_cpu
+from benchmarks.simulation.replay import build_pair, decode_seconds
 from benchmarks.simulation.traces import DATASETS, Trace
-from spectre.bench.compare import DECODE_RATE, Row, group_by_case
+from spectre.bench.compare import DECODE_RATE, Record
 from spectre.bench.results import Results
 from spectre.bench.systems import System
 
 
-def _replay(row: Row, machine: Machine) -> float:
-    system, batch, trace = (
-        System.parse(row["system"]),
-        row["load"]["concurrency"],
-        Trace.load(row["workload"]),
-    )
-    requests = list(zip(trace.starts, (request["tokens"] for request in row["requests"]), strict=False))
-    prompt_tokens = row["metrics"]["prompt_tokens"] // len(requests)
+def _replay(run: Record, trace: Trace, slowdown: float) -> tuple[float, float]:
+    """The seconds of decoding, and those not spent waiting, per verified sequence."""
+    system, batch, machine = System.parse(run["system"]), run["load"]["concurrency"], measured_cpu(slowdown)
+    requests = list(zip(trace.starts, (request["tokens"] for request in run["requests"]), strict=False))
+    prompt_tokens = run["metrics"]["prompt_tokens"] // len(requests)
     target = build_pair(system, machine, trace, 1e-4)
     warmup = [(start, min(count, CPU_METHOD.warmup_tokens_for(system))) for start, count in requests[:batch]]
-    decode_rate(target, trace, machine, warmup, batch, prompt_tokens)
-    return decode_rate(target, trace, machine, requests, batch, prompt_tokens)
+    decode_seconds(target, trace, machine, warmup, batch, prompt_tokens)
+    totals = target.coordinator.totals
+    waited, verified = totals.draft_wait_seconds, totals.sequence_rounds
+    seconds = decode_seconds(target, trace, machine, requests, batch, prompt_tokens)
+    return seconds, (seconds - totals.draft_wait_seconds + waited) / (totals.sequence_rounds - verified)
 
 
-def validate() -> dict[str, Any]:
-    cells = [c for name in ("headline", "throughput") for c in Results.load(RESULTS / f"{name}.json").cells]
-    rows = [
-        (row, measured)
-        for row in itertools.chain.from_iterable(group_by_case(cells))
-        if row["workload"] in DATASETS and not row["load"]["temperature"]
-        if (measured := row.mean(DECODE_RATE))
+def _check(run: Record, trace: Trace) -> Record:
+    figures = run["metrics"]
+    seconds = (figures["tokens"] - figures["requests"]) / figures[DECODE_RATE]
+    verify = (seconds - figures["total_draft_wait_seconds"]) / figures["total_sequence_rounds"]
+    as_saved, simulated_verify = _replay(run, trace, 1.0)
+    scaled, _ = _replay(run, trace, verify / simulated_verify)
+    return {
+        **{key: run[key] for key in ("workload", "system", "repeat")},
+        "concurrency": run["load"]["concurrency"],
+        "error_as_saved": round(seconds / as_saved - 1, 3),
+        "error_scaled": round(seconds / scaled - 1, 3),
+    }
+
+
+def validate() -> list[dict[str, Any]]:
+    traces = {dataset: Trace.load(dataset) for dataset in DATASETS}
+    checks = [
+        _check(run, traces[run["workload"]])
+        for name in ("headline", "throughput")
+        for run in Results.load(RESULTS / f"{name}.json").cells
+        if run["workload"] in traces and not run["load"]["temperature"]
+        if System.parse(run["system"]).is_spectre
     ]
-    # The curves are a forward's fastest times. One factor, from plain decoding alone, makes them typical.
-    fastest = measured_cpu()
-    slowdown = fmean(_replay(row, fastest) / rate for row, rate in rows if row["system"] == "plain")
-    machine, checks = measured_cpu(slowdown), []
-    for row, measured in rows:
-        if System.parse(row["system"]).is_spectre:
-            simulated = _replay(row, machine)
-            checks.append(
-                {"case": row.case, "system": row["system"], "simulated": simulated, "measured": measured}
-            )
-            print(f"{row.case}, {row.label}: simulated {simulated:.2f}, {simulated / measured - 1:+.0%} off")
-    errors = [abs(check["simulated"] / check["measured"] - 1) for check in checks]
-    within = sum(error <= 0.1 for error in errors)
-    print(f"Slowdown {slowdown:.2f}; median error {median(errors):.0%}; {within} of {len(errors)} within 10%")
-    return {"slowdown": slowdown, "checks": checks}
+    for kind in ("error_as_saved", "error_scaled"):
+        errors = [check[kind] for check in checks]
+        print(
+            f"{kind}: {sum(abs(error) <= 0.1 for error in errors)} of {len(errors)} runs within 10%; "
+            f"median {median(map(abs, errors)):.0%}, from {min(errors):+.0%} to {max(errors):+.0%}"
+        )
+    return checks
