@@ -15,7 +15,7 @@ def random(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-WEIGHT = random(96, 104).bfloat16()
+WEIGHT = random(160, 104).bfloat16()
 
 
 def test_it_was_built():
@@ -26,9 +26,9 @@ def test_it_was_built():
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 13, 14, 15, 96, 97, 200])
 def test_matches_float64(monkeypatch, rows, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    x, bias = random(rows, 104), random(96)
+    x, bias = random(rows, 104), random(160)
     expected = x.double() @ WEIGHT.double().T + bias
-    torch.testing.assert_close(matmul.pack(WEIGHT, bias)(x), expected.float(), rtol=1e-6, atol=3e-5)
+    torch.testing.assert_close(matmul.pack(WEIGHT, bias)(x), expected.float(), rtol=0, atol=3e-5)
 
 
 def test_a_row_has_the_same_bits_in_any_batch():
@@ -40,10 +40,10 @@ def test_a_row_has_the_same_bits_in_any_batch():
 
 def test_takes_strided_and_stacked_rows():
     linear, x = matmul.pack(WEIGHT, None), random(2, 3, 208)[..., ::2]
-    assert torch.equal(linear(x), linear(x.reshape(6, 104).clone()).view(2, 3, 96))
+    assert torch.equal(linear(x), linear(x.reshape(6, 104).clone()).view(2, 3, 160))
 
 
-@pytest.mark.parametrize("rows", [random(2, 88), random(2, 104).half()])
+@pytest.mark.parametrize("rows", [random(2, 96), random(2, 104).half()])
 def test_refuses_rows_that_it_would_read_past(rows):
     with pytest.raises(ValueError, match="float32 rows of 104 inputs"):
         matmul.pack(WEIGHT, None)(rows)
@@ -52,5 +52,5 @@ def test_refuses_rows_that_it_would_read_past(rows):
 def test_fits_only_whole_lines_of_exact_weights():
     assert matmul.fits(WEIGHT)
     assert matmul.fits(WEIGHT.float())
-    for weight in (WEIGHT[:72], WEIGHT[:, :102], random(96, 104), random(96, 104).half()):
+    for weight in (WEIGHT[:72], WEIGHT[:, :100], random(160, 104), random(160, 104).half()):
         assert not matmul.fits(weight)
