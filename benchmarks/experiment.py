@@ -124,6 +124,13 @@ def toughest(row: Row | None, rivals: Iterable[Row]) -> Row | None:
     return min(ratios, key=lambda pair: pair[0])[1] if ratios else None
 
 
+def fixed_settings(rows: Sequence[Row]) -> list[Row]:
+    """SPECTRE's rows at every mode and width that `auto` has to beat."""
+    return [
+        row for row in rows if (system := System.parse(row["system"])).is_spectre and system.kind != "auto"
+    ]
+
+
 def compared(name: str, row: Row | None, other: Row | None) -> list[str]:
     """A finding, or none while either row is still unmeasured."""
     ratio = row.ratio_to(other) if row else None

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, toughest
+from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, fixed_settings, toughest
 from benchmarks.runner import main
 from spectre.bench.sweep import Cell
 
@@ -25,9 +25,7 @@ def findings(cases: Cases) -> list[str]:
     for rows in cases:
         plain, hybrid, auto = (find(rows, name) for name in ("plain", "hybrid", "auto"))
         best_mode = toughest(hybrid, (row for row in rows if row["system"] in FIXED_MODES))
-        best_setting = toughest(
-            auto, [r for r in rows if r["system"].partition(":")[0] in (*FIXED_MODES, "hybrid")]
-        )
+        best_setting = toughest(auto, fixed_settings(rows))
         lines += compared("hybrid against plain", hybrid, plain)
         lines += compared("hybrid against the best fixed mode at its width", hybrid, best_mode)
         lines += compared("auto against plain", auto, plain)

@@ -3,11 +3,11 @@
 import itertools
 import sys
 
-from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, toughest
+from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, fixed_settings, toughest
 from benchmarks.runner import main
 from spectre.bench.data import Workload
 from spectre.bench.sweep import Cell
-from spectre.bench.systems import AUTO_WIDTH, System
+from spectre.bench.systems import AUTO_WIDTH
 from spectre.settings import MODES
 
 DATASETS = ("gsm8k", "sharegpt", "long")
@@ -19,10 +19,10 @@ GPU_SIZES = {1: (8, 512), 16: (32, 512), 64: (128, 512), 128: (256, 512)}
 CPU_CHAT_SIZE = (5, 64)
 # Less the headline's case, and with few sampled ones; --full runs every combination.
 CPU_CASES = [
-    *((dataset, concurrency, 0.0) for dataset in DATASETS for concurrency in CPU_SIZES),
+    *(case for case in itertools.product(DATASETS, CPU_SIZES, [0.0]) if case != ("gsm8k", 1, 0.0)),
     *((dataset, 1, SAMPLING_TEMPERATURE) for dataset in ("gsm8k", "sharegpt")),
     ("gsm8k", 4, SAMPLING_TEMPERATURE),
-][1:]
+]
 # Concurrency: a second fixed width for `auto` to beat, since the best one falls as the batch grows.
 CPU_RIVAL_WIDTHS = {1: 6, 4: 3, 16: 2}
 
@@ -64,8 +64,8 @@ def plan(inputs: Inputs) -> list[Cell]:
 def findings(cases: Cases) -> list[str]:
     lines = []
     for rows in cases:
-        auto, ours = find(rows, "auto"), [row for row in rows if System.parse(row["system"]).is_spectre]
-        if best := toughest(auto, (row for row in ours if row is not auto)):
+        auto = find(rows, "auto")
+        if best := toughest(auto, fixed_settings(rows)):
             lines += compared(f"{best.case}: auto against the best fixed setting ({best.label})", auto, best)
     return lines
 

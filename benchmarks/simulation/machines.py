@@ -45,7 +45,7 @@ def _curve(name: str, shape: str, slowdown: float) -> Callable[[int], float]:
     return lambda count: float(np.interp(count, rows, times)) * max(1, count / rows[-1]) / 1e3
 
 
-def measured_cpu(slowdown: float = 1.0) -> Machine:
+def measured_cpu(slowdown: float) -> Machine:
     """From benchmarks.cpu_forward. Each further sequence in a verify adds what it adds to a decode."""
     chain, batch = _curve("target", "verify", slowdown), _curve("target", "batch", slowdown)
     return Machine(
