@@ -130,6 +130,13 @@ class Sglang:
     def total(self, name):
         return sum(status["totals"][name] for status in self.statuses())
 
+    def drafting_done(self):
+        """Grows while a drafter serves this target, whether or not its look-aheads beat the verify."""
+        # These models are so small that auto rightly verifies no draft at times.
+        if self.status()["mode"] == "auto":
+            return self.total("lookaheads") + self.total("late_lookaheads")
+        return self.total("accepted_tokens")
+
     def usable_drafters(self):
         return min(sum(d["state"] == "up" for d in status["drafters"]) for status in self.statuses())
 

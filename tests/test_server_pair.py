@@ -33,7 +33,7 @@ def chat(server, topic, count, streamed=False, **options):
 @pytest.mark.parametrize("mode", MODES)
 def test_greedy_replies_equal_plain_decoding_alone_and_in_a_changing_batch(plain, target, drafter, mode):
     target.retune(mode=mode, width=4)
-    before = target.status()
+    before, drafting_done = target.status(), target.drafting_done()
     for streamed in (False, True):
         assert chat(target, mode, 120, streamed) == chat(plain, mode, 120, streamed)
 
@@ -43,9 +43,7 @@ def test_greedy_replies_equal_plain_decoding_alone_and_in_a_changing_batch(plain
 
     assert together(join_late, range(12)) == together(lambda i: chat(plain, i, 20 + 9 * i), range(12))
     after = target.status()
-    # These models are so small that auto rightly finds drafts too slow at times.
-    gained = "lookaheads" if mode == "auto" else "accepted_tokens"
-    assert after["totals"][gained] > before["totals"][gained]
+    assert target.drafting_done() > drafting_done
     if mode in after["rounds"]:
         assert after["rounds"][mode] > before["rounds"][mode]
     assert_whole(drafter)

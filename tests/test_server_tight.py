@@ -55,10 +55,10 @@ def test_retraction_on_both_servers(plain, target, pair):
 @pytest.mark.parametrize("keep", [0, 0.5])
 def test_requests_longer_than_the_drafters_context(plain, target, keep):
     target.retune(context_keep=keep)
-    asked = target.total("lookaheads")
+    before = target.drafting_done()
     for length in (500, 120):
         assert target.tokens(prompt_of(length, length), 80) == plain.tokens(prompt_of(length, length), 80)
-    assert target.total("lookaheads") > asked
+    assert target.drafting_done() > before
 
 
 @pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9}])
