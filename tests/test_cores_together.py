@@ -302,3 +302,22 @@ def test_auto_compresses_when_long_contexts_slow_the_drafter_unless_acceptance_s
         target.run_round()
     compressed = sum(keep < 1 for keep in keeps)
     assert 0 < compressed < 150 if hurts else compressed > 400
+
+
+def test_auto_finds_out_cheaply_that_wide_rounds_do_not_pay():
+    def verify(batch, width):
+        return 0.05 * batch * (0.1 + 0.9 * width)
+
+    rate, target = speed("auto", batch=16, count=400, target={"widths": (1, 2, 3, 4, 8), "verify": verify})
+    assert max(target.widths) == 2
+    assert rate > 0.99 * 16 / verify(16, 1)
+
+
+def test_a_stall_in_the_first_wide_round_does_not_end_speculation():
+    stalls = [0.06]
+
+    def verify(batch, width):
+        return 0.02 + (stalls.pop() if width > 1 and stalls else 0.0)
+
+    _, target = speed("auto", target={"verify": verify})
+    assert target.widths[-50:].count(4) > 35

@@ -9,15 +9,14 @@ from enum import Enum, auto
 from spectre.target.acceptance import Acceptance
 from spectre.target.costs import CostTable, bucket
 from spectre.target.drafter import Drafter
-from spectre.target.planner import LOOKAHEAD_MARGIN, Plan, Planner, rollback_threshold
+from spectre.target.planner import LOOKAHEAD_MARGIN, Plan, Planner, first_feeds, rollback_threshold
+from spectre.target.trials import Trials
 
 _REPLAN_ROUNDS = 8
 _STICKINESS = 1.02  # A new plan must beat the present one by this much.
 _BRANCH_COST = 0.001  # of the rate per branch, so that idle capacity is spent only where it helps
 _PROBE_PERIOD = 32
 _PROBE_ROUNDS = 6
-_TRIAL_PERIOD = 16
-_TRIAL_REACH = 0.9
 # The drafter's own users wait out every draft step, so while it has any they get the paper's short chains.
 _SHARED_WIDTH = 4
 
@@ -65,7 +64,7 @@ class Controller:
         self._rounds = 0
         self._planned_for: tuple[int, int, bool] | None = None
         self._measured = False
-        self._trial: int | None = None
+        self._trials = Trials(self.verify, self.acceptance)
 
     @property
     def lookahead_depth(self) -> int:
@@ -76,7 +75,7 @@ class Controller:
 
     def begin_round(self, batch: int, drafted: int, drafters: Sequence[Drafter]) -> None:
         self._rounds += 1
-        self._trial = None
+        self._trials.pass_round()
         self.batch = batch
         self._drafters = [drafter for drafter in drafters if drafter.steps and drafter.sequences]
         self.acceptance.age()
@@ -131,8 +130,8 @@ class Controller:
 
     def choose_width(self, longest: int, with_drafts: int) -> int:
         """The verify width, given the longest candidate and how many sequences have one."""
-        if self._trial is not None:
-            return self._trial
+        if trial := self._trials.take():
+            return trial
         covering = next(width for width in self.widths if width > min(longest, self.plan.width - 1))
         if not self.policy.adaptive or covering == 1:
             return covering
@@ -143,16 +142,12 @@ class Controller:
 
         return max((width for width in self.widths if width <= covering), key=surplus)
 
-    def first_feeds(self, width: int) -> int:
-        """Tokens a sequence in a look-ahead's first step. With branches, those under test are fed again."""
-        return width if self.plan.fanout > 1 else 1
-
     def choose_fanout(self, width: int, drafted: int) -> int:
         """A verify narrower than planned is over sooner, and the look-ahead must still arrive in time."""
         fanout, depth = self.plan.fanout, self.plan.width
         if width < depth:
             seconds = self.verify.seconds(self.batch, width) / LOOKAHEAD_MARGIN
-            while fanout > 1 and self.latency(drafted, fanout, depth, self.first_feeds(width)) > seconds:
+            while fanout > 1 and self.latency(drafted, fanout, depth, first_feeds(width, fanout)) > seconds:
                 fanout = fanout * 3 // 4
         return fanout
 
@@ -163,7 +158,9 @@ class Controller:
         if not self.policy.adaptive:
             self.gain = next(planner.plans(self.plan.width, False)).rate / plain.rate
             return
-        widest = max(_SHARED_WIDTH, self.widths[:2][-1]) if shared else self.widths[-1]
+        widest = self._trials.widest(planner.batch, self.widths)
+        if shared:
+            widest = min(widest, max(_SHARED_WIDTH, self.widths[:2][-1]))
 
         def merit(plan: Plan) -> float:
             stickiness = _STICKINESS if plan.width in (1, self.plan.width) else 1.0
@@ -172,17 +169,4 @@ class Controller:
         best = [max(planner.plans(w, not shared), key=merit) for w in self.widths if w <= widest]
         self.plan = max(best, key=merit)
         self.gain = self.plan.rate / plain.rate
-        if self._rounds % _TRIAL_PERIOD == 0:
-            self._trial = self._choose_trial(best)
-
-    def _choose_trial(self, plans: list[Plan]) -> int | None:
-        """A close rival whose cost is worth measuring again. Rivals known well are tried less often."""
-        turn = self._rounds // _TRIAL_PERIOD
-        rivals = [
-            plan.width
-            for plan in plans
-            if plan.width != self.plan.width
-            and plan.rate > _TRIAL_REACH * self.plan.rate
-            and (turn % 8 == 0 or not self.verify.is_settled(self.batch, plan.width))
-        ]
-        return rivals[(turn + turn // 8) % len(rivals)] if rivals else None
+        self._trials.consider(planner.batch, self.plan, best)

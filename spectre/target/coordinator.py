@@ -12,6 +12,7 @@ from spectre.target.compression import LONG_CONTEXT, Compression
 from spectre.target.controller import Controller
 from spectre.target.drafter import Drafter, Pending
 from spectre.target.fleet import Fleet
+from spectre.target.planner import first_feeds
 from spectre.target.sequence import NO_DRAFTS, Sequence
 from spectre.target.totals import Totals
 
@@ -108,7 +109,7 @@ class Coordinator:
         round_ = Round(sequences, drafts, width, self._waited, fanout=fanout)
         if depth := controller.lookahead_depth:
             work = zip(sequences, drafts, strict=True)
-            round_.lookaheads = self._ask(work, depth, fanout, controller.first_feeds(width))
+            round_.lookaheads = self._ask(work, depth, fanout, first_feeds(width, fanout))
         if controller.plan.width == 1:
             self.rounds["plain"] += 1
         elif controller.policy.lookahead:
@@ -259,7 +260,7 @@ class Coordinator:
         return not waiting
 
     def _ask(
-        self, work: Iterable[tuple[Sequence, list[int]]], depth: int, fanout: int = 1, first_feeds: int = 1
+        self, work: Iterable[tuple[Sequence, list[int]]], depth: int, fanout: int = 1, first: int = 1
     ) -> Asked:
         asked: Asked = {}
         if not self.fleet.usable:
@@ -267,7 +268,7 @@ class Coordinator:
         for drafter, entries in build_entries(work, self._vocab_size).items():
             self._send(drafter, entries, depth, fanout)
             if depth:
-                latency = drafter.latency(len(entries) * fanout, depth, len(entries) * first_feeds)
+                latency = drafter.latency(len(entries) * fanout, depth, len(entries) * first)
                 is_probe = self.controller.plan.width == 1
                 asked[drafter] = drafter.record_ask(self.fleet.round, self._clock(), latency, is_probe)
         return asked

@@ -32,6 +32,7 @@ class CostTable:
         self._guesses: dict[tuple[int, int], float] = {}
         self._scale = 1.0
         self._last_key = (0, 0)
+        self.most_rows = 0  # of any forward measured
 
     def __bool__(self) -> bool:
         return bool(self._cells)
@@ -54,7 +55,11 @@ class CostTable:
             cell.samples += 1
         else:
             self._cells[key] = _Cell(relative)
+            self.most_rows = max(self.most_rows, key[0] * width)
         self._guesses.clear()
+
+    def is_measured(self, batch: int, width: int) -> bool:
+        return (bucket(batch), width) in self._cells
 
     def is_settled(self, batch: int, width: int) -> bool:
         cell = self._cells.get((bucket(batch), width))

@@ -24,6 +24,11 @@ class Plan:
     rate: float = 0.0  # predicted tokens per second
 
 
+def first_feeds(width: int, fanout: int) -> int:
+    """Tokens a sequence in a look-ahead's first step. With branches, those under test are fed again."""
+    return width if fanout > 1 else 1
+
+
 def rollback_threshold(length: float, step: float, verify: float, width: int) -> float:
     """r*: the share of rolled-back sequences up to which not waiting is the faster choice.
 
@@ -61,7 +66,7 @@ class Planner:
         for fanout in _FANOUTS:
             if fanout > 1 and not (branches and self.drafted * max(fanout, width) <= MAX_BRANCHES):
                 return
-            first = width if fanout > 1 else 1
+            first = first_feeds(width, fanout)
             lookahead = self.latency(self.drafted, fanout, width, first) * LOOKAHEAD_MARGIN
             yield Plan(width, fanout, self._rate(width, fanout, verify, max(verify, lookahead)))
             if lookahead > verify:
