@@ -64,7 +64,9 @@ def results_path(folder: Path, name: str, profile: str) -> Path:
 def _plan(experiment: Experiment, inputs: Inputs) -> list[Cell]:
     chosen = inputs.args.systems
     cells = [cell for cell in experiment.plan(inputs) if not chosen or str(cell.system) in chosen]
-    return [replace(cell, repeat=repeat) for repeat in range(inputs.args.repeats) for cell in cells]
+    # Every other repeat runs backwards, so that a machine that slows down favours no system.
+    orders = [cells[::-1] if repeat % 2 else cells for repeat in range(inputs.args.repeats)]
+    return [replace(cell, repeat=repeat) for repeat, order in enumerate(orders) for cell in order]
 
 
 def _report(experiment: Experiment, results: Results, console: Console) -> None:

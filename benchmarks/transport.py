@@ -215,6 +215,7 @@ def main() -> None:
     print_table(rows)
     settings = {"repeats": args.repeats, "seconds": args.seconds, "in_flight": IN_FLIGHT}
     settings |= {"switch_interval_seconds": sys.getswitchinterval(), "libzmq": zmq.zmq_version()}
+    settings["pyzmq"] = zmq.pyzmq_version()
     report = {"version": FORMAT_VERSION, **describe_machine(), "settings": settings, "rows": rows}
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(json.dumps(report, indent=1) + "\n")
