@@ -5,6 +5,7 @@ import pytest
 from benchmarks.simulation.network import Wire
 from spectre.draft.sequences import Limits
 from spectre.settings import MODES
+from spectre.target.costs import CostTable
 from spectre.target.report import diagnose
 from spectre.transport import EventKind
 from tests.memory_fleet import World, reference
@@ -321,3 +322,16 @@ def test_a_stall_in_the_first_wide_round_does_not_end_speculation():
 
     _, target = speed("auto", target={"verify": verify})
     assert target.widths[-50:].count(4) > 35
+
+
+def test_lookaheads_with_branches_show_that_a_drafter_is_useless():
+    _, target = speed("auto", count=60, quality=0.0, step_seconds=0.004)
+    assert target.coordinator.controller.acceptance.first < 0.05
+    assert diagnose(target.coordinator) == "low acceptance"
+
+
+def test_a_narrow_verify_is_never_predicted_to_cost_more_than_a_wide_one():
+    costs = CostTable()
+    for batch, width, seconds in ((1, 1, 0.35), (1, 4, 0.25), (1, 8, 0.3), (2, 8, 0.1)):
+        costs.observe(batch, width, seconds)
+    assert [costs.seconds(1, width) for width in (1, 2, 4, 8)] == [0.25, 0.25, 0.25, 0.3]

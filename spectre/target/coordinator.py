@@ -201,20 +201,21 @@ class Coordinator:
             if pending.reply is None:
                 totals.late_lookaheads += drafter.count_ready()
                 continue
-            held, answered, survived = drafter.sequences, set(), 0
+            held, answered, survived, chains_survived = drafter.sequences, set(), 0, 0
             for number, position, tokens in pending.reply.drafts:
                 sequence = held.get(number)
                 if sequence is not None and tokens:
-                    answered.add(number)
                     sequence.ready = True
                     history = sequence.tokens
                     if tokens[0] == history[-1] and position == len(history) - sequence.skip - 1:
                         sequence.candidate = tokens[1:]
                         survived += 1
+                        chains_survived += number not in answered  # A chain comes before its branches.
+                    answered.add(number)
             tried = len(answered)
             survived = min(survived, tried)
-            if previous.width == 1 and pending.reply.fanout == 1:
-                acceptance.observe_first(survived, tried)
+            if previous.width == 1:
+                acceptance.observe_first(chains_survived, tried)
             acceptance.observe_survival(previous.width, pending.reply.fanout, survived, tried)
             totals.lookaheads += tried
             totals.rollbacks += tried - survived

@@ -29,7 +29,8 @@ class CostTable:
 
     def __init__(self) -> None:
         self._cells: dict[tuple[int, int], _Cell] = {}
-        self._guesses: dict[tuple[int, int], float] = {}
+        self._widths: set[int] = set()
+        self._estimates: dict[tuple[int, int], float] = {}
         self._scale = 1.0
         self._last_key = (0, 0)
         self.most_rows = 0  # of any forward measured
@@ -55,8 +56,9 @@ class CostTable:
             cell.samples += 1
         else:
             self._cells[key] = _Cell(relative)
+            self._widths.add(width)
             self.most_rows = max(self.most_rows, key[0] * width)
-        self._guesses.clear()
+        self._estimates.clear()
 
     def is_measured(self, batch: int, width: int) -> bool:
         return (bucket(batch), width) in self._cells
@@ -68,12 +70,18 @@ class CostTable:
     def seconds(self, batch: int, width: int = 1) -> float:
         """The measured time, a guess from shapes of similar size, or 0 before any measurement."""
         key = bucket(batch), width
-        cell = self._cells.get(key)
-        if cell is not None:
-            return cell.relative * self._scale
-        if key not in self._guesses:
-            self._guesses[key] = self._guess(*key) if self._cells else 0.0
-        return self._guesses[key] * self._scale
+        if key not in self._estimates:
+            self._estimates[key] = self._estimate(*key) if self._cells else 0.0
+        return self._estimates[key] * self._scale
+
+    def _estimate(self, batch: int, width: int) -> float:
+        cell = self._cells.get((batch, width))
+        relative = self._guess(batch, width) if cell is None else cell.relative
+        # A wider shape that seems cheaper is noise, and would make even useless drafts look worth a wait.
+        for other in self._widths:
+            if other > width and (wider := self._cells.get((batch, other))):
+                relative = min(relative, wider.relative)
+        return relative
 
     def _guess(self, batch: int, width: int) -> float:
         # Attention makes a row of a new sequence dearer than a row of a wider chain, so the same batch is
