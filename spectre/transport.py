@@ -42,6 +42,8 @@ class EventKind(IntEnum):
     DOWN = 2
     # Dealer only: the keys do not fit. Reported once until the next UP, while it keeps trying.
     REFUSED = 3
+    # Dealer only: something listens there, but it is no drafter's link.
+    FOREIGN = 4
 
 
 class Event(NamedTuple):
