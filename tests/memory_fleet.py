@@ -4,7 +4,7 @@ import itertools
 import random
 
 from benchmarks.simulation.network import TOKENIZER, DrafterNode, Network, TargetNode, Wire
-from spectre.draft.engine import Logits
+from spectre.draft.engine import Step
 from spectre.draft.sequences import Limits
 from spectre.settings import Settings
 
@@ -25,12 +25,15 @@ def reference(prompt, count):
 class ToyEngine:
     """Keeps each slot's token as its KV, so a slot that is stale, shared wrongly or freed shows at once."""
 
-    def __init__(self, node, quality, step_seconds, rows=64, slots=2**22):
+    def __init__(self, node, quality, step_seconds, limits, rows, slots):
         self.node, self.quality, self.step_seconds = node, quality, step_seconds
+        self.step_rows, self.page = limits.step_rows, limits.page
         self.max_rows, self.max_slots = rows, slots
         self.rows, self.owned, self.kv = {}, {}, {}
         self.numbers = itertools.count(1)
         self.step_sizes = []
+        self.chains, self.chunks, self.freed = [], [], []  # an item for each call
+        self.parents, self.fork_calls = {}, {}
         self.context_seconds = 0.0
 
     def spare_rows(self):
@@ -53,37 +56,57 @@ class ToyEngine:
         return True
 
     def fork_rows(self, forks, own):
-        if len(forks) > self.spare_rows() or len(self.kv) + len(forks) * own > self.max_slots:
+        page = self.page
+        ends = [-(-(length + own) // page) * page for _, length in forks]
+        slots = sum(ends) - sum(length // page * page for _, length in forks)
+        if len(forks) > self.spare_rows() or len(self.kv) + slots > self.max_slots:
             return None
         rows = [self.open_row() for _ in forks]
-        for row, (parent, length) in zip(rows, forks, strict=True):
-            self.rows[row] = self.rows[parent][:length]
-            assert self.grow_row(row, length + own)
+        for row, (parent, length), end in zip(rows, forks, ends, strict=True):
+            shared = length // page * page
+            self.rows[row], self.parents[row] = self.rows[parent][:shared], parent
+            assert self.grow_row(row, end)
+            for position in range(shared, length):
+                self.kv[self.rows[row][position]] = self.kv[self.rows[parent][position]]
+        self.fork_calls[rows[0]] = list(rows)
         return rows
 
     def free_rows(self, rows):
+        self.freed.append(len(rows))
+        if any(row in self.parents for row in rows):
+            assert rows == self.fork_calls.pop(rows[0]), "freed a part of a fork"
+        assert set(rows).isdisjoint(self.parents.values()), "freed a parent before its fork"
         for row in rows:
             del self.rows[row]
+            self.parents.pop(row, None)
             for slot in self.owned.pop(row):
                 del self.kv[slot]
 
     def prefill(self, chunks):
+        self.chunks.append([len(tokens) for _, _, tokens in chunks])
         for row, start, tokens in chunks:
             for position, token in enumerate(tokens, start):
                 self._write(row, position, token)
         self.node.now += self.step_seconds
+        return self.step_seconds
 
-    def decode(self, rows, positions, tokens, top):
-        assert 0 < len(rows) <= self.max_rows
+    def decode(self, feeds, top, lanes, goes_on):
+        steps = self.node.run_chain(self._forward, feeds, top, lanes, goes_on)
+        self.chains.append([len(step.best) for step in steps])
+        return steps
+
+    def _forward(self, feeds, top):
+        rows, positions, _ = feeds
+        assert 0 < len(rows) <= self.step_rows
         self.step_sizes.append(len(rows))
-        for feed in zip(rows, positions, tokens, strict=True):
+        for feed in zip(*feeds, strict=True):
             self._write(*feed)
         ranked = [
             self._rank(row, position)[: max(top, 1)] for row, position in zip(rows, positions, strict=True)
         ]
-        self.node.now += self.step_seconds * (1 + 0.01 * len(rows)) + self.context_seconds * max(positions)
+        seconds = self.step_seconds * (1 + 0.01 * len(rows)) + self.context_seconds * max(positions)
         chances = [[0.7, 0.2, *[0.01] * 6][:top] for _ in rows]
-        return Logits([r[0] for r in ranked], ranked if top else [], chances if top else [])
+        return Step([r[0] for r in ranked], ranked if top else [], chances if top else [], seconds)
 
     def _write(self, row, position, token):
         slot = self.rows[row][position]
@@ -121,10 +144,13 @@ class World(Network):
     def __init__(self, seed=0, wire=None):
         super().__init__(VOCAB, wire or Wire(), seed)
 
-    def add_drafter(self, quality=0.8, step_seconds=0.002, limits=None, tokenizer=TOKENIZER):
+    def add_drafter(
+        self, quality=0.8, step_seconds=0.002, limits=None, tokenizer=TOKENIZER, rows=None, slots=2**22
+    ):
         limits = limits or Limits(sequences=48, tokens=10**6, length=10**5, step_rows=64)
+        rows = rows or limits.sequences + limits.step_rows
         return DrafterNode(
-            self, lambda node: ToyEngine(node, quality, step_seconds, limits.step_rows), limits, tokenizer
+            self, lambda node: ToyEngine(node, quality, step_seconds, limits, rows, slots), limits, tokenizer
         )
 
     def add_target(self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, **settings):

@@ -22,6 +22,7 @@ class Machine:
     step: Callable[[int], float]
     prefill: Callable[[int], float]
     widths: tuple[int, ...]
+    interruptible: bool = True  # A GPU is given a whole chain at once, so a later ask cannot cut it short.
 
 
 def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Machine:
@@ -33,6 +34,7 @@ def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Mach
         step=lambda rows: (1.6 + 0.02 * rows) / 1e3,
         prefill=lambda tokens: (4 + 0.005 * tokens) / 1e3,
         widths=GPU_WIDTHS,
+        interruptible=False,
     )
 
 

@@ -27,7 +27,8 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
         return machine.verify(batch, width) * noise.lognormvariate(0, _NOISE)
 
     if system.is_spectre:
-        DrafterNode(network, lambda node: TraceEngine(node, trace, step, machine.prefill), _LIMITS)
+        drafter = DrafterNode(network, lambda node: TraceEngine(node, trace, step, machine.prefill), _LIMITS)
+        drafter.interruptible = machine.interruptible
     settings = Settings("target", mode=system.kind if system.is_spectre else "auto")
     widths = [width for width in machine.widths if width <= system.width]
     return TargetNode(network, settings, widths, trace.next_token, verify)

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.simulation.network import Node
-from spectre.draft.engine import Logits
+from benchmarks.simulation.network import DrafterNode
+from spectre.draft.engine import Feeds, Step
 
 FORMAT_VERSION = 1
 DATASETS = ("gsm8k", "sharegpt")
@@ -54,7 +54,7 @@ class Trace:
 
 class TraceEngine:
     def __init__(
-        self, node: Node, trace: Trace, step: Callable[[int], float], prefill: Callable[[int], float]
+        self, node: DrafterNode, trace: Trace, step: Callable[[int], float], prefill: Callable[[int], float]
     ) -> None:
         self._node, self._trace, self._step, self._prefill = node, trace, step, prefill
         self._rows = itertools.count(1)
@@ -74,11 +74,16 @@ class TraceEngine:
     def free_rows(self, rows: list[int]) -> None:
         """Rows hold nothing here."""
 
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> None:
-        self._node.now += self._prefill(sum(len(tokens) for _, _, tokens in chunks))
+    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+        seconds = self._prefill(sum(len(tokens) for _, _, tokens in chunks))
+        self._node.now += seconds
+        return seconds
 
-    def decode(self, rows: list[int], positions: list[int], tokens: list[int], top: int) -> Logits:
-        self._node.now += self._step(len(rows))
+    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
+        return self._node.run_chain(self._forward, feeds, top, lanes, goes_on)
+
+    def _forward(self, feeds: Feeds, top: int) -> Step:
+        tokens, seconds = feeds.tokens, self._step(len(feeds.rows))
         ranks, chances = self._trace.ranks, self._trace.chances
         indices = [(token // _SPAN + 1) % len(ranks) for token in tokens]
         right = [TOP if token % _SPAN else ranks[index] for token, index in zip(tokens, indices, strict=True)]
@@ -87,4 +92,6 @@ class TraceEngine:
             for index, rank in zip(indices, right, strict=True)
         ]
         best = [row[0] for row in ranked]
-        return Logits(best, ranked, [chances[i][:top] for i in indices]) if top else Logits(best, [], [])
+        if not top:
+            return Step(best, [], [], seconds)
+        return Step(best, ranked, [chances[index][:top] for index in indices], seconds)

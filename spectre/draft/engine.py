@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 
-class Logits(NamedTuple):
+class Step(NamedTuple):
     """For each row of a step: the likeliest token and, if asked for, the top tokens with their chances."""
 
     best: list[int]
     top_tokens: list[list[int]]
     top_chances: list[list[float]]
+    seconds: float  # on the device, for this step alone
+
+
+class Feeds(NamedTuple):
+    """The inputs of a step. A row may appear several times, at consecutive positions."""
+
+    rows: list[int]
+    positions: list[int]
+    tokens: list[int]
 
 
 class Engine(Protocol):
@@ -24,13 +34,20 @@ class Engine(Protocol):
         """Gives the row slots for `length` tokens."""
 
     def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
-        """For each (parent, length), a row that shares that prefix and has `own` slots of its own."""
+        """For each (parent, length), a row with that prefix and room for `own` more tokens.
+
+        It shares the prefix's whole pages, and gets a copy of the partial one.
+        """
 
     def free_rows(self, rows: list[int]) -> None:
-        """Forks must go before their parents."""
+        """Either all the rows of one `fork_rows`, or sequences' rows. Forks go before their parents."""
 
-    def decode(self, rows: list[int], positions: list[int], tokens: list[int], top: int) -> Logits:
-        """One step. A row may appear several times, at consecutive positions."""
+    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
+        """Launches a chain of at most MAX_WIDTH steps, and reads nothing on the host until its end.
 
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> None:
-        """Computes KV for each (row, start, tokens)."""
+        The first step runs `feeds`, and only it gives `top` tokens. While `goes_on(steps launched)`, another
+        runs the feeds at the indices `lanes`, each one position further and fed its own last best token.
+        """
+
+    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+        """Computes KV for each (row, start, tokens), and returns the seconds that took on the device."""

@@ -4,178 +4,189 @@ from __future__ import annotations
 
 import heapq
 
-from spectre.draft.engine import Engine, Logits
+from spectre.draft.engine import Feeds, Step
 from spectre.draft.outcomes import other_outcomes
-from spectre.draft.sequences import Sequence
-from spectre.protocol import Draft, Reply
+from spectre.draft.sequences import Sequence, Store, Target
+from spectre.protocol import Ask, Draft, Reply
 from spectre.settings import MAX_WIDTH
 
 _TOP_TOKENS = 8
 
 
-class Job:
-    """A lane is a sequence's own chain, or a branch that bets on another outcome of the verify.
+class _Plan:
+    """The columns of a job's sequences as they stood at one time. `cursor` of the `feeds` are done."""
 
-    `rows`, `positions` and `tokens` are the feeds of the present column, and `cursor` of them are done.
-    """
-
-    def __init__(self, engine: Engine, round_: int, depth: int, fanout: int) -> None:
-        self._engine = engine
-        self._round = round_
-        self._depth = depth
-        self.fanout = fanout
-        self._starts: dict[Sequence, int] = {}  # where each chain's drafts begin
-        self._lanes: list[Sequence] = []
-        self._last_feeds: list[int] = []
-        self._branches: list[tuple[Sequence, int, int]] = []  # (parent, position, guess)
-        self._fork_rows: list[int] = []
-        self._columns: list[list[int]] = []
-        self._columns_needed = 0
-        self._output = Logits([], [], [])
-        self._timings: list[tuple[int, int, float]] = []
-        self.rows: list[int] = []
-        self.positions: list[int] = []
-        self.tokens: list[int] = []
+    def __init__(self, starts: dict[Sequence, int], depth: int, refeeds: bool) -> None:
+        self.sequences: list[Sequence] = []  # that need more drafts than they have
+        self.last_feeds: list[int] = []  # of each in the first column
+        self.feeds = Feeds([], [], [])
         self.cursor = 0
-
-    def add(self, sequence: Sequence, start: int) -> None:
-        """Drafts `depth` tokens from position `start`, keeping any that the sequence already has."""
-        tokens = sequence.tokens
-        self._starts[sequence] = start
-        if self.fanout > 1:
+        self.best: list[int] = []
+        self.columns: list[list[int]] = []
+        self.columns_needed = 0
+        rows, positions, tokens = self.feeds
+        for sequence, start in starts.items():
             # Feeding the drafts under test again yields the distribution at each, in the same step.
-            del tokens[start:]
-            sequence.fed = min(sequence.fed, sequence.committed - 1)
-        length = len(tokens)
-        needed = start + self._depth - length
-        if needed <= 0:
+            length = start if refeeds else len(sequence.tokens)
+            needed = start + depth - length
+            if needed <= 0:
+                continue
+            if needed > self.columns_needed:
+                self.columns_needed = needed
+            first = min(sequence.fed, (sequence.committed if refeeds else length) - 1)
+            rows += [sequence.row] * (length - first)
+            positions += range(first, length)
+            tokens += sequence.tokens[first:length]
+            self.sequences.append(sequence)
+            self.last_feeds.append(len(rows) - 1)
+
+    def take(self, best: list[int]) -> None:
+        self.best += best
+        self.cursor += len(best)
+        rows, positions, _ = self.feeds
+        if self.cursor < len(rows):
             return
-        if needed > self._columns_needed:
-            self._columns_needed = needed
-        if sequence.fed >= length - 1:
-            self.rows.append(sequence.row)
-            self.positions.append(length - 1)
-            self.tokens.append(tokens[-1])
-        else:
-            self.rows += [sequence.row] * (length - sequence.fed)
-            self.positions += range(sequence.fed, length)
-            self.tokens += tokens[sequence.fed :]
-        self._lanes.append(sequence)
-        self._last_feeds.append(len(self.rows) - 1)
+        column, self.best, self.cursor = self.best, [], 0
+        if not self.columns and len(rows) > len(self.last_feeds):
+            rows, positions, column = ([of[i] for i in self.last_feeds] for of in (rows, positions, column))
+        self.columns.append(column)
+        self.feeds = Feeds(rows, [position + 1 for position in positions], column)
+
+    def add_lanes(self, lanes: Feeds) -> None:
+        self.feeds = Feeds(*(old + new for old, new in zip(self.feeds, lanes, strict=True)))
+        self.columns[-1] = self.feeds.tokens
+
+    def keep_progress(self) -> None:
+        if self.cursor and not self.columns:
+            # A long catch-up takes several steps, and would never end if each new ask restarted it.
+            for sequence, last in zip(self.sequences, self.last_feeds, strict=True):
+                if last >= self.cursor:
+                    sequence.fed = self.feeds.positions[self.cursor]
+                    break
+                sequence.fed = len(sequence.tokens) - 1
+        # Columns go on past the sequences when there are branches.
+        for sequence, drafted in zip(self.sequences, zip(*self.columns, strict=True), strict=False):
+            sequence.tokens += drafted
+            sequence.fed = len(sequence.tokens) - 1
+
+
+class Job:
+    """A lane is a sequence's own chain, or a branch that bets on another outcome of the verify."""
+
+    def __init__(
+        self, store: Store, target: Target, ask: Ask, starts: dict[Sequence, int], fanout: int
+    ) -> None:
+        self._store = store
+        self._target = target
+        self._round = ask.round
+        self._depth = ask.depth
+        self._starts = starts  # where each chain's drafts begin
+        self.fanout = fanout
+        self._planned: _Plan | None = None
+        self._outcomes: list[tuple[float, int, int, int]] = []  # (chance, lane, position, guess)
+        self._branches: list[tuple[Sequence, int]] = []  # (parent, position)
+        self._timings: list[tuple[int, int, float]] = []
+
+    @property
+    def _plan(self) -> _Plan:
+        """Made when first needed, so that any number of drops in a row cost one."""
+        if self._planned is None:
+            self._planned = _Plan(self._starts, self._depth, refeeds=self.fanout > 1)
+        return self._planned
 
     @property
     def is_done(self) -> bool:
-        return not self._lanes or len(self._columns) >= self._columns_needed
+        plan = self._plan
+        return len(plan.columns) >= plan.columns_needed
+
+    @property
+    def demand(self) -> int:
+        """The rows that the present column still needs."""
+        return 0 if self.is_done else len(self._plan.feeds.rows) - self._plan.cursor
 
     @property
     def top(self) -> int:
-        return min(self.fanout, _TOP_TOKENS) if self.fanout > 1 and not self._columns else 0
+        return min(self.fanout, _TOP_TOKENS) if self.fanout > 1 and not self._plan.columns else 0
 
-    def take(self, logits: Logits, offset: int, count: int, seconds: float) -> None:
-        """Takes this job's `count` rows of a step."""
-        step_rows = len(logits.best)
-        if self._timings and self._timings[-1][0] == step_rows:
-            _, steps, total = self._timings[-1]
-            self._timings[-1] = step_rows, steps + 1, total + seconds
-        elif len(self._timings) < MAX_WIDTH:
-            self._timings.append((step_rows, 1, seconds))
-        if count == step_rows == len(self.rows):
-            self._finish_column(logits)
-            return
-        mine = slice(offset, offset + count)
-        self._output.best.extend(logits.best[mine])
-        self._output.top_tokens.extend(logits.top_tokens[mine])
-        self._output.top_chances.extend(logits.top_chances[mine])
-        self.cursor += count
-        if self.cursor == len(self.rows):
-            output, self._output, self.cursor = self._output, Logits([], [], []), 0
-            self._finish_column(output)
+    @property
+    def longest_chain(self) -> int:
+        """The steps that can run before the job needs the host."""
+        plan = self._plan
+        return 1 if self.top or plan.cursor else plan.columns_needed - len(plan.columns)
+
+    def next_feeds(self, count: int) -> tuple[Feeds, list[int] | range]:
+        """Also returns which of them a chain would continue."""
+        plan = self._plan
+        rows, positions, tokens = plan.feeds
+        if count == len(rows):
+            return plan.feeds, range(count) if plan.columns else plan.last_feeds
+        part = slice(plan.cursor, plan.cursor + count)
+        return Feeds(rows[part], positions[part], tokens[part]), range(count)
+
+    def take(self, step: Step, mine: slice) -> None:
+        self._record_timing(len(step.best), step.seconds)
+        if self.top:
+            self._rank_outcomes(step.top_tokens[mine], step.top_chances[mine])
+        self._plan.take(step.best[mine])
+
+    def branch(self, spare_rows: int) -> int:
+        """Once the outcomes are ranked, forks for the likeliest that there is room for. Returns how many."""
+        if not self._outcomes:
+            return 0
+        plan, wanted, self._outcomes = self._plan, self._outcomes, []
+        count = self._store.affordable_forks([at for _, _, at, _ in wanted[:spare_rows]], self._depth)
+        # Branches of one sequence stay together, so that a backend can read their shared prefix once.
+        chosen = sorted(outcome[1:] for outcome in wanted[:count])
+        forks = [(plan.sequences[lane].row, at) for lane, at, _ in chosen]
+        rows = self._store.fork(self._target, forks, self._depth)
+        if len(rows) < len(wanted):
+            self.fanout = 1 + -(-len(rows) // len(plan.sequences))
+        if rows:
+            self._branches = [(plan.sequences[lane], at) for lane, at, _ in chosen]
+            plan.add_lanes(Feeds(rows, [at for _, at, _ in chosen], [guess for _, _, guess in chosen]))
+        return len(rows)
 
     def drop(self, sequence: Sequence) -> None:
-        """The sequence's row is about to be freed, so it must leave the feeds."""
-        if self._starts.pop(sequence, None) is None or sequence not in self._lanes:
-            return
-        self.drop_branches()
-        self._keep_progress()
-        starts = self._starts
-        self._starts, self._lanes, self._last_feeds, self._columns = {}, [], [], []
-        self.rows, self.positions, self.tokens = [], [], []
-        self._columns_needed, self.cursor, self._output, self.fanout = 0, 0, Logits([], [], []), 1
-        for other, start in starts.items():
-            self.add(other, start)
+        """The sequence is about to change or go, so it must leave the feeds."""
+        if self._starts.pop(sequence, None) is not None:
+            self._unplan()
 
-    def drop_branches(self) -> bool:
-        if not self._branches:
-            return False
-        self._free_forks()
-        lanes = len(self._lanes)
-        self.rows, self.positions, self.tokens = (
-            self.rows[:lanes],
-            self.positions[:lanes],
-            self.tokens[:lanes],
-        )
-        self._columns = [column[:lanes] for column in self._columns]
-        self._branches, self.fanout, self.cursor, self._output = [], 1, 0, Logits([], [], [])
-        return True
+    def drop_branches(self) -> None:
+        if self.fanout > 1:
+            self._unplan()
 
     def finish(self, shared: bool) -> Reply:
         """Ends the job. If it is not done, its progress stays in the sequences for the next one."""
-        self._keep_progress()
-        self._free_forks()
-        if not self.is_done:
+        is_done, plan, branches, fanout = self.is_done, self._plan, self._branches, self.fanout
+        self._unplan()
+        if not is_done:
             return Reply(self._round, [], self._timings, superseded=True, shared=shared)
         depth = self._depth
         drafts: list[Draft] = [(s.number, at, s.tokens[at : at + depth]) for s, at in self._starts.items()]
-        for lane, (parent, position, _) in enumerate(self._branches, len(self._lanes)):
-            drafts.append((parent.number, position, [column[lane] for column in self._columns]))
-        return Reply(self._round, drafts, self._timings, self.fanout, shared=shared)
+        for lane, (parent, position) in enumerate(branches, len(plan.sequences)):
+            drafts.append((parent.number, position, [column[lane] for column in plan.columns]))
+        return Reply(self._round, drafts, self._timings, fanout, shared=shared)
 
-    def _finish_column(self, output: Logits) -> None:
-        if self._columns:
-            self.tokens = output.best
-            self.positions = [position + 1 for position in self.positions]
-        else:
-            self.tokens = [output.best[feed] for feed in self._last_feeds]
-            self.rows = [sequence.row for sequence in self._lanes]
-            self.positions = [len(sequence.tokens) for sequence in self._lanes]
-            if self.fanout > 1:
-                self._branch(output)
-        self._columns.append(self.tokens)
+    def _unplan(self) -> None:
+        if self._planned is not None:
+            self._planned.keep_progress()
+            self._store.free_forks(self._target)
+        self._planned, self._branches, self.fanout = None, [], 1
 
-    def _branch(self, output: Logits) -> None:
-        ranked = []
-        for lane, (sequence, last) in enumerate(zip(self._lanes, self._last_feeds, strict=True)):
+    def _record_timing(self, rows: int, seconds: float) -> None:
+        if self._timings and self._timings[-1][0] == rows:
+            _, steps, total = self._timings[-1]
+            self._timings[-1] = rows, steps + 1, total + seconds
+        elif len(self._timings) < MAX_WIDTH:
+            self._timings.append((rows, 1, seconds))
+
+    def _rank_outcomes(self, top_tokens: list[list[int]], top_chances: list[list[float]]) -> None:
+        plan, ranked = self._plan, []
+        for lane, (sequence, last) in enumerate(zip(plan.sequences, plan.last_feeds, strict=True)):
+            # Older drafts past the start make way for the new chain.
+            del sequence.tokens[self._starts[sequence] :]
             tested = sequence.tokens[sequence.committed :]
             feeds = slice(last - len(tested), last + 1)
-            for chance, accepted, guess in other_outcomes(
-                tested, output.top_tokens[feeds], output.top_chances[feeds]
-            ):
+            for chance, accepted, guess in other_outcomes(tested, top_tokens[feeds], top_chances[feeds]):
                 ranked.append((chance, lane, sequence.committed + accepted, guess))
-        chosen = heapq.nlargest(len(self._lanes) * (self.fanout - 1), ranked)
-        # Branches of one sequence stay together, so that a backend can read their shared prefix once.
-        branches = [(self._lanes[lane], at, guess) for lane, at, guess in sorted(c[1:] for c in chosen)]
-        rows = self._engine.fork_rows([(parent.row, at) for parent, at, _ in branches], self._depth)
-        if not rows:
-            self.fanout = 1
-            return
-        self._branches, self._fork_rows = branches, rows
-        self.rows += rows
-        self.positions += [position for _, position, _ in branches]
-        self.tokens += [guess for _, _, guess in branches]
-
-    def _keep_progress(self) -> None:
-        if not self._columns:
-            # A long catch-up takes several steps, and would never end if each new ask restarted it.
-            for sequence, last in zip(self._lanes, self._last_feeds, strict=True):
-                if last < self.cursor:
-                    sequence.fed = len(sequence.tokens) - 1
-        # Columns go on past the lanes when there are branches.
-        for sequence, drafted in zip(self._lanes, zip(*self._columns, strict=True), strict=False):
-            tokens = sequence.tokens
-            tokens += drafted
-            sequence.fed = len(tokens) - 1
-
-    def _free_forks(self) -> None:
-        if self._fork_rows:
-            self._engine.free_rows(self._fork_rows)
-            self._fork_rows = []
+        self._outcomes = heapq.nlargest(len(plan.sequences) * (self.fanout - 1), ranked)
