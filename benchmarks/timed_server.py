@@ -23,7 +23,7 @@ OWNERS = {
     "sglang.srt.model_executor.model_runner.ModelRunner.forward": "model",
     "sglang.srt.layers.sampler.Sampler.forward": "model",
     # On a GPU this is a kernel over the logits, like the sampler's.
-    "spectre.plugin.draft_engine.read_logits": "model",
+    "spectre.plugin.draft_engine.rank_tokens": "model",
     # The benchmark's own polling would otherwise swell SGLang's share.
     "sglang.srt.managers.scheduler.Scheduler.get_internal_state": "polling",
 }

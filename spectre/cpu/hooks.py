@@ -24,6 +24,10 @@ def _narrow_weights(model: Any, model_config: Any, *args: Any, **kwargs: Any) ->
     narrow_weights(model, getattr(model_config.hf_text_config, "dtype", None))
 
 
+def _copy_kv_with_torch(pool: Any) -> None:
+    pool.use_native_move_kv_cache = True
+
+
 def _refuse_weight_update(*args: Any, **kwargs: Any) -> str:
     return "SPECTRE's CPU platform packs weights at start-up: restart the server to change them."
 
@@ -54,8 +58,10 @@ _HOOKS: dict[str, tuple[HookType, Callable[..., Any]]] = {
         HookType.REPLACE,
         _refuse_weight_update,
     ),
-    # Only tree-shaped speculation moves KV between slots.
-    "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (HookType.REPLACE, _skip),
+    "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (
+        HookType.REPLACE,
+        _copy_kv_with_torch,
+    ),
     "srt.mem_cache.allocation.assign_req_to_token_pool_func": (HookType.REPLACE, assign_request_slots),
     # SGLang picks the torch version by the attention backend's name.
     "srt.mem_cache.allocation.get_last_loc": (HookType.REPLACE, _last_slots),

@@ -8,6 +8,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.spec_registry import CustomSpecAlgo
 
 from spectre.plugin.flags import ALGORITHM
+from spectre.plugin.graph_budget import widest_of
 from spectre.settings import Settings
 
 # SGLang captures a graph for each batch size up to this, and a verify graph is several times a decode's.
@@ -28,19 +29,23 @@ class SpectreAlgorithm(CustomSpecAlgo):
         return None
 
     def create_future_map(self, device: Any, req_to_token_pool: Any, *args: Any, **kwargs: Any) -> Any:
-        from sglang.srt.managers.overlap_utils import FutureMap
+        from spectre.plugin.carry import CarriedLengths
 
-        return FutureMap(device, self, req_to_token_pool, *args, **kwargs)
+        return CarriedLengths(device, self, req_to_token_pool, *args, **kwargs)
 
     def handle_server_args(self, server_args: Any) -> None:
         settings = getattr(server_args, "_spectre", None) or Settings("target")
-        steps = server_args.speculative_num_steps
-        width = server_args.speculative_num_draft_tokens or (steps + 1 if steps else settings.default_width)
+        width = widest_of(server_args, settings)
         server_args.speculative_num_draft_tokens = width
         server_args.speculative_num_steps = width - 1
         server_args.speculative_eagle_topk = server_args.speculative_eagle_topk or 1
         if server_args.max_running_requests is None:
             server_args.max_running_requests = _DEFAULT_RUNNING_REQUESTS
+
+
+def drafts_chains(result: bool, algorithm: str) -> bool:
+    """SGLang picks the attention backend before it asks us, and keeps Blackwell's best from trees."""
+    return result or str(algorithm).upper() == ALGORITHM
 
 
 def register_algorithm() -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,106 +12,109 @@ import torch
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from spectre.draft.engine import Logits
+from spectre.draft.engine import Feeds, Step
 from spectre.plugin.draft_rows import DraftRows
 from spectre.plugin.native_needs import NativeNeeds
+from spectre.plugin.stopwatch import seconds_between, stamp
+from spectre.plugin.uploads import aligned_rows
+from spectre.settings import MAX_WIDTH
 
-_STEPS_AHEAD = 8
-_STEP_OFFSETS = np.arange(_STEPS_AHEAD)[:, None]
 
-
-def read_logits(logits: torch.Tensor, token_count: int, top: int) -> tuple[Logits, torch.Tensor]:
-    """Also returns the best tokens on the device. Ids from `token_count` are padding."""
+def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, ...]:
+    """The best tokens and, with `top`, that many tokens and their chances. Ids from `token_count` are padding."""
     if token_count < logits.shape[1]:
         logits = logits[:, :token_count]
     if not top:
-        best = logits.argmax(dim=-1)
-        return Logits(best.tolist(), [], []), best
+        return (logits.argmax(dim=-1),)
     chances, tokens = logits.softmax(dim=-1).nan_to_num_().topk(top)
-    top_tokens = tokens.tolist()
-    return Logits([row[0] for row in top_tokens], top_tokens, chances.tolist()), tokens[:, 0].contiguous()
-
-
-@dataclass
-class _Chain:
-    """The inputs of the next steps of one set of rows, so that only the first pays for a transfer."""
-
-    rows: list[int]
-    allocations: int  # A later allocation may have changed the slots.
-    positions: np.ndarray  # [step, row]
-    lengths_on_host: tuple[torch.Tensor, ...]
-    lengths: tuple[torch.Tensor, ...]
-    slots: tuple[torch.Tensor, ...]
-    tokens: list[int]
-    input_ids: torch.Tensor
-    step: int = 0
-
-    def continues(self, rows: list[int], positions: list[int], tokens: list[int]) -> bool:
-        return (
-            self.step < _STEPS_AHEAD
-            and tokens == self.tokens
-            and rows == self.rows
-            and positions == self.positions[self.step].tolist()
-        )
+    return tokens[:, 0], tokens, chances
 
 
 class DraftEngine(DraftRows):
-    def __init__(self, scheduler: Any, needs: NativeNeeds, max_rows: int, token_count: int) -> None:
-        super().__init__(scheduler, needs, max_rows)
+    """Every call ends with a wait for the device, so nothing of ours is in flight when the scheduler resumes."""
+
+    def __init__(self, scheduler: Any, needs: NativeNeeds, token_count: int) -> None:
+        super().__init__(scheduler, needs)
         self._token_count = token_count
+        self._device_module = scheduler.device_module
         self._last_column = self._pool.req_to_token.shape[1] - 1
         self._step_batch = self._new_batch(ForwardMode.DECODE)
-        self._chain: _Chain | None = None
         self.eager_steps = 0  # that replayed no graph
 
-    def decode(self, rows: list[int], positions: list[int], tokens: list[int], top: int) -> Logits:
-        chain, batch = self._chain, self._step_batch
-        if not (
-            chain and chain.allocations == self._allocations and chain.continues(rows, positions, tokens)
-        ):
-            chain = self._chain = self._start_chain(rows, positions, tokens)
-        step = chain.step
-        batch.input_ids, batch.out_cache_loc = chain.input_ids, chain.slots[step]
-        batch.seq_lens = batch.orig_seq_lens = chain.lengths[step]
-        batch.seq_lens_cpu, batch.seq_lens_sum = chain.lengths_on_host[step], sum(positions) + len(rows)
-        logits, chain.input_ids = self._forward(batch, top)
-        chain.tokens, chain.step = logits.best.copy(), step + 1
-        return logits
+    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
+        with self._on_forward_stream():
+            stamps = [stamp(self._device_module)]
+            tokens = self._uploads.to_device(np.array(feeds.tokens, dtype=np.int64))
+            best, *ranked = self._step(next(self._step_batches(feeds.rows, feeds.positions, 1)), tokens, top)
+            columns = [best]
+            stamps.append(stamp(self._device_module))
+            chain = self._continue(feeds, lanes, best)
+            while len(columns) < MAX_WIDTH:
+                # One step ahead keeps the device busy. Any further, a newer ask would wait longer, and
+                # FlashInfer would overwrite a plan that the device has yet to read.
+                stamps[-2].synchronize()
+                if not goes_on(len(columns)):
+                    break
+                columns.append(next(chain))
+                stamps.append(stamp(self._device_module))
+            on_host = iter(torch.cat(columns).tolist())
+            tops = [part.tolist() for part in ranked] or [[], []]
+        steps = []
+        for column, (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
+            steps.append(Step(list(itertools.islice(on_host, len(column))), *tops, seconds_between(start, end)))
+            tops = [[], []]
+        return steps
 
-    def _start_chain(self, rows: list[int], positions: list[int], tokens: list[int]) -> _Chain:
-        on_host = np.empty((2 + 2 * _STEPS_AHEAD, len(rows)), dtype=np.int64)
-        on_host[0], on_host[1] = rows, tokens
-        columns, lengths = on_host[2:-_STEPS_AHEAD], on_host[-_STEPS_AHEAD:]
-        columns[0] = positions
-        # Steps past the end of the table are never asked for.
-        np.minimum(columns[0] + _STEP_OFFSETS, self._last_column, out=columns)
-        np.add(columns, 1, out=lengths)
-        on_device = self._to_device(on_host)
-        vectors = on_device.unbind()
-        host_vectors = torch.from_numpy(on_host).unbind()
-        slots = self._pool.req_to_token[vectors[0], on_device[2:-_STEPS_AHEAD]].to(torch.int64)
-        self._step_batch.req_pool_indices, self._step_batch.req_pool_indices_cpu = vectors[0], host_vectors[0]
-        return _Chain(
-            rows=rows.copy(),
-            allocations=self._allocations,
-            positions=columns,
-            lengths_on_host=host_vectors[-_STEPS_AHEAD:],
-            lengths=vectors[-_STEPS_AHEAD:],
-            slots=slots.unbind(),
-            tokens=tokens,
-            input_ids=vectors[1],
-        )
+    def _continue(self, feeds: Feeds, lanes: list[int], best: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Launches a step each time that it is advanced. Its input never leaves the device."""
+        rows, positions = [feeds.rows[lane] for lane in lanes], [feeds.positions[lane] + 1 for lane in lanes]
+        best = best[self._uploads.to_device(np.array(lanes, dtype=np.int64))]
+        for batch in self._step_batches(rows, positions, MAX_WIDTH - 1):
+            (best,) = self._step(batch, best, 0)
+            yield best
 
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> None:
-        ends = [(row, start + len(tokens)) for row, start, tokens in chunks]
-        on_host = np.array(ends, dtype=np.int64).T.copy()
-        rows, lengths = self._to_device(on_host)
+    def _step_batches(self, rows: list[int], positions: list[int], steps: int) -> Iterator[ScheduleBatch]:
+        """The batch of each of `steps` steps in turn, from one transfer."""
+        count, batch = len(rows), self._step_batch
+        table = aligned_rows(1 + steps, count)
+        table[0, :count] = rows
+        # Steps past the end of the context are never asked for.
+        table[1:, :count] = np.minimum(np.add.outer(range(steps), positions), self._last_column)
+        table[1:] += 1
+        on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)
+        slots = self._pool.req_to_token[on_device[0], on_device[1:] - 1].to(torch.int64)
+        batch.req_pool_indices, batch.req_pool_indices_cpu = on_device[0, :count], on_host[0]
+        for step, total in enumerate(table[1:, :count].sum(axis=1).tolist()):
+            batch.out_cache_loc = slots[step, :count]
+            batch.seq_lens = batch.orig_seq_lens = on_device[1 + step, :count]
+            batch.seq_lens_cpu, batch.seq_lens_sum = on_host[1 + step], total
+            yield batch
+
+    def _step(self, batch: ScheduleBatch, tokens: torch.Tensor, top: int) -> tuple[torch.Tensor, ...]:
+        batch.input_ids = tokens
+        result = self._launch(batch)
+        self.eager_steps += not result.can_run_cuda_graph
+        return rank_tokens(result.logits_output.next_token_logits, self._token_count, top)
+
+    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+        with self._on_forward_stream():
+            start = stamp(self._device_module)
+            self._launch(self._prefill_batch(chunks))
+            end = stamp(self._device_module)
+        end.synchronize()
+        return seconds_between(start, end)
+
+    def _prefill_batch(self, chunks: list[tuple[int, int, list[int]]]) -> ScheduleBatch:
+        ends = aligned_rows(2, len(chunks))
+        on_host = ends[:, : len(chunks)]
+        on_host.T[:] = [(row, start + len(tokens)) for row, start, tokens in chunks]
+        rows, lengths = self._uploads.to_device(ends)[:, : len(chunks)]
         table = self._pool.req_to_token
         slots = torch.cat([table[row, start : start + len(tokens)] for row, start, tokens in chunks])
         counts = [len(tokens) for _, _, tokens in chunks]
-        batch = self._new_batch(
+        return self._new_batch(
             ForwardMode.EXTEND,
-            input_ids=self._to_device(np.concatenate([tokens for _, _, tokens in chunks], dtype=np.int64)),
+            input_ids=self._uploads.to_device(np.concatenate([chunk[2] for chunk in chunks], dtype=np.int64)),
             out_cache_loc=slots.to(torch.int64),
             req_pool_indices=rows,
             req_pool_indices_cpu=torch.from_numpy(on_host[0]),
@@ -122,7 +127,6 @@ class DraftEngine(DraftRows):
             extend_logprob_start_lens=counts,
             extend_num_tokens=sum(counts),
         )
-        self._forward(batch, 0)
 
     def _new_batch(self, mode: ForwardMode, **fields: Any) -> ScheduleBatch:
         scheduler = self._scheduler
@@ -138,20 +142,17 @@ class DraftEngine(DraftRows):
             **fields,
         )
 
-    def _forward(self, batch: ScheduleBatch, top: int) -> tuple[Logits, torch.Tensor]:
+    def _on_forward_stream(self) -> contextlib.AbstractContextManager[Any]:
         scheduler = self._scheduler
         if not scheduler.enable_overlap:
-            return self._run(batch, top)
+            return contextlib.nullcontext()
         # Graph buffers are shared with the native batch in flight, so queue up behind it.
-        with scheduler.forward_stream_ctx:
-            scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
-            return self._run(batch, top)
+        scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+        return scheduler.forward_stream_ctx
 
-    def _run(self, batch: ScheduleBatch, top: int) -> tuple[Logits, torch.Tensor]:
-        """Ends with a copy to the host, so nothing of ours is in flight when the scheduler resumes."""
+    def _launch(self, batch: ScheduleBatch) -> Any:
         worker = self._scheduler.tp_worker
         result = worker.forward_batch_generation(batch, is_verify=True)
         # Left set, the next eager native batch would take our finished event for its own fence.
         worker.model_runner.shared_read_done_event = None
-        self.eager_steps += batch is self._step_batch and not result.can_run_cuda_graph
-        return read_logits(result.logits_output.next_token_logits, self._token_count, top)
+        return result

@@ -20,6 +20,8 @@ from spectre.transport import Router
 
 logger = logging.getLogger(__name__)
 
+_NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-size 1 brings them back"
+
 
 class DraftRole:
     def __init__(self, scheduler: Any, settings: Settings, tokenizer: str, token_count: int) -> None:
@@ -28,7 +30,8 @@ class DraftRole:
         limits = _limits(scheduler, settings)
         vocab_size = scheduler.model_config.vocab_size
         self._needs = NativeNeeds(scheduler)
-        self.engine = DraftEngine(scheduler, self._needs, limits.step_rows, min(token_count, vocab_size))
+        self.engine = DraftEngine(scheduler, self._needs, min(token_count, vocab_size))
+        self.switched_off = [] if self.engine.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
         atexit.register(self.link.close)
@@ -84,6 +87,7 @@ class DraftRole:
             "sequences": store.sequences,
             "kv_tokens": store.tokens_held,
             "rows": len(self.engine.records),
+            "switched_off": self.switched_off,
             "native_load": service.valve.native_load,
             "limits": {"sequences": store.limits.sequences, "kv_tokens": store.limits.tokens},
             "targets": [
@@ -114,17 +118,17 @@ class DraftRole:
 
 def _limits(scheduler: Any, settings: Settings) -> Limits:
     block = math.lcm(32, scheduler.page_size)
-    # Attention backends size their buffers by the number of rows in the pool, so a step can have no more.
     rows = scheduler.req_to_token_pool.size
+    # A step beyond the largest graph would run eagerly. Without graphs, backends size buffers by the pool.
+    graph_rows = getattr(scheduler.tp_worker.model_runner.decode_cuda_graph_runner, "max_bs", rows)
     tokens = int(scheduler.max_total_num_tokens * settings.kv_share) // block * block
     chunk = scheduler.chunked_prefill_size or 0
     return Limits(
         sequences=min(settings.max_batch_size, max(1, rows * 3 // 4)),
         tokens=max(tokens, 1),
         length=max(min(scheduler.model_config.context_len // block * block, tokens), 1),
-        step_rows=rows,
+        step_rows=min(rows, graph_rows),
         chunk=chunk if chunk > 0 else scheduler.max_prefill_tokens,
         block=block,
-        # A branch begins in the middle of a page, whose KV would have to be copied.
-        can_fork=scheduler.page_size == 1,
+        page=scheduler.page_size,
     )

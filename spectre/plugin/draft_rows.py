@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from sglang.srt.managers.schedule_batch import ReqKvInfo
 from sglang.srt.mem_cache.common import evict_from_tree_cache
-from sglang.srt.utils import is_pin_memory_available
 
 from spectre.plugin.native_needs import NativeNeeds
+from spectre.plugin.uploads import Uploads
 
 
 def _label(row: int) -> str:
@@ -20,20 +20,20 @@ def _label(row: int) -> str:
 class DraftRows:
     """Draft KV never enters the prefix cache, so the server's own users cannot get a hit on it."""
 
-    def __init__(self, scheduler: Any, needs: NativeNeeds, max_rows: int) -> None:
+    def __init__(self, scheduler: Any, needs: NativeNeeds) -> None:
         self._scheduler = scheduler
         self._needs = needs
-        self._max_rows = max_rows
         self._pool = scheduler.req_to_token_pool
         self._allocator = scheduler.token_to_kv_pool_allocator
-        self._device = self._pool.req_to_token.device
-        self._pinned = is_pin_memory_available(scheduler.device)
+        self._page = scheduler.page_size
+        self._kv = self._allocator.get_kvcache()
+        self._uploads = Uploads(self._pool.req_to_token.device)
         self.records: dict[str, ReqKvInfo] = {}  # in the form that SGLang's leak checks read
         self._fork_slots: dict[int, torch.Tensor] = {}
-        self._allocations = 0
+        self.can_fork = self._page == 1 or self._prepare_page_copies()
 
     def spare_rows(self) -> int:
-        return max(0, min(self._max_rows - len(self.records), self._needs.spare_rows()))
+        return max(0, self._needs.spare_rows())
 
     def open_row(self) -> int | None:
         if not self.spare_rows():
@@ -52,18 +52,28 @@ class DraftRows:
         return True
 
     def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
-        slots = self._allocate(len(forks) * own) if 0 < len(forks) <= self.spare_rows() else None
+        """A fork shares its parent's whole pages, and gets a copy of the page that it begins in."""
+        if not (self.can_fork and 0 < len(forks) <= self.spare_rows()):
+            return None
+        parents, lengths = np.array(forks).T
+        copied = lengths % self._page
+        shared, sizes = lengths - copied, -(-(copied + own) // self._page) * self._page
+        slots = self._allocate(int(sizes.sum()))
         if slots is None:
             return None
-        rows, table = self._pool.alloc_rows(len(forks)), self._pool.req_to_token
-        parents, lengths = zip(*forks, strict=True)
-        children, sources, starts = self._to_device(np.array([rows, parents, lengths]))
-        table[children, : max(lengths)] = table[sources, : max(lengths)]
-        columns = starts[:, None] + torch.arange(own, device=self._device)
-        table[children[:, None], columns] = slots.view(-1, own).to(table.dtype)
-        for row, length in zip(rows, lengths, strict=True):
+        rows, table, upload = self._pool.alloc_rows(len(forks)), self._pool.req_to_token, self._uploads.to_device
+        children, sources = upload(np.array([rows, parents]))
+        table[children, : shared.max()] = table[sources, : shared.max()]
+        fork, offset = np.nonzero(np.arange(sizes.max()) < sizes[:, None])
+        cells = np.array([np.array(rows)[fork], parents[fork], shared[fork] + offset, np.arange(len(fork))])
+        children, _, columns, _ = upload(cells)
+        table[children, columns] = slots.to(table.dtype)
+        if copied.any():
+            _, sources, columns, places = upload(np.ascontiguousarray(cells[:, offset < copied[fork]]))
+            self._kv.move_kv_cache(slots[places], table[sources, columns].long())
+        for row, start, size in zip(rows, shared.tolist(), sizes.tolist(), strict=True):
             self.records[_label(row)] = ReqKvInfo(
-                req_pool_idx=row, cache_protected_len=length, kv_allocated_len=length + own
+                req_pool_idx=row, cache_protected_len=start, kv_allocated_len=start + size
             )
         self._fork_slots[rows[0]] = slots
         return rows
@@ -73,7 +83,7 @@ class DraftRows:
         if not records:
             return
         if rows[0] in self._fork_slots:
-            self._allocator.free(self._fork_slots.pop(rows[0]))
+            self._allocator.free_segment(self._fork_slots.pop(rows[0]), start_pos=0)
         else:
             for record in records:
                 if record.kv_allocated_len:
@@ -90,10 +100,16 @@ class DraftRows:
     def _allocate(self, count: int) -> torch.Tensor | None:
         if count > self._needs.spare_tokens():
             return None
-        self._allocations += 1
         evict_from_tree_cache(self._scheduler.tree_cache, count)
         return self._allocator.alloc(count)
 
-    def _to_device(self, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
-        return (tensor.pin_memory() if self._pinned else tensor).to(self._device, non_blocking=True)
+    def _prepare_page_copies(self) -> bool:
+        """SGLang readies its copying kernel only for a speculative server, and not every kind of pool has one."""
+        padding = self._uploads.to_device(np.zeros(1, dtype=np.int64))
+        try:
+            if getattr(self._kv, "_kv_copy_config", True) is None and not self._kv.use_hnd:
+                self._kv._init_kv_copy_and_warmup()
+            self._kv.move_kv_cache(padding, padding)
+        except (AssertionError, AttributeError, NotImplementedError):
+            return False
+        return True

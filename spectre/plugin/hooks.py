@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 from typing import Any
 
+from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -33,8 +34,24 @@ _BOTH_SCHEDULERS: Hooks = {
 # By SPECTRE's role, then by SGLang's name for the process.
 BY_ROLE: dict[str, dict[str, Hooks]] = {
     "target": {
+        "launcher": {
+            "arg_groups.model_override_base._forces_eagle_topk_one": (AFTER, "algorithm:drafts_chains"),
+            "arg_groups.cuda_graph_hook.generate_decode_cuda_graph_batch_sizes": (
+                AROUND,
+                "graph_budget:list_plain_batch_sizes",
+            ),
+            "arg_groups.memory_hook.reserve_for_graph_mb": (AFTER, "graph_budget:reserve_for_widths"),
+        },
         "scheduler": {
             **_BOTH_SCHEDULERS,
+            "model_executor.runner.base_cuda_graph_runner.get_batch_sizes_to_capture": (
+                AFTER,
+                "graph_budget:limit_wide_graphs",
+            ),
+            "model_executor.model_runner.ModelRunner.init_decode_cuda_graph": (
+                AROUND,
+                "worker:recapture_every_width",
+            ),
             "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
                 AFTER,
                 "verify:input_for_capture",
@@ -76,6 +93,7 @@ _attached: set[str] = set()
 def register_launch_hooks() -> None:
     for target, (kind, name) in LAUNCH.items():
         HookRegistry.register(f"sglang.srt.{target}", pkgutil.resolve_name(f"spectre.plugin.{name}"), kind)
+    register_resolution_hook("handle_missing_default_values")(_prepare_to_resolve)
     register_resolution_hook("handle_other_validations")(_validate)
 
 
@@ -113,6 +131,17 @@ def attach_role(server_args: Any, *args: Any, role: str = "", **kwargs: Any) -> 
             except Exception as error:
                 raise _unsupported(target) from error
             _attached.add(target)
+
+
+def _prepare_to_resolve(server_args: Any, previous: Any) -> None:
+    from spectre.plugin.flags import settings_of, stopping_on_error
+
+    with stopping_on_error(getattr(server_args, "_spectre_from_cli", False)):
+        attach_role(server_args, role="launcher")
+    if settings_of(server_args) is not None and server_args.speculative_eagle_topk == 1:
+        # It goes without saying, and said this early it would cost a paged server its best backend.
+        declare_resolution(server_args, "spectre", speculative_eagle_topk=None)
+    previous(server_args)
 
 
 def _validate(server_args: Any, previous: Any) -> None:

@@ -50,6 +50,8 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         role = scheduler.draft_worker.role = TargetRole(scheduler, settings, fingerprint(vocabulary))
     else:
         role = DraftRole(scheduler, settings, fingerprint(vocabulary), max(vocabulary.values()) + 1)
+    for feature in role.switched_off:
+        logger.warning("SPECTRE switched off %s", feature)
     if scheduler.idle_sleeper is not None:
         scheduler.idle_sleeper.poller.register(role.link.fileno(), zmq.POLLIN)
     if scheduler.metrics_collector_context.current_scheduler_metrics_enabled:

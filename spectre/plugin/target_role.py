@@ -14,6 +14,7 @@ from spectre.endpoints import Directory
 from spectre.keys import load_target_keys
 from spectre.plugin.connections import Connections
 from spectre.plugin.eligibility import reason_to_go_without_drafts
+from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
 from spectre.settings import MODES, Settings
 from spectre.target.coordinator import Coordinator, Round
 from spectre.target.report import diagnose, report
@@ -23,6 +24,7 @@ from spectre.transport import Dealer
 logger = logging.getLogger(__name__)
 
 _DIAGNOSIS_STEADY_SECONDS = 10.0
+_PAUSE_SECONDS = 0.1  # A longer gap between two rounds is no part of what a round costs.
 
 
 @dataclass
@@ -33,8 +35,15 @@ class _InFlight:
     round: Round | None
     tokens: torch.Tensor
     counts: torch.Tensor | None
-    copied: Any
-    seconds: float | None = None
+    copied: Stamp
+    # T_T runs from here to `copied`. After another round it takes in the host's work between the two.
+    started: Stamp | None = None
+    last_round_ended: Stamp | None = None
+
+    def verify_seconds(self) -> float:
+        assert self.round is not None and self.started is not None
+        host = seconds_between(self.last_round_ended or self.started, self.started) - self.round.waited
+        return seconds_between(self.started, self.copied) + (host if 0 < host < _PAUSE_SECONDS else 0.0)
 
 
 class TargetRole:
@@ -53,13 +62,15 @@ class TargetRole:
         self._connections = Connections(
             Directory(settings.drafter_addresses), self.link, self.coordinator.fleet
         )
+        self.switched_off = self._worker.widths.switched_off + _switched_off_by_defaults(scheduler.model_config)
         self._sequences: dict[Any, Sequence] = {}
         self._without_drafts: Counter[str] = Counter()
         self._in_flight: deque[_InFlight] = deque()
         self._round = Round([], [])
         self._rounds_with_room = 0
-        self._started = 0.0
-        self._was_synchronous = True
+        self._started: Stamp | None = None
+        self._last_round_ended: Stamp | None = None
+        self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
         self._diagnosed = 0.0
         self._connections.refresh()
@@ -100,21 +111,18 @@ class TargetRole:
         try:
             # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
             synchronous = self.coordinator.begin(len(reqs), has_room)
-            last = self._in_flight[-1] if self._in_flight else None
-            if last is not None and last.round is not None and synchronous == self._was_synchronous:
-                if synchronous:
-                    last.copied.synchronize()
-                last.seconds = time.monotonic() - self._started - self._round.waited
-            self._started, self._was_synchronous = time.monotonic(), synchronous
             self._settle(keep=0 if synchronous else 1)
             self._round = self.coordinator.prepare(sequences)
         except Exception:
             self._recover()
             self._round = Round.without_drafts(sequences)
+        self._started = stamp(self._device)
         return self._round
 
-    def after_verify(self, sampled: torch.Tensor, accepted: torch.Tensor) -> None:
-        self._launch([], self._round, sampled, accepted)
+    def after_verify(self, result: Any) -> None:
+        width = self._round.width
+        self._forwards[width, bool(result.can_run_cuda_graph)] += 1
+        self._launch([], self._round, result.next_token_ids.view(-1, width), result.accept_lens)
 
     def close(self, req: Any) -> None:
         sequence = self._sequences.pop(req, None)
@@ -138,7 +146,13 @@ class TargetRole:
             {"address": name, "state": "unresolved", "breaker_open": False, "sequences": 0}
             for name in self._connections.directory.unresolved()
         ]
-        return status | {"without_drafts": dict(self._without_drafts), "link": self.link.counters()}
+        return status | {
+            "without_drafts": dict(self._without_drafts),
+            "switched_off": self.switched_off,
+            "replays": {str(width): n for (width, replayed), n in self._forwards.items() if replayed},
+            "eager_rounds": sum(n for (_, replayed), n in self._forwards.items() if not replayed),
+            "link": self.link.counters(),
+        }
 
     def _has_room(self, reqs: list[Any]) -> bool:
         """Requests join only through a prefill, and grow by at most a width a round."""
@@ -168,9 +182,10 @@ class TargetRole:
     ) -> None:
         tokens = tokens.to("cpu", non_blocking=True)
         counts = None if counts is None else counts.to("cpu", non_blocking=True)
-        copied = self._device.Event()
-        copied.record()
-        self._in_flight.append(_InFlight(sequences, round_, tokens, counts, copied))
+        copied = stamp(self._device)
+        stamps = copied, self._started, self._last_round_ended
+        self._in_flight.append(_InFlight(sequences, round_, tokens, counts, *stamps))
+        self._last_round_ended = None if round_ is None else copied
 
     def _settle(self, keep: int) -> None:
         while len(self._in_flight) > keep:
@@ -178,7 +193,7 @@ class TargetRole:
             done.copied.synchronize()
             tokens = done.tokens.tolist()
             if done.round is not None and done.counts is not None:
-                self.coordinator.commit(done.round, tokens, done.counts.tolist(), done.seconds)
+                self.coordinator.commit(done.round, tokens, done.counts.tolist(), done.verify_seconds())
             for sequence, token in zip(done.sequences, tokens, strict=False):
                 if sequence is not None:
                     sequence.tokens.append(token)
@@ -189,3 +204,12 @@ class TargetRole:
         logger.exception("SPECTRE hit an internal error; the running requests go on without drafts")
         for sequence in self._sequences.values():
             self.coordinator.close(sequence)
+
+
+def _switched_off_by_defaults(model_config: Any) -> list[str]:
+    if model_config.get_default_sampling_params().get("repetition_penalty", 1) == 1:
+        return []
+    return [
+        "drafts for chat requests that keep the checkpoint's own repetition_penalty; "
+        "--sampling-defaults openai drops it"
+    ]

@@ -45,6 +45,8 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
         if applies:
             raise SettingsError(f"{kind} cannot have the {settings.role} role; choose another --model-path")
     if settings.role == "target":
+        # Some models tell of their window only once loaded, so the worker asks again.
+        check_sliding_window(model.is_hybrid_swa or model.attention_chunk_size is not None, args, args)
         backends = list(_CHAIN_BACKENDS)
         if current_platform.is_out_of_tree():
             backends.append(current_platform.get_default_attention_backend())
@@ -57,6 +59,17 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
                 raise SettingsError(
                     f"attention backend {backend} cannot verify; use one of {', '.join(backends)}"
                 )
+
+
+def check_sliding_window(has_window: bool, backends: Any, speculation: Any) -> None:
+    """FlashInfer plans a verify without the window, so a chain's later tokens would see too far back."""
+    phase = speculation.speculative_attention_mode
+    verifies = getattr(backends, f"{phase}_attention_backend") or backends.attention_backend
+    if has_window and verifies == "flashinfer":
+        raise SettingsError(
+            "FlashInfer cannot verify a sliding-window model exactly; "
+            "use --attention-backend triton, or fa3 where the GPU has it"
+        )
 
 
 def check_http_port(args: Any) -> None:

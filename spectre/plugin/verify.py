@@ -1,9 +1,8 @@
-"""The inputs of a verify forward, for serving, warm-up and graph capture."""
+"""The inputs of a round's forward, for serving, warm-up and graph capture."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,28 +21,6 @@ class ChainInput(DFlashVerifyInput):
 
     def __init__(self, width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None):
         super().__init__(tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL)
-
-
-@dataclass
-class Carry:
-    """What SGLang keeps with a batch between rounds: each request's last token, on the device."""
-
-    bonus_tokens: torch.Tensor
-    # Under overlap SGLang sets this, and fills `bonus_tokens` from it before each round.
-    future_indices: torch.Tensor | None = None
-    topk_p = topk_index = hidden_states = dsa_topk_indices = None
-
-    def filter_batch(self, new_indices: torch.Tensor, new_indices_cpu: list[int] | None = None) -> None:
-        if self.future_indices is not None:
-            self.future_indices = self.future_indices[new_indices]
-        else:
-            self.bonus_tokens = self.bonus_tokens[new_indices]
-
-    def merge_batch(self, other: Carry) -> None:
-        if self.future_indices is not None:
-            self.future_indices = torch.cat((self.future_indices, other.future_indices))
-        else:
-            self.bonus_tokens = torch.cat((self.bonus_tokens, other.bonus_tokens))
 
 
 def lay_out(candidates: np.ndarray) -> np.ndarray:
@@ -80,8 +57,21 @@ def prepare_verify(batch: Any, tokens: torch.Tensor) -> torch.Tensor:
     return positions
 
 
-def input_for_capture(_result: Any, graph_runner: Any, *args: Any, **kwargs: Any) -> ChainInput:
-    return ChainInput(graph_runner.captured_req_width)
+def prepare_decode(batch: Any) -> torch.Tensor:
+    """Turns the batch into the very decode step that a plain server would run, and returns the positions."""
+    positions = batch.seq_lens
+    # They are unknown only just after a round with drafts, whose end the host has waited for anyway.
+    lengths = (positions.cpu() if batch.seq_lens_cpu is None else batch.seq_lens_cpu) + 1
+    batch.out_cache_loc = batch.req_to_token_pool.req_to_token[batch.req_pool_indices, positions].long()
+    batch.input_ids, batch.spec_info = batch.spec_info.bonus_tokens, None
+    batch.seq_lens = batch.orig_seq_lens = positions + 1
+    batch.seq_lens_cpu, batch.seq_lens_sum = lengths, int(lengths.sum())
+    return positions
+
+
+def input_for_capture(_result: Any, graph_runner: Any, *args: Any, **kwargs: Any) -> ChainInput | None:
+    width = graph_runner.captured_req_width
+    return ChainInput(width) if width > 1 else None
 
 
 def input_for_warm_up(

@@ -1,65 +1,99 @@
-"""The verify widths that a target can run, each with its attention backend and captured graphs."""
+"""The widths that a target can run, each with its attention backend and captured graphs."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator
 from typing import Any
 
+from sglang.srt.model_executor.model_runner_components.attention_backend_setup import build_attention_backends
 from sglang.srt.model_executor.runner.eager_runner import EagerRunner
-from sglang.srt.runtime_context import get_context
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 _FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
+_NO_SPECULATION = dict.fromkeys(
+    ("speculative_algorithm", "speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk")
+)
 
 
 class Widths:
-    """A graph replays one width, and FA3 reads its width once, when it is built."""
+    """A graph replays one width, and FA3 reads its width once, when it is built.
 
-    def __init__(self, model_runner: Any, widest: int, adaptive: bool) -> None:
+    The widest is the server's own. Width 1 is built as on a plain server, and so costs what it does there.
+    """
+
+    def __init__(self, model_runner: Any, widths: list[int]) -> None:
         self._runner = model_runner
-        self._widest = widest
-        backend, graphs = model_runner.attn_backend, model_runner.decode_cuda_graph_runner
-        self._states = {widest: (backend, graphs)}
-        has_graphs = graphs is not None and not isinstance(graphs, EagerRunner)
-        self._is_free = not has_graphs and getattr(backend, "verifies_any_width", False)
-        if not self._is_free:
-            # Widest first, so that narrower graphs fit in the memory pool that it leaves.
-            for width in sorted({1, widest // 2 if adaptive else 1}, reverse=True):
-                self._states[width] = self._build(width, type(graphs) if has_graphs else None)
+        self._widest = widths[-1]
+        self._is_free = not self._has_graphs and getattr(model_runner.attn_backend, "verifies_any_width", False)
+        self._narrow = [] if self._is_free else widths[:-1]
+        self._states: dict[int, tuple[Any, Any]] = {}
+        self._largest_batches: dict[int, int] = {}
+        self._build_narrow()
 
     def up_to(self, widest: int) -> list[int]:
-        if not 1 < widest <= self._widest or not (self._is_free or widest in self._states):
+        if not 1 < widest <= self._widest or not (self._is_free or widest in (*self._narrow, self._widest)):
             raise ValueError(f"this server cannot verify at width {widest}")
-        return [w for w in sorted(_FREE_WIDTHS if self._is_free else self._states) if w < widest] + [widest]
+        return [w for w in (_FREE_WIDTHS if self._is_free else self._narrow) if w < widest] + [widest]
+
+    def widest_at(self, batch: int) -> int:
+        """A width without a graph for this batch is out, unless plain decoding has none either."""
+        captured = [width for width, largest in self._largest_batches.items() if batch <= largest]
+        return max(captured, default=self._widest)
+
+    @property
+    def switched_off(self) -> list[str]:
+        return [
+            f"width {width} above batch {largest}, where it has no graph"
+            for width, largest in self._largest_batches.items()
+            if largest < self._largest_batches[1]
+        ]
 
     @contextlib.contextmanager
     def using(self, width: int) -> Iterator[None]:
-        """Only for the verify: prefill graphs were captured with the server's own backend."""
+        """Only for the round: prefill graphs were captured with the server's own backend."""
         runner = self._runner
         own = runner.attn_backend, runner.decode_cuda_graph_runner
-        if width != self._widest and not self._is_free:
-            runner.attn_backend, runner.decode_cuda_graph_runner = self._states[width]
+        runner.attn_backend, runner.decode_cuda_graph_runner = self._states.get(width, own)
         try:
             yield
         finally:
             runner.attn_backend, runner.decode_cuda_graph_runner = own
 
-    def _build(self, width: int, graph_class: Any) -> tuple[Any, Any]:
+    @contextlib.contextmanager
+    def recapturing(self) -> Iterator[None]:
+        """Around SGLang's own recapture, after weights may have moved. The old graphs go first, to make room."""
+        self._states.clear()
+        gc.collect()
+        yield
+        self._build_narrow()
+
+    @property
+    def _has_graphs(self) -> bool:
+        graphs = self._runner.decode_cuda_graph_runner
+        return graphs is not None and not isinstance(graphs, EagerRunner)
+
+    def _build_narrow(self) -> None:
+        # Widest first, so that narrower graphs fit in the memory pool that it leaves.
+        for width in reversed(self._narrow):
+            self._states[width] = self._build(width)
+        if self._has_graphs:
+            self._largest_batches = {width: self._states[width][1].max_bs for width in self._narrow}
+            self._largest_batches[self._widest] = self._runner.decode_cuda_graph_runner.max_bs
+
+    def _build(self, width: int) -> tuple[Any, Any]:
         runner = self._runner
-        own = runner.attn_backend, runner.init_new_workspace
-        _publish_width(width)
+        own = runner.attn_backend, runner.spec_algorithm
+        shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
         try:
-            runner.attn_backend = backend = runner._get_attention_backend(init_new_workspace=True)
-            if graph_class is None:
-                return backend, runner.decode_cuda_graph_runner
-            shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
-            return backend, graph_class(runner, attn_backend=backend, **shape)
+            with get_spec().override(**(shape if width > 1 else _NO_SPECULATION)):
+                runner.spec_algorithm = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
+                # It shares the server's workspace, since two widths never run at once.
+                runner.attn_backend = backend = build_attention_backends(model_runner=runner).attn_backend
+                runner.kv_index_translator.bind_and_verify_backends([backend])
+                graphs = runner.decode_cuda_graph_runner
+                return backend, type(graphs)(runner) if self._has_graphs else graphs
         finally:
-            runner.attn_backend, runner.init_new_workspace = own
-            _publish_width(self._widest)
-
-
-def _publish_width(width: int) -> None:
-    get_context().override(
-        "spectre.widths", speculative_num_steps=width - 1, speculative_num_draft_tokens=width
-    )
+            runner.attn_backend, runner.spec_algorithm = own

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from sglang.srt.managers.utils import GenerationBatchResult
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
-from sglang.srt.utils import is_pin_memory_available
 
+from spectre.plugin.carry import Carry
 from spectre.plugin.flags import settings_of
+from spectre.plugin.graph_budget import captured_widths
+from spectre.plugin.uploads import Uploads
+from spectre.plugin.validation import check_sliding_window
 from spectre.plugin.sampling import build_grammar_mask, find_bonus, sample_chain
-from spectre.plugin.verify import NO_DRAFT, Carry, lay_out, prepare_verify
+from spectre.plugin.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
 from spectre.plugin.widths import Widths
 
 if TYPE_CHECKING:
@@ -31,7 +34,8 @@ class SpectreWorker(BaseSpecWorker):
         self._runner = target_worker.model_runner
         self._settings = settings_of(server_args)
         self._group = get_parallel().tp_group
-        self._pinned = is_pin_memory_available(self._runner.device)
+        self._uploads = Uploads(self._runner.device)
+        check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
         self.widest: int = get_spec().speculative_num_draft_tokens
         self.role: TargetRole | None = None
         # SGLang's gauges read these two.
@@ -40,12 +44,13 @@ class SpectreWorker(BaseSpecWorker):
 
     def init_cuda_graphs(self) -> None:
         assert self._settings is not None
-        self.widths = Widths(self._runner, self.widest, adaptive=self._settings.mode == "auto")
+        self.widths = Widths(self._runner, captured_widths(self.widest, self._settings))
+        self._runner._spectre_widths = self.widths
 
     def forward_batch_generation(
         self, batch: Any, on_publish: Callable[[torch.Tensor], None] | None = None, **_: Any
     ) -> GenerationBatchResult:
-        result = self._verify(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
+        result = self._run_round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
@@ -59,36 +64,51 @@ class SpectreWorker(BaseSpecWorker):
         if self.role is not None:
             self.role.after_prefill(batch, result.next_token_ids)
         result.new_seq_lens = batch.seq_lens
-        result.next_draft_input = Carry(result.next_token_ids.to(torch.int64))
+        result.next_draft_input = Carry(result.next_token_ids.to(torch.int64), batch.seq_lens_cpu)
         return result
 
-    def _verify(self, batch: Any) -> GenerationBatchResult:
+    def _run_round(self, batch: Any) -> GenerationBatchResult:
         candidates = self._agree_on_candidates(batch)
         width = candidates.shape[1]
         self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
-        on_host = torch.from_numpy(lay_out(candidates))
-        planes = (on_host.pin_memory() if self._pinned else on_host).to(batch.device, non_blocking=True)
+        result = self._verify(batch, candidates) if width > 1 else self._decode(batch, candidates)
+        if self.role is not None:
+            self.role.after_verify(result)
+        result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
+        result.speculative_num_draft_tokens = width
+        return result
+
+    def _decode(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
+        result, sampled = self._sample(batch, candidates, prepare_decode(batch))
+        result.accept_lens = torch.ones_like(batch.seq_lens)
+        result.new_seq_lens = batch.seq_lens
+        result.next_draft_input = Carry(sampled.view(-1), batch.seq_lens_cpu)
+        return result
+
+    def _verify(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
+        planes = self._uploads.to_device(lay_out(candidates))
         tokens, drafts = planes.unbind()
-        positions = prepare_verify(batch, tokens)
+        result, sampled = self._sample(batch, candidates, prepare_verify(batch, tokens))
+        bonus = find_bonus(sampled, drafts)
+        result.accept_lens = bonus.view(-1) + 1
+        result.new_seq_lens = batch.seq_lens + result.accept_lens
+        result.next_draft_input = Carry(sampled.gather(1, bonus).view(-1))
+        return result
+
+    def _sample(
+        self, batch: Any, candidates: np.ndarray, positions: torch.Tensor
+    ) -> tuple[GenerationBatchResult, torch.Tensor]:
+        width = candidates.shape[1]
         with self.widths.using(width):
             result = self._target_worker.forward_batch_generation(batch, is_verify=True)
         mask = build_grammar_mask(batch, torch.from_numpy(candidates)) if batch.has_grammar else None
         sampled = sample_chain(self._runner.sampler, batch, result.logits_output, positions, width, mask)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
-        bonus = find_bonus(sampled, drafts)
-        accepted = bonus.view(-1) + 1
-        if self.role is not None:
-            self.role.after_verify(sampled, accepted)
         result.next_token_ids = sampled.view(-1)
-        result.accept_lens = accepted
-        result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
-        result.new_seq_lens = batch.seq_lens + accepted
-        result.next_draft_input = Carry(sampled.gather(1, bonus).view(-1))
-        result.speculative_num_draft_tokens = width
         # Made on the forward stream and read on others, so they must outlive this call.
-        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, planes]
-        return result
+        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, batch.input_ids]
+        return result, sampled
 
     def _agree_on_candidates(self, batch: Any) -> np.ndarray:
         """[batch, width]: a place for the last token, the drafts, then padding."""
@@ -106,3 +126,8 @@ class SpectreWorker(BaseSpecWorker):
         message[: 1 + len(cells)] = [len(cells), *cells]
         torch.distributed.broadcast(torch.from_numpy(message), self._group.ranks[0], self._group.cpu_group)
         return message[1 : 1 + message[0]].reshape(size, -1)
+
+
+def recapture_every_width(original: Callable[[Any], None], runner: Any) -> None:
+    with runner._spectre_widths.recapturing():
+        original(runner)

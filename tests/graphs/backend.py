@@ -1,0 +1,65 @@
+"""SGLang's graph backend on recorded graphs, with the mistakes that a test can plant in it."""
+
+import contextlib
+import time
+
+import torch
+from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
+
+from tests.graphs.controls import Controls
+from tests.graphs.recording import Graph
+
+controls = Controls.of_this_server()
+_by_width = {}
+
+
+class RecordedGraphs(BaseCudaGraphBackend):
+    def __init__(self, runner, **_):
+        self._runner, self._width = runner, runner.captured_req_width
+        self._graphs = {}
+        self._last_positions = runner.buffers.positions.clone()
+        _by_width[self._width] = self
+
+    def capture_session(self, stream):
+        return contextlib.nullcontext()
+
+    def capture_one(self, shape_key, forward_fn, capture_inputs=None, post_warmup_hook=None):
+        def with_frozen_value():
+            self._runner.buffers.positions.fill_(position_at_capture)
+            return forward_fn()
+
+        position_at_capture = int(self._runner.buffers.positions[0])
+        is_frozen = controls.get("mistake") == "frozen value"
+        self._graphs[shape_key] = Graph(with_frozen_value if is_frozen else forward_fn)
+        controls.note("capture", self._width, shape_key.size)
+
+    def can_run(self, forward_batch, shape_key):
+        return shape_key in self._graphs
+
+    def replay_session(self):
+        return contextlib.nullcontext()
+
+    def replay(self, shape_key, static_forward_batch, **_):
+        graph, buffers, mistake = self._graphs[shape_key], self._runner.buffers, controls.get("mistake")
+        positions = buffers.positions.clone()
+        if mistake == "stale buffer":
+            buffers.positions.copy_(self._last_positions)
+        elif mistake == "wrong padding":
+            buffers.out_cache_loc[self._runner.raw_num_token :] = int(buffers.out_cache_loc[0])
+        elif mistake == "wrong width":
+            graph = _by_width[max(_by_width)]._graphs[shape_key]
+        self._last_positions = positions
+        controls.note("replay", self._width, static_forward_batch.batch_size)
+        time.sleep(controls.get("replay_seconds") or 0)
+        return graph.replay()
+
+    def cleanup(self):
+        self._graphs.clear()
+
+
+def move_weights(model):
+    """As quantised weights may on an update. What they leave behind is soon overwritten."""
+    with torch.inference_mode():
+        for parameter in model.parameters():
+            old, parameter.data = parameter.data, parameter.data.clone()
+            old.zero_()

@@ -1,0 +1,69 @@
+"""The CPU platform, made to capture and replay as a GPU does."""
+
+import torch
+from sglang.srt.platforms.interface import PlatformCapabilities
+
+from spectre.cpu.platform import CpuPlatform
+from tests.graphs.recording import Graph, as_kernel
+
+
+class GraphPlatform(CpuPlatform):
+    capabilities = PlatformCapabilities(supports_triton=True, graph_capture=True)
+
+    def get_graph_runner_cls(self):
+        from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+        return DecodeCudaGraphRunner
+
+    def get_full_graph_backend_cls(self):
+        from tests.graphs.backend import RecordedGraphs
+
+        return RecordedGraphs
+
+    def post_load_model(self, model):
+        """The weights stay unpacked, since the packed product bypasses torch's dispatcher."""
+
+
+def prepare_scheduler():
+    from sglang.kernels.ops.attention import decode_attention, extend_attention
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.model_executor import forward_batch_info, model_runner
+    from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
+    from sglang.srt.model_executor.runner import decode_cuda_graph_runner, eager_runner
+    from sglang.srt.runtime_context import get_flags
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from tests.graphs import attention
+    from tests.graphs.backend import controls, move_weights
+
+    def either(real, quick):
+        return as_kernel(lambda *args, **kw: (real if controls.get("real_kernels") else quick)(*args, **kw))
+
+    InterpretedFunction.run = as_kernel(InterpretedFunction.run)
+    decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
+    extend_attention.extend_attention_fwd = either(extend_attention.extend_attention_fwd, attention.extend)
+    torch.cpu.is_current_stream_capturing = lambda: Graph.capturing is not None
+    parallel_state.get_current_device_stream_fast = torch.cpu.current_stream
+    # On a CPU SGLang replays decode batches only, and would run every verify eagerly.
+    forward_batch_info.ForwardMode.is_cpu_graph = forward_batch_info.ForwardMode.is_cuda_graph
+    decode_cuda_graph_runner.get_or_create_global_graph_capture_stream = torch.cpu.Stream
+
+    # It also captures only under torch.compile, which must be off again before the runner looks.
+    class Compiling:
+        capture = type(get_flags().capture)(enable_torch_compile=True)
+
+    cuda_graph_setup.get_flags = Compiling
+
+    run_eagerly, recapture = eager_runner.EagerRunner.execute, model_runner.ModelRunner.recapture_decode_cuda_graph
+
+    def execute(runner, batch, **options):
+        if batch.forward_mode.is_cuda_graph():
+            controls.note("eager", len(batch.input_ids) // batch.batch_size, batch.batch_size)
+        return run_eagerly(runner, batch, **options)
+
+    def move_and_recapture(runner):
+        move_weights(runner.model)
+        recapture(runner)
+
+    eager_runner.EagerRunner.execute = execute
+    model_runner.ModelRunner.recapture_decode_cuda_graph = move_and_recapture

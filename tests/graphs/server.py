@@ -1,0 +1,39 @@
+"""SGLang's server on the graph platform. Its workers import the main module again, and so get it too."""
+
+import runpy
+
+import spectre.cpu
+
+spectre.cpu.PLATFORM_CLASS = "tests.graphs.platform:GraphPlatform"
+
+
+def _undo_cpu_defaults():
+    from spectre.cpu import defaults, hooks
+
+    declare = defaults.declare_resolution
+
+    def declare_with_graphs(server_args, source, disable_cuda_graph=None, **settings):
+        declare(server_args, source, **settings)
+
+    defaults.declare_resolution = declare_with_graphs
+    for target, (_, hook) in list(hooks._HOOKS.items()):
+        if hook in (hooks._narrow_weights, hooks._refuse_weight_update):
+            del hooks._HOOKS[target]
+
+
+def _prepare_when_it_is_a_scheduler():
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    def prepare(*args, **kwargs):
+        from tests.graphs.platform import prepare_scheduler
+
+        prepare_scheduler()
+
+    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_model_worker", prepare, HookType.BEFORE)
+
+
+_undo_cpu_defaults()
+if __name__ == "__mp_main__":
+    _prepare_when_it_is_a_scheduler()
+elif __name__ == "__main__":
+    runpy.run_module("sglang.launch_server", run_name="__main__")
