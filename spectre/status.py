@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _describe_target(status: dict[str, Any]) -> list[str]:
     live, totals, diagnosis = status["live"], status["totals"], status["diagnosis"]
     if diagnosis == "helping":
-        verdict = f"Speculation is helping: a predicted {live['predicted_gain']:.2f}× plain decoding."
+        baseline = status.get("gain_against", "plain decoding")
+        verdict = f"Speculation is helping: a predicted {live['predicted_gain']:.2f}× {baseline}."
     elif diagnosis == "not measured":
         verdict = f"Speculation is not measured yet: {_EXPLANATIONS[diagnosis]}."
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 _MEMORY = 0.99  # per round
+_PROBE_EVIDENCE = 64  # about what probes alone keep up
 
 
 class _Rate:
@@ -23,10 +24,12 @@ class Acceptance:
         # Misses fall as fanout ** -spread.
         self._spread = 0.6
 
-    def age(self) -> None:
+    def age(self, is_probing: bool) -> None:
+        """Probes are few, and would take long to outweigh what a large batch once showed."""
         for rate in (self._first, self._later):
-            rate.passed *= _MEMORY
-            rate.tried *= _MEMORY
+            memory = _PROBE_EVIDENCE / rate.tried if is_probing and rate.tried > _PROBE_EVIDENCE else _MEMORY
+            rate.passed *= memory
+            rate.tried *= memory
 
     def observe_first(self, passed: int, tried: int) -> None:
         self._first.passed += passed

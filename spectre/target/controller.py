@@ -45,8 +45,9 @@ POLICIES = {
 
 
 class Controller:
-    def __init__(self, mode: str, widths: Sequence[int]) -> None:
+    def __init__(self, mode: str, widths: Sequence[int], plain_share: float = 1.0) -> None:
         self.mode = mode
+        self.plain_share = plain_share
         self.policy = POLICIES[mode]
         self.widths = sorted({1, *widths})
         self.acceptance = Acceptance()
@@ -78,7 +79,7 @@ class Controller:
         self._trials.pass_round()
         self.batch = batch
         self._drafters = [drafter for drafter in drafters if drafter.steps and drafter.sequences]
-        self.acceptance.age()
+        self.acceptance.age(is_probing=self.plan.width == 1)
         self._measured = bool(self._drafters and self.verify and drafted)
         if not self._measured:
             self._planned_for = None
@@ -153,10 +154,10 @@ class Controller:
 
     def _replan(self, planner: Planner, shared: bool) -> None:
         self.has_planned = True
-        plain = next(planner.plans(1, False))
-        self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain.rate
+        plain_rate = next(planner.plans(1, False)).rate / self.plain_share
+        self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
         if not self.policy.adaptive:
-            self.gain = next(planner.plans(self.plan.width, False)).rate / plain.rate
+            self.gain = next(planner.plans(self.plan.width, False)).rate / plain_rate
             return
         widest = self._trials.widest(planner.batch, self.widths)
         if shared:
@@ -168,5 +169,5 @@ class Controller:
 
         best = [max(planner.plans(w, not shared), key=merit) for w in self.widths if w <= widest]
         self.plan = max(best, key=merit)
-        self.gain = self.plan.rate / plain.rate
+        self.gain = self.plan.rate / plain_rate
         self._trials.consider(planner.batch, self.plan, best)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from spectre.protocol import Ask, Entry, Link
 from spectre.settings import MAX_BATCH_SIZE, Settings
 from spectre.target.asks import build_entries
+from spectre.target.catch_up import CATCH_UP_ROWS, choose_probed, split_by_lag
 from spectre.target.compression import LONG_CONTEXT, Compression
 from spectre.target.controller import Controller
-from spectre.target.drafter import Drafter, Pending
+from spectre.target.drafter import Drafter, Pending, Shape
 from spectre.target.fleet import Fleet
 from spectre.target.planner import first_feeds
 from spectre.target.sequence import NO_DRAFTS, Sequence
@@ -37,7 +38,10 @@ class Round:
 
 
 class Coordinator:
-    """A round is `begin`, `prepare`, the verify, then `commit`."""
+    """A round is `begin`, `prepare`, the verify, then `commit`.
+
+    `plain_share` is a plain server's decode step over a width-1 round, or None if it is below 1 but unknown.
+    """
 
     def __init__(
         self,
@@ -47,11 +51,14 @@ class Coordinator:
         clock: Callable[[], float],
         tokenizer: str,
         vocab_size: int,
+        plain_share: float | None = 1.0,
     ) -> None:
+        self.plain_share = plain_share
         self._clock = clock
         self._vocab_size = vocab_size
         self._max_placed = settings.max_batch_size
         self._is_drafting = False
+        self._are_behind = False  # The last round told the drafters of only some sequences, or of none.
         self._waited = 0.0
         self.totals = Totals()
         self.rounds = dict.fromkeys(("plain", "serial", "ordinary", "parallel"), 0)
@@ -59,7 +66,7 @@ class Coordinator:
         self.retune(settings, widths)
 
     def retune(self, settings: Settings, widths: Iterable[int]) -> None:
-        self.controller = Controller(settings.mode, list(widths))
+        self.controller = Controller(settings.mode, list(widths), self.plain_share or 1.0)
         self.compression = Compression(settings.context_keep, self.controller.policy.adaptive)
         self._previous = Round([], [])
         for drafter in self.fleet.drafters.values():
@@ -99,15 +106,19 @@ class Coordinator:
         active = self._place(sequences) if self._is_drafting else []
         if not active:
             self.rounds["plain"] += 1
-            self._previous = Round.without_drafts(sequences)
+            self._previous, self._are_behind = Round.without_drafts(sequences), True
             return self._previous
+        if self._are_behind and controller.plan.width > 1:
+            self._prefill(split_by_lag(active)[1])
         repairing = self._repair(active, may_wait=on_time)
         lengths = [len(sequence.candidate) for sequence in active]
         width = controller.choose_width(max(lengths), len(lengths) - lengths.count(0))
         drafts = [sequence.drafts_for(width) for sequence in sequences]
         fanout = controller.choose_fanout(width, len(active))
         round_ = Round(sequences, drafts, width, self._waited, fanout=fanout)
-        if depth := controller.lookahead_depth:
+        if controller.plan.width == 1:
+            round_.lookaheads = self._probe(active, width)
+        elif depth := controller.lookahead_depth:
             work = zip(sequences, drafts, strict=True)
             round_.lookaheads = self._ask(work, depth, fanout, first_feeds(width, fanout))
         if controller.plan.width == 1:
@@ -116,7 +127,7 @@ class Coordinator:
             self.rounds["ordinary" if repairing else "parallel"] += 1
         else:
             self.rounds["serial"] += 1
-        self._previous = round_
+        self._previous, self._are_behind = round_, controller.plan.width == 1
         return round_
 
     def commit(
@@ -158,7 +169,7 @@ class Coordinator:
         long = [s for s in sequences if s.prompt_length >= LONG_CONTEXT]
         if 2 * len(long) < len(sequences):
             return
-        plain_seconds = length * controller.verify.seconds(len(sequences), 1)
+        plain_seconds = length * controller.verify.seconds(len(sequences), 1) * controller.plain_share
         headroom = controller.gain_with_free_drafts / controller.gain
         if self.compression.observe(plain_seconds, seconds + round_.waited, headroom):
             for sequence in long:
@@ -182,6 +193,18 @@ class Coordinator:
                 fleet.place(sequence, self.compression.keep_for(sequence.prompt_length))
             active.append(sequence)
         return active if fleet.usable else []
+
+    def _probe(self, active: list[Sequence], width: int) -> Asked:
+        near, far = split_by_lag(choose_probed(active))
+        # The others of `far` get their turn in the next rounds.
+        self._prefill([sequence for sequence in far if sequence.missed > CATCH_UP_ROWS])
+        return self._ask([(sequence, sequence.drafts_for(width)) for sequence in near], depth=1)
+
+    def _prefill(self, sequences: list[Sequence]) -> None:
+        """A drafter takes what comes without a depth in chunks, between its draft steps."""
+        for sequence in sequences:
+            sequence.ready = False
+        self._ask([(sequence, NO_DRAFTS) for sequence in sequences], depth=0)
 
     def _take_lookaheads(self) -> bool:
         """Turns surviving look-aheads into candidates. Returns false if a wait for them timed out."""
@@ -269,9 +292,13 @@ class Coordinator:
         for drafter, entries in build_entries(work, self._vocab_size).items():
             self._send(drafter, entries, depth, fanout)
             if depth:
-                latency = drafter.latency(len(entries) * fanout, depth, len(entries) * first)
+                rows, first_rows = len(entries) * fanout, len(entries) * first
                 is_probe = self.controller.plan.width == 1
-                asked[drafter] = drafter.record_ask(self.fleet.round, self._clock(), latency, is_probe)
+                if self._are_behind:
+                    first_rows += min(sum(len(entry[2]) - 1 for entry in entries), CATCH_UP_ROWS)
+                asked[drafter] = drafter.record_ask(
+                    self.fleet.round, self._clock(), Shape(rows, depth, first_rows), is_probe
+                )
         return asked
 
     def _send(self, drafter: Drafter, entries: list[Entry], depth: int, fanout: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from spectre.protocol import Reply, Welcome
 from spectre.target.breaker import Breaker
@@ -17,9 +17,18 @@ _SLACK_SECONDS = 0.003
 _REMEMBERED_ASKS = 16
 
 
+class Shape(NamedTuple):
+    """The work in an ask: `depth` steps, the first of `first_rows` and the others of `rows`."""
+
+    rows: int
+    depth: int
+    first_rows: int
+
+
 @dataclass
 class Pending:
     round: int
+    depth: int
     sent: float
     expected: float
     deadline: float
@@ -47,6 +56,7 @@ class Drafter:
 
     def forget_speed(self) -> None:
         self.steps = CostTable()
+        self._step_rows = 0  # the most that it runs at once, known once it has split a step
         # Latency beyond the draft steps: the link, and queueing behind the drafter's other work.
         self.overhead = 0.0
         self._jitter = 0.0
@@ -66,15 +76,25 @@ class Drafter:
 
     def latency(self, rows: int, depth: int, first_rows: int = 0) -> float:
         """The expected seconds from an ask to its reply."""
-        first = self.steps.seconds(first_rows or rows)
-        return self.overhead + first + (depth - 1) * self.steps.seconds(rows)
+        return self.overhead + self._step_seconds(first_rows or rows) + (depth - 1) * self._step_seconds(rows)
 
-    def record_ask(self, round_: int, now: float, latency: float, is_probe: bool) -> Pending:
-        allowed = 2 * latency + 4 * self._jitter + _SLACK_SECONDS
-        # A probe makes the drafter catch up on every round since the last, and no round waits for it.
+    def _step_seconds(self, rows: int) -> float:
+        if not 0 < self._step_rows < rows:
+            return self.steps.seconds(rows)
+        full, rest = divmod(rows, self._step_rows)
+        return full * self.steps.seconds(self._step_rows) + (self.steps.seconds(rest) if rest else 0.0)
+
+    def record_ask(self, round_: int, now: float, shape: Shape, is_probe: bool) -> Pending:
+        latency = self.latency(*shape)
+        # The cost of more rows than were ever measured is a hopeful guess, and no fault of the drafter.
+        doubt = 1.0 if self._step_rows else max(shape.rows / max(self.steps.most_rows, 1), 1.0)
+        allowed = 2 * latency * doubt + 4 * self._jitter + _SLACK_SECONDS
+        # No round waits for a probe.
         if is_probe or not self.steps:
             allowed = MAX_DEADLINE_SECONDS
-        self.latest = Pending(round_, now, now + latency, now + min(allowed, MAX_DEADLINE_SECONDS))
+        self.latest = Pending(
+            round_, shape.depth, now, now + latency, now + min(allowed, MAX_DEADLINE_SECONDS)
+        )
         self.pending[round_] = self.latest
         if len(self.pending) > _REMEMBERED_ASKS:
             # The oldest stay until their deadlines, or a silent drafter would never be seen to miss one.
@@ -95,6 +115,8 @@ class Drafter:
         for rows, steps, seconds in reply.timings:
             self.steps.observe(rows, 1, seconds / steps)
             elapsed -= seconds
+        if sum(steps for _, steps, _ in reply.timings) > pending.depth:
+            self._step_rows = max(rows for rows, _, _ in reply.timings)
         if reply.superseded:
             return False
         error = min(max(elapsed, 0.0), MAX_DEADLINE_SECONDS) - self.overhead

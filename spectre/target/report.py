@@ -36,6 +36,7 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
         "role": "target",
         "mode": controller.mode,
         "diagnosis": diagnose(coordinator),
+        "gain_against": "plain decoding" if coordinator.plain_share else "one-token rounds",
         "rounds": dict(coordinator.rounds),
         "sequences": coordinator.fleet.placed,
         "drafters": [

@@ -49,6 +49,11 @@ class Sequence:
         self.skip = 0
         self.limit = 0
 
+    @property
+    def missed(self) -> int:
+        """Tokens that the drafter was not sent, beyond the one that any round adds."""
+        return max(len(self.tokens) - self.skip - self.sent - 1, 0)
+
     def drafts_for(self, width: int) -> list[int]:
         remaining = self.max_length - len(self.tokens)
         if remaining < width:
