@@ -10,15 +10,29 @@ from rich.live import Live
 from rich.text import Text
 
 from spectre.bench.endpoint import BenchError, Endpoint
-from spectre.target.fleet import ADVICE
+from spectre.target import causes
+from spectre.target.state_log import ADVICE
 
 _WATCH_SECONDS = 2.0
 _EXPLANATIONS = {
-    "no drafter": "none can be reached, so requests decode plainly",
-    "not measured": "send requests that run for a few rounds, then look again",
-    "low acceptance": "the drafter seldom guesses right; use a closer model, or let it see more context",
-    "drafter too slow": "drafts take longer than they save; use a smaller model, or give it less other work",
-    "batch too large": "at this batch size a wider verify costs more than the drafts save",
+    causes.NO_DRAFTER: "none can be reached, so requests decode plainly",
+    causes.UNMEASURED: "send requests that run for a few rounds, then look again",
+    causes.LOW_ACCEPTANCE: "the drafter seldom guesses right; use a closer model, or let it see more context",
+    causes.TOO_SLOW: "drafts take longer than they save; use a smaller model, or give it less other work",
+    causes.PREFILLING: "requests decode plainly until it has read their prompts; "
+    "--spectre-context-keep shortens those",
+    causes.BATCH_TOO_LARGE: "at this batch size a wider verify costs more than the drafts save",
+    causes.VERIFY_TOO_COSTLY: "on this device and attention backend a wider verify costs more than "
+    "the drafts save, even for one request",
+}
+_UNDRAFTED = {
+    "penalties": "requests with a repetition, frequency or presence penalty get no drafts; if they set none, "
+    "it comes from the checkpoint's generation_config.json, which --sampling-defaults openai ignores",
+    "opted_out": 'requests opt out with "spectre": false in custom_params',
+    "short": "replies of one or two tokens end before a draft could help",
+    causes.DRAFTER_FULL: "the drafter has no room for them; raise its --spectre-kv-share or "
+    "--spectre-max-batch-size, or add a drafter",
+    causes.OVER_MAX_BATCH_SIZE: "more requests run than the target's --spectre-max-batch-size; raise it",
 }
 
 
@@ -35,17 +49,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="print the server's own status, a list by rank")
 
 
+def _explain(cause: str) -> str:
+    if cause.startswith(causes.UNDRAFTED):
+        return _UNDRAFTED.get(cause.removeprefix(causes.UNDRAFTED), "such requests decode plainly")
+    return _EXPLANATIONS.get(cause) or ADVICE.get(cause, "see the server's log")
+
+
+def _verdict(status: dict[str, Any]) -> str:
+    diagnosis = status["diagnosis"]
+    if diagnosis == causes.UNMEASURED:
+        return f"Speculation is not measured yet: {_explain(diagnosis)}."
+    if diagnosis != causes.HELPING:
+        return f"Speculation is not helping: {diagnosis} ({_explain(diagnosis)})."
+    if "last_minute" not in status:  # an older server
+        return f"Speculation is helping: a predicted {status['live']['predicted_gain']:.2f}× plain decoding."
+    gain, baseline = status["last_minute"]["gain"], status["gain_against"]
+    return f"Speculation is helping: about {gain:.2f}× {baseline} in the last minute."
+
+
+def _describe_last_minute(recent: dict[str, Any]) -> str:
+    shares = {"with drafts": recent["drafted_share"]} | recent["held_back"]
+    return "  last minute: " + ", ".join(f"{share:.0%} {name}" for name, share in shares.items())
+
+
 def _describe_target(status: dict[str, Any]) -> list[str]:
-    live, totals, diagnosis = status["live"], status["totals"], status["diagnosis"]
-    if diagnosis == "helping":
-        baseline = status.get("gain_against", "plain decoding")
-        verdict = f"Speculation is helping: a predicted {live['predicted_gain']:.2f}× {baseline}."
-    elif diagnosis == "not measured":
-        verdict = f"Speculation is not measured yet: {_EXPLANATIONS[diagnosis]}."
-    else:
-        reason = _EXPLANATIONS.get(diagnosis) or ADVICE.get(diagnosis, "see the server's log")
-        verdict = f"Speculation is not helping: {diagnosis} ({reason})."
-    lines = [f"Target in mode {status['mode']}", verdict]
+    live, totals, recent = status["live"], status["totals"], status.get("last_minute")
+    lines = [f"Target in mode {status['mode']}", _verdict(status)]
+    if recent and (recent["drafted_share"] or recent["held_back"]):
+        lines.append(_describe_last_minute(recent))
     for drafter in status["drafters"]:
         state = drafter["state"]
         detail = f"{drafter['sequences']} sequences" if state == "up" else ADVICE.get(state, "")
@@ -87,6 +118,7 @@ def describe(statuses: list[dict[str, Any]]) -> str:
     blocks = []
     for rank, status in enumerate(statuses):
         lines = _describe_target(status) if status["role"] == "target" else _describe_drafter(status)
+        lines += [f"  switched off: {sentence}" for sentence in status.get("switched_off", ())]
         blocks.append((f"Rank {rank}: " if len(statuses) > 1 else "") + "\n".join(lines))
     return "\n\n".join(blocks)
 

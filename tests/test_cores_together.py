@@ -124,7 +124,7 @@ def test_auto_asks_for_one_short_chain_only_while_the_drafter_has_users():
     [
         ({"quality": 0.0}, lambda batch, width: 0.02 + 0.002 * width, "low acceptance"),
         ({"step_seconds": 0.04}, lambda batch, width: 0.02, "drafter too slow"),
-        ({}, lambda batch, width: 0.02 * width, "batch too large"),
+        ({}, lambda batch, width: 0.02 * width, "verify too costly"),
     ],
 )
 def test_auto_decodes_plainly_when_drafts_do_not_pay_and_says_why(drafter, verify, diagnosis):
@@ -325,7 +325,16 @@ def test_a_stall_in_the_first_wide_round_does_not_end_speculation():
 
 
 def test_lookaheads_with_branches_show_that_a_drafter_is_useless():
-    _, target = speed("auto", count=60, quality=0.0, step_seconds=0.004)
+    world = World()
+    world.add_drafter(quality=0.0, step_seconds=0.004)
+    target = world.add_target("auto")
+    target.start(world.prompts(1)[0], 200)
+    rounds = [target.run_round() for _ in range(5)]
+    assert sum(round_.width == 1 and round_.fanout > 1 for round_ in rounds) == 3
+    # The one plain probe alone would leave it at 0.3.
+    assert target.coordinator.controller.acceptance.first < 0.15
+    for _ in range(100):
+        target.run_round()
     assert target.coordinator.controller.acceptance.first < 0.05
     assert diagnose(target.coordinator) == "low acceptance"
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from spectre.target import causes
 from spectre.target.acceptance import Acceptance
 from spectre.target.costs import CostTable, bucket
 from spectre.target.drafter import Drafter
@@ -57,13 +58,14 @@ class Controller:
         self.rollback_ratio = 0.0
         self.threshold = 0.0
         self.step_seconds = 0.0
-        self.has_planned = False
         # Speed-ups over plain decoding: the plan's, and the best there could be if drafts took no time.
         self.gain = 1.0
         self.gain_with_free_drafts = 1.0
         self._drafters: Sequence[Drafter] = ()
         self._rounds = 0
-        self._planned_for: tuple[int, int, bool] | None = None
+        self._planned_for: tuple[object, ...] | None = None
+        self._bands: list[int] = []
+        self._probe_phase = 0
         self._measured = False
         self._trials = Trials(self.verify, self.acceptance)
 
@@ -72,13 +74,33 @@ class Controller:
         """At width 1 a lone guess of the next token tracks acceptance, at no cost to the target."""
         if self.plan.width > 1:
             return self.plan.width if self.policy.lookahead else 0
-        return int(not self._measured or self._rounds % _PROBE_PERIOD < _PROBE_ROUNDS)
+        return int(not self._measured or self._probe_phase < _PROBE_ROUNDS)
+
+    @property
+    def limit(self) -> str:
+        """What keeps the gain from being higher."""
+        if not self._measured:
+            return causes.UNMEASURED
+        if self.acceptance.first < causes.POOR_ACCEPTANCE:
+            return causes.LOW_ACCEPTANCE
+        if self.gain_with_free_drafts >= causes.WORTHWHILE_GAIN * max(self.gain, 1.0):
+            return causes.TOO_SLOW
+        if self.gain >= causes.WORTHWHILE_GAIN:
+            return causes.UNMEASURED
+        return (
+            causes.BATCH_TOO_LARGE if self.batch > 1 and self._may_pay_alone() else causes.VERIFY_TOO_COSTLY
+        )
+
+    def probe_soon(self) -> None:
+        """What was learned from other requests may not hold for these."""
+        self._probe_phase = 0
 
     def begin_round(self, batch: int, drafted: int, drafters: Sequence[Drafter]) -> None:
         self._rounds += 1
         self._trials.pass_round()
         self.batch = batch
-        self._drafters = [drafter for drafter in drafters if drafter.steps and drafter.sequences]
+        self._drafters = [drafter for drafter in drafters if drafter.speed.steps and drafter.sequences]
+        self._pass_probe_round(drafters)
         self.acceptance.age(is_probing=self.plan.width == 1)
         self._measured = bool(self._drafters and self.verify and drafted)
         if not self._measured:
@@ -89,22 +111,28 @@ class Controller:
         width = self.plan.width if self.plan.width > 1 else self.widths[-1]
         verify = self.verify.seconds(batch, width)
         # T_D, with the link's delay spread over a chain.
-        self.step_seconds = self.latency(drafted, 1, width - 1) / (width - 1)
+        self.step_seconds = self.latency(drafted, 1, width - 1, with_prefills=False) / (width - 1)
         self.threshold = rollback_threshold(self.acceptance.length(width), self.step_seconds, verify, width)
         shared = any(drafter.is_shared for drafter in self._drafters)
-        shape = bucket(batch), bucket(drafted), shared
+        delayed = any(drafter.speed.prefill_delay for drafter in self._drafters)
+        shape = bucket(batch), bucket(drafted), shared, delayed, self._bands
         learning = not self.verify.is_settled(batch, self.plan.width)
+        # Both the last probe's reply and its verdict are in by now.
+        learning |= self.plan.width == 1 and self._probe_phase == _PROBE_ROUNDS
         if shape != self._planned_for or learning or self._rounds % _REPLAN_ROUNDS == 0:
             self._planned_for = shape
             self._replan(Planner(batch, drafted, self.acceptance, self.verify, self.latency), shared)
 
-    def latency(self, sequences: int, fanout: int, depth: int, first: int = 1) -> float:
+    def latency(
+        self, sequences: int, fanout: int, depth: int, first: int = 1, with_prefills: bool = True
+    ) -> float:
         """Seconds until the slowest drafter has answered for its share of `sequences`."""
         placed = sum(len(drafter.sequences) for drafter in self._drafters)
         slowest = 0.0
         for drafter in self._drafters:
             share = max(1, round(sequences * len(drafter.sequences) / max(placed, 1)))
-            slowest = max(slowest, drafter.latency(share * fanout, depth, share * first))
+            delay = drafter.speed.prefill_delay if with_prefills else 0.0
+            slowest = max(slowest, delay + drafter.speed.latency(share * fanout, depth, share * first))
         return slowest
 
     def waits_for_lookahead(self, late: int, hopeful: float, remaining: float) -> bool:
@@ -152,8 +180,23 @@ class Controller:
                 fanout = fanout * 3 // 4
         return fanout
 
+    def _pass_probe_round(self, drafters: Sequence[Drafter]) -> None:
+        self._probe_phase = (self._probe_phase + 1) % _PROBE_PERIOD
+        bands = [drafter.speed.band for drafter in drafters]
+        can_guess = any(len(drafter.sequences) > len(drafter.prefilling) for drafter in drafters)
+        if bands != self._bands or not can_guess:
+            self._bands = bands
+            self.probe_soon()
+
+    def _may_pay_alone(self) -> bool:
+        """False if wider verifies were measured at batch 1, and do not pay there either."""
+        verify, length = self.verify, self.acceptance.length
+        if not verify.is_measured(1, 1):
+            return True
+        rates = [length(w) / verify.seconds(1, w) for w in self.widths[1:] if verify.is_measured(1, w)]
+        return not rates or max(rates) * verify.seconds(1, 1) * self.plain_share >= causes.WORTHWHILE_GAIN
+
     def _replan(self, planner: Planner, shared: bool) -> None:
-        self.has_planned = True
         plain_rate = next(planner.plans(1, False)).rate / self.plain_share
         self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
         if not self.policy.adaptive:

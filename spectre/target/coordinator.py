@@ -7,17 +7,23 @@ from dataclasses import dataclass, field
 
 from spectre.protocol import Ask, Entry, Link
 from spectre.settings import MAX_BATCH_SIZE, Settings
+from spectre.target import causes
 from spectre.target.asks import build_entries
 from spectre.target.catch_up import CATCH_UP_ROWS, choose_probed, split_by_lag
+from spectre.target.census import Census, take_census
 from spectre.target.compression import LONG_CONTEXT, Compression
 from spectre.target.controller import Controller
-from spectre.target.drafter import Drafter, Pending, Shape
+from spectre.target.drafter import Drafter, Pending
 from spectre.target.fleet import Fleet
 from spectre.target.planner import first_feeds
+from spectre.target.recent import Recent
 from spectre.target.sequence import NO_DRAFTS, Sequence
+from spectre.target.speed import Shape, Speed
 from spectre.target.totals import Totals
 
 Asked = dict[Drafter, Pending]
+
+_SURVEY_ROUNDS = 16  # Contexts grow even while no sequence comes or goes.
 
 
 @dataclass
@@ -31,6 +37,7 @@ class Round:
     lookaheads: Asked = field(default_factory=dict)
     fanout: int = 1
     passed_share: float = 0.0  # of the sequences that had no draft rejected
+    census: Census = field(default_factory=Census)
 
     @classmethod
     def without_drafts(cls, sequences: list[Sequence]) -> Round:
@@ -68,15 +75,25 @@ class Coordinator:
     def retune(self, settings: Settings, widths: Iterable[int]) -> None:
         self.controller = Controller(settings.mode, list(widths), self.plain_share or 1.0)
         self.compression = Compression(settings.context_keep, self.controller.policy.adaptive)
+        self.recent = Recent(self._clock)
         self._previous = Round([], [])
+        self._surveyed: tuple[int, int] | None = None
+        self._counted: tuple[object, ...] = ()
+        self._census = Census(has_takers=True)
         for drafter in self.fleet.drafters.values():
-            drafter.forget_speed()
+            drafter.speed = Speed()
 
     def introduce(self, sequences: list[Sequence]) -> None:
         """Sends prompts ahead, so that the drafter prefills while the target does."""
         self.fleet.poll()
-        if self.fleet.usable:
-            self._ask([(sequence, NO_DRAFTS) for sequence in self._place(sequences)], depth=0)
+        if not self.fleet.usable:
+            return
+        if not self.fleet.placed:
+            self.controller.probe_soon()
+        self._ask([(sequence, NO_DRAFTS) for sequence in self._place(sequences)], depth=0)
+        # A short reply may end with its prefill, and be in no round.
+        excuses = [causes.UNDRAFTED + s.excuse for s in sequences if s.excuse and s.is_traffic]
+        self.recent.present.held_back.update(excuses)
 
     def close(self, sequence: Sequence) -> None:
         sequence.max_length = 0
@@ -94,12 +111,32 @@ class Coordinator:
         self.fleet.pass_round()
         self.fleet.poll()
         usable, controller = self.fleet.usable, self.controller
-        controller.begin_round(batch, min(batch, sum(len(d.sequences) for d in usable)), usable)
+        if (epoch := self._epoch()) != self._surveyed:
+            self._surveyed = epoch
+            for drafter in usable:
+                drafter.review_contexts()
+        placed = sum(len(drafter.sequences) for drafter in usable)
+        controller.begin_round(batch, min(batch, placed), usable)
         wanted = controller.plan.width > 1 or controller.lookahead_depth > 0
-        self._is_drafting = may_draft and wanted and bool(usable)
+        self._is_drafting = may_draft and wanted and bool(usable) and (placed > 0 or self._census.has_takers)
         return self._is_drafting or bool(self._previous.lookaheads)
 
     def prepare(self, sequences: list[Sequence]) -> Round:
+        round_ = self._gather_drafts(sequences)
+        outage = self.fleet.outage()
+        # Most rounds have the batch of the last one, and then nobody is looked at.
+        if (self._epoch(), outage, sequences) != self._counted:
+            self._counted = self._epoch(), outage, list(sequences)
+            self._census = take_census(sequences, outage)
+        # A drafter's state speaks for itself while it lasts, and is no cause once it has passed.
+        if outage is None or outage in causes.WHILE_RESTING:
+            round_.census = self._census
+        return round_
+
+    def _epoch(self) -> tuple[int, int]:
+        return self.fleet.changes, self.fleet.verifies // _SURVEY_ROUNDS
+
+    def _gather_drafts(self, sequences: list[Sequence]) -> Round:
         controller = self.controller
         self._waited = 0.0
         on_time = self._take_lookaheads()
@@ -161,6 +198,35 @@ class Coordinator:
             totals.verify_seconds += seconds
             self.controller.verify.observe(batch, round_.width, seconds)
             self._review_compression(round_, committed / batch, seconds)
+        if len(round_.census.bystanders) < batch:
+            self._tally(round_, counts, drafted, first_passed)
+
+    def _tally(self, round_: Round, counts: list[int], drafted: int, first_passed: int) -> None:
+        census, controller, tally, batch = round_.census, self.controller, self.recent.present, len(counts)
+        accepted = sum(counts) - batch
+        for index in census.bystanders:
+            drafted -= bool(round_.drafts[index])
+            first_passed -= counts[index] > 1
+            accepted -= counts[index] - 1
+        traffic = census.served + census.held_back.total()
+        if not traffic:
+            return
+        tally.held_back.update(census.held_back)
+        # Drafts that were planned for and did not come are late, whatever the estimates say.
+        limit = controller.limit
+        is_late = limit == causes.UNMEASURED and controller.plan.width > 1 and not drafted
+        tally.served[causes.TOO_SLOW if is_late else limit] += census.served
+        tally.drafted += drafted
+        tally.accepted += accepted
+        tally.guesses += drafted
+        tally.right_guesses += first_passed
+        # Both from the table, so that a stall, or a round that could not be timed, is neither gain nor loss.
+        seconds = controller.verify.seconds(batch, round_.width) + round_.waited
+        plain_seconds = controller.verify.seconds(batch, 1) * controller.plain_share
+        tally.seconds += traffic * seconds
+        tally.plain_seconds += (traffic + accepted) * plain_seconds
+        tally.served_seconds += census.served * seconds
+        tally.served_plain_seconds += (census.served + accepted) * plain_seconds
 
     def _review_compression(self, round_: Round, length: float, seconds: float) -> None:
         controller, sequences = self.controller, round_.sequences
@@ -184,12 +250,13 @@ class Coordinator:
                 continue
             if sequence.drafter is None or length > sequence.limit:
                 fleet.withdraw(sequence)
-                if (
-                    not fleet.usable
-                    or fleet.verifies < sequence.retry_round
-                    or fleet.placed >= self._max_placed
-                ):
+                if not fleet.usable or fleet.verifies < sequence.retry_round:
                     continue
+                if fleet.placed >= self._max_placed:
+                    sequence.turned_away = causes.OVER_MAX_BATCH_SIZE
+                    continue
+                if sequence.turned_away == causes.OVER_MAX_BATCH_SIZE:
+                    sequence.turned_away = None
                 fleet.place(sequence, self.compression.keep_for(sequence.prompt_length))
             active.append(sequence)
         return active if fleet.usable else []
@@ -239,6 +306,9 @@ class Coordinator:
             survived = min(survived, tried)
             if previous.width == 1:
                 acceptance.observe_first(chains_survived, tried)
+                if previous.census.served:
+                    self.recent.present.guesses += tried
+                    self.recent.present.right_guesses += chains_survived
             acceptance.observe_survival(previous.width, pending.reply.fanout, survived, tried)
             totals.lookaheads += tried
             totals.rollbacks += tried - survived

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 _SETTLED_SAMPLES = 3
+_CLEARLY_FASTER = 0.7
 
 
 def bucket(batch: int) -> int:
@@ -18,6 +20,7 @@ def bucket(batch: int) -> int:
 class _Cell:
     relative: float
     samples: int = 1
+    is_used: bool = True
 
 
 class CostTable:
@@ -33,6 +36,7 @@ class CostTable:
         self._estimates: dict[tuple[int, int], float] = {}
         self._scale = 1.0
         self._last_key = (0, 0)
+        self._ratios: deque[float] = deque(maxlen=_SETTLED_SAMPLES)  # of the latest times to their estimates
         self.most_rows = 0  # of any forward measured
 
     def __bool__(self) -> bool:
@@ -43,7 +47,11 @@ class CostTable:
         repeated, self._last_key = key == self._last_key, key
         relative = max(seconds, 1e-6) / self._scale
         cell = self._cells.get(key)
+        if cell is not None:
+            cell.is_used = True
         if cell is not None and cell.samples >= _SETTLED_SAMPLES:
+            if self._ends_slow_spell(relative / cell.relative):
+                return
             ratio = min(max(relative / cell.relative, 0.5), 2.0)
             if repeated:
                 self._scale *= ratio**0.2
@@ -59,6 +67,23 @@ class CostTable:
             self._widths.add(width)
             self.most_rows = max(self.most_rows, key[0] * width)
         self._estimates.clear()
+
+    def forget_unused(self) -> None:
+        """Drops the shapes that were not run since the last call, unless none was."""
+        self._cells = {key: cell for key, cell in self._cells.items() if cell.is_used} or self._cells
+        for cell in self._cells.values():
+            cell.is_used = False
+        self.most_rows = max((batch * width for batch, width in self._cells), default=0)
+        self._estimates.clear()
+
+    def _ends_slow_spell(self, ratio: float) -> bool:
+        """Noise only ever adds time, so a few fast runs in a row are believed at once."""
+        self._ratios.append(ratio)
+        if len(self._ratios) < _SETTLED_SAMPLES or max(self._ratios) > _CLEARLY_FASTER:
+            return False
+        self._scale *= max(self._ratios)
+        self._ratios.clear()
+        return True
 
     def is_measured(self, batch: int, width: int) -> bool:
         return (bucket(batch), width) in self._cells

@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 
 from spectre import protocol
 from spectre.protocol import Hello, Link, Notice, Reply, Welcome
 from spectre.target.breaker import Breaker
+from spectre.target.causes import DRAFTER_FULL, NO_DRAFTER
 from spectre.target.drafter import Drafter
-from spectre.target.sequence import DRAFT_HEADROOM, Sequence
+from spectre.target.sequence import SHORTEST_CONTEXT, Sequence
+from spectre.target.state_log import StateLog
 from spectre.target.totals import Totals
 from spectre.transport import Event, EventKind
 
-logger = logging.getLogger(__name__)
-
 HELLO_SECONDS = 1.0
 _RETRY_ROUNDS = 32
-_SHORTEST_CONTEXT = DRAFT_HEADROOM + 16
-
-ADVICE = {
-    "up": "drafts are available",
-    "down": "nothing answers there; start a server with --spectre-role draft",
-    "unresolved": "its host name has no address yet; check --spectre-drafters",
-    "connecting": "connected, waiting for the handshake",
-    "leaving": "it is shutting down, so its sequences move",
-    "unresponsive": "it missed several replies in a row, so it rests until it answers a probe",
-    "tokenizer mismatch": "its tokenizer differs from the target's; use a draft model of the same family",
-    "version mismatch": "it speaks another protocol version; install the same SPECTRE release on both",
-    "context too short": f"it holds under {_SHORTEST_CONTEXT} tokens; raise its context or its KV share",
-    "not authorised": "the security handshake failed; give both sides --spectre-keys from one spectre keygen",
-}
+_FAULTS = {EventKind.REFUSED: "not authorised", EventKind.FOREIGN: "wrong port"}
 
 
 class Fleet:
@@ -42,19 +28,22 @@ class Fleet:
         self._tokenizer = tokenizer
         self._decoder = protocol.Decoder(vocab_size)
         self._totals = totals
-        self._logged: dict[int, str] = {}
+        self._log = StateLog(clock)
         self._last_number = 0
         self.round = 0  # numbers the asks
         self.verifies = 0
+        self.changes = 0  # to where sequences stand
         self.drafters: dict[int, Drafter] = {}
         self.usable: list[Drafter] = []
 
     def add(self, peer: int, address: str) -> None:
         self.drafters[peer] = Drafter(peer, address)
+        self._log.open(address)
 
     def remove(self, peer: int) -> None:
-        self._vacate(self.drafters.pop(peer))
-        self._logged.pop(peer, None)
+        drafter = self.drafters.pop(peer)
+        self._vacate(drafter)
+        self._log.close(drafter.address)
         self._review()
 
     def send(self, drafter: Drafter, message: protocol.Message) -> None:
@@ -71,11 +60,19 @@ class Fleet:
                 drafter.next_hello = now + HELLO_SECONDS
                 self.send(drafter, Hello(self._tokenizer, self.round, list(drafter.sequences)))
             for pending in drafter.pending.values():
-                if now >= pending.deadline and not pending.missed:
-                    pending.missed = True
+                if now >= pending.due and not pending.missed:
                     self._totals.timeouts += 1
-                    self._totals.breaker_trips += drafter.breaker.record_miss(now)
+                    self._totals.breaker_trips += drafter.record_miss(pending, now)
         self._review()
+
+    def outage(self) -> str | None:
+        """Why no drafter can be asked, if none can."""
+        if self.usable:
+            return None
+        drafters, now = self.drafters.values(), self._clock()
+        resting = {drafter.why_resting(now) for drafter in drafters if drafter.state == "unresponsive"}
+        faults = {drafter.fault for drafter in drafters if drafter.fault}
+        return min(resting or faults, default=NO_DRAFTER)
 
     def pass_round(self) -> None:
         self.verifies += 1
@@ -87,17 +84,18 @@ class Fleet:
         """Gives the sequence to the usable drafter that promises the quickest reply."""
         self.withdraw(sequence)
         # A drafter not yet measured borrows the best speed, so that it gets tried.
-        best_step = min((d.latency(1, 1) for d in self.usable if d.steps), default=1.0)
+        best_step = min((d.speed.latency(1, 1) for d in self.usable if d.speed.steps), default=1.0)
 
         def delay(drafter: Drafter) -> float:
             assert drafter.welcome is not None
-            step = drafter.latency(1, 1) if drafter.steps else best_step
+            step = drafter.speed.latency(1, 1) if drafter.speed.steps else best_step
             load = drafter.welcome.occupancy + drafter.welcome.native_load
             return step * (len(drafter.sequences) + 1) * (1 + 2 * load)
 
         drafter = min(self.usable, key=delay)
         assert drafter.welcome is not None
         self._last_number += 1
+        self.changes += 1
         sequence.drafter, sequence.number, sequence.sent = drafter, self._last_number, 0
         sequence.cut(keep, drafter.welcome.max_length)
         drafter.sequences[sequence.number] = sequence
@@ -106,7 +104,9 @@ class Fleet:
     def withdraw(self, sequence: Sequence) -> None:
         drafter = sequence.drafter
         if drafter is not None:
+            self.changes += 1
             del drafter.sequences[sequence.number]
+            drafter.end_prefills([sequence.number])
             if sequence.sent:
                 drafter.closed.append(sequence.number)
             sequence.drafter, sequence.ready = None, False
@@ -120,7 +120,7 @@ class Fleet:
             self._vacate(drafter)
             drafter.closed.clear()
             drafter.connected = event.kind == EventKind.UP
-            drafter.fault = "not authorised" if event.kind == EventKind.REFUSED else None
+            drafter.fault = _FAULTS.get(event.kind)
             drafter.welcome, drafter.breaker, drafter.next_hello = None, Breaker(), 0.0
             return
         try:
@@ -143,7 +143,7 @@ class Fleet:
         drafter.welcome, drafter.fault = welcome, None
         if welcome.tokenizer != self._tokenizer:
             drafter.fault = "tokenizer mismatch"
-        elif welcome.max_length < _SHORTEST_CONTEXT:
+        elif welcome.max_length < SHORTEST_CONTEXT:
             drafter.fault = "context too short"
         drafter.breaker.record_probe_answer(self._clock())
 
@@ -158,10 +158,13 @@ class Fleet:
 
     def _take_notice(self, drafter: Drafter, notice: Notice) -> None:
         held = drafter.sequences
+        self.changes += 1
+        drafter.start_prefills(notice.prefilling)
+        drafter.end_prefills(notice.ready + [number for number, _ in notice.missing])
         for numbers, ready in ((notice.prefilling, False), (notice.ready, True)):
             for number in numbers:
                 if number in held:
-                    held[number].ready = ready
+                    held[number].ready, held[number].turned_away = ready, None
         for number, length in notice.missing:
             if number in held:
                 held[number].sent = min(held[number].sent, length)
@@ -170,6 +173,7 @@ class Fleet:
             if number in held:
                 self._totals.refused_sequences += 1
                 held[number].retry_round = self.verifies + _RETRY_ROUNDS
+                held[number].turned_away = DRAFTER_FULL
                 self.withdraw(held[number])
 
     def _review(self) -> None:
@@ -179,10 +183,7 @@ class Fleet:
             # A resting drafter keeps its sequences and their KV, unless another can take them now.
             if state != "up" and drafter.sequences and (self.usable or state != "unresponsive"):
                 self._vacate(drafter)
-            if state != "connecting" and state != self._logged.get(drafter.peer):
-                self._logged[drafter.peer] = state
-                level = logging.INFO if state in ("up", "leaving") else logging.WARNING
-                logger.log(level, "SPECTRE drafter %s: %s (%s)", drafter.address, state, ADVICE[state])
+            self._log.note(drafter.address, state)
 
     def _vacate(self, drafter: Drafter) -> None:
         for sequence in list(drafter.sequences.values()):

@@ -2,40 +2,79 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from spectre.target import causes
 from spectre.target.coordinator import Coordinator
+from spectre.target.recent import Tally
 
-_WORTHWHILE_GAIN = 1.05
-_POOR_ACCEPTANCE = 0.3
+_ENOUGH_GUESSES = 8
 
 
 def diagnose(coordinator: Coordinator) -> str:
-    controller, fleet = coordinator.controller, coordinator.fleet
-    if not fleet.usable:
-        states = {drafter.state for drafter in fleet.drafters.values()}
-        if "unresponsive" in states:
-            return "drafter too slow"
-        return min(states - {"down", "connecting", "leaving"}, default="no drafter")
-    if not controller.has_planned:
-        return "not measured"
-    if controller.acceptance.first < _POOR_ACCEPTANCE:
-        return "low acceptance"
-    if controller.gain >= _WORTHWHILE_GAIN:
-        return "helping"
-    if controller.gain_with_free_drafts >= _WORTHWHILE_GAIN * max(controller.gain, 1.0):
-        return "drafter too slow"
-    return "batch too large"
+    return _diagnose(coordinator, coordinator.recent.total())
+
+
+def _diagnose(coordinator: Coordinator, recent: Tally) -> str:
+    outage = coordinator.fleet.outage()
+    if outage is not None and outage not in causes.WHILE_RESTING:
+        return outage
+    # A resting drafter is to blame only while requests go without it.
+    if outage is not None and outage != causes.UNMEASURED and recent.held_back[outage]:
+        return outage
+    if recent.accepted and _is_evidence(recent) and _gain(recent) >= causes.WORTHWHILE_GAIN:
+        return causes.HELPING
+    return next(iter(_held_back(recent)), causes.UNMEASURED)
+
+
+def _is_evidence(recent: Tally) -> bool:
+    return recent.guesses >= _ENOUGH_GUESSES
+
+
+def _gain(recent: Tally) -> float:
+    return recent.plain_seconds / recent.seconds if recent.seconds else 1.0
+
+
+def _held_back(recent: Tally) -> dict[str, float]:
+    """The share of the traffic that each cause kept from gaining, the largest first."""
+    counts = recent.held_back + _limits_of_served(recent)
+    traffic = recent.held_back.total() + recent.served.total()
+    return {cause: count / traffic for cause, count in counts.most_common()}
+
+
+def _limits_of_served(recent: Tally) -> Counter[str]:
+    served = recent.served.total()
+    if not _is_evidence(recent):
+        # A drafter that is late in every round never has a guess to show.
+        late = recent.served[causes.TOO_SLOW]
+        late = late if late >= 4 * _ENOUGH_GUESSES else 0
+        return Counter({causes.TOO_SLOW: late, causes.UNMEASURED: served - late})
+    if recent.accepted and recent.served_plain_seconds >= causes.WORTHWHILE_GAIN * recent.served_seconds:
+        return Counter()
+    if recent.right_guesses < causes.POOR_ACCEPTANCE * recent.guesses:
+        return Counter({causes.LOW_ACCEPTANCE: served})
+    return recent.served
+
+
+def _summarise(recent: Tally) -> dict[str, Any]:
+    traffic = recent.held_back.total() + recent.served.total()
+    return {
+        "gain": _gain(recent),
+        "drafted_share": recent.drafted / max(traffic, 1),
+        "held_back": _held_back(recent),
+    }
 
 
 def report(coordinator: Coordinator) -> dict[str, Any]:
     controller = coordinator.controller
-    width = controller.plan.width
+    width, recent = controller.plan.width, coordinator.recent.total()
     return {
         "role": "target",
         "mode": controller.mode,
-        "diagnosis": diagnose(coordinator),
+        "diagnosis": _diagnose(coordinator, recent),
+        "last_minute": _summarise(recent),
         "gain_against": "plain decoding" if coordinator.plain_share else "one-token rounds",
         "rounds": dict(coordinator.rounds),
         "sequences": coordinator.fleet.placed,

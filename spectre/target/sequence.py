@@ -11,18 +11,24 @@ if TYPE_CHECKING:
 
 # A drafter holds the drafts under test and a look-ahead beyond the committed tokens.
 DRAFT_HEADROOM = 3 * MAX_WIDTH
+SHORTEST_CONTEXT = DRAFT_HEADROOM + 16
 _SHORTEST_CUT = 128
 
 NO_DRAFTS: list[int] = []
 
 
 class Sequence:
-    """`tokens` holds committed tokens only. The drafter sees `tokens[:head] + tokens[head + skip:]`."""
+    """`tokens` holds committed tokens only. The drafter sees `tokens[:head] + tokens[head + skip:]`.
+
+    `excuse` is why a request gets no drafts. What is not traffic, such as warm-up, bears on no verdict.
+    """
 
     __slots__ = (
         "candidate",
         "drafter",
+        "excuse",
         "head",
+        "is_traffic",
         "limit",
         "max_length",
         "number",
@@ -32,10 +38,16 @@ class Sequence:
         "sent",
         "skip",
         "tokens",
+        "turned_away",
     )
 
-    def __init__(self, tokens: list[int], max_new_tokens: int) -> None:
+    def __init__(
+        self, tokens: list[int], max_new_tokens: int, excuse: str | None = None, is_traffic: bool = True
+    ) -> None:
         self.tokens = tokens
+        self.excuse = excuse
+        self.is_traffic = is_traffic
+        self.turned_away: str | None = None  # why there was no room for it, until a drafter takes it
         self.prompt_length = len(tokens)
         self.max_length = len(tokens) + max_new_tokens
         self.candidate = NO_DRAFTS

@@ -1,0 +1,19 @@
+"""What can keep speculation from helping. These are the values of the status's `diagnosis`."""
+
+HELPING = "helping"
+UNMEASURED = "not measured"
+NO_DRAFTER = "no drafter"
+LOW_ACCEPTANCE = "low acceptance"
+TOO_SLOW = "drafter too slow"
+PREFILLING = "drafter prefilling"
+BATCH_TOO_LARGE = "batch too large"
+VERIFY_TOO_COSTLY = "verify too costly"
+UNDRAFTED = "undrafted: "  # and then a request's excuse, or one of these two
+DRAFTER_FULL = "drafter_full"
+OVER_MAX_BATCH_SIZE = "max_batch_size"
+
+# Why a drafter's breaker may be open.
+WHILE_RESTING = (TOO_SLOW, PREFILLING, UNMEASURED)
+
+WORTHWHILE_GAIN = 1.05
+POOR_ACCEPTANCE = 0.3

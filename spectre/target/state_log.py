@@ -1,0 +1,64 @@
+"""Logs each change in a drafter's state once, and says what to do about it."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spectre.settings import Settings
+from spectre.target.sequence import SHORTEST_CONTEXT
+
+logger = logging.getLogger(__name__)
+
+GRACE_SECONDS = 3.0  # for a new socket to connect
+
+ADVICE = {
+    "up": "drafts are available",
+    "down": "nothing answers there; start a server with --spectre-role draft",
+    "wrong port": "something else answers there, such as the drafter's HTTP port; use the drafter's link "
+    f"port, its --spectre-zmq-port ({Settings.zmq_port} by default)",
+    "unresolved": "its host name has no address yet; check --spectre-drafters",
+    "connecting": "connected, waiting for the handshake",
+    "leaving": "it is shutting down, so its sequences move",
+    "unresponsive": "it missed several replies in a row, so it rests until it answers a probe",
+    "tokenizer mismatch": "its tokenizer differs from the target's; use a draft model of the same family",
+    "version mismatch": "it speaks another protocol version; install the same SPECTRE release on both",
+    "context too short": f"it holds under {SHORTEST_CONTEXT} tokens; raise its context or its KV share",
+    "not authorised": "the security handshake failed; give both sides --spectre-keys from one spectre keygen",
+}
+
+
+@dataclass
+class _Entry:
+    state: str | None = None
+    quiet_until: float = 0.0
+    kept_until: float = math.inf
+
+
+class StateLog:
+    """It goes by address, because a drafter gets a new socket when its link moves to IPC."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._entries: dict[str, _Entry] = {}
+
+    def open(self, address: str) -> None:
+        now = self._clock()
+        self._entries = {name: entry for name, entry in self._entries.items() if entry.kept_until > now}
+        logged = self._entries.get(address, _Entry()).state
+        self._entries[address] = _Entry(logged, quiet_until=now + GRACE_SECONDS)
+
+    def close(self, address: str) -> None:
+        self._entries[address].kept_until = self._clock() + GRACE_SECONDS
+
+    def note(self, address: str, state: str) -> None:
+        entry = self._entries[address]
+        if state == "connecting" or (state == "down" and self._clock() < entry.quiet_until):
+            return
+        entry.quiet_until = 0.0
+        if state != entry.state:
+            entry.state = state
+            level = logging.INFO if state in ("up", "leaving") else logging.WARNING
+            logger.log(level, "SPECTRE drafter %s: %s (%s)", address, state, ADVICE[state])
