@@ -4,8 +4,11 @@ FROM ${SGLANG_IMAGE}
 
 COPY pyproject.toml setup.py MANIFEST.in README.md LICENSE /opt/spectre/
 COPY csrc /opt/spectre/csrc
+COPY docker /opt/spectre/docker
 COPY spectre /opt/spectre/spectre
-RUN python3 -m pip install --no-cache-dir /opt/spectre && spectre --help
+RUN python3 -m pip install --no-cache-dir --no-deps /opt/spectre \
+    && python3 /opt/spectre/docker/add_missing.py \
+    && spectre --help
 
 # The target's HTTP port, the drafter's, and the link.
 EXPOSE 30000 30001 30009

@@ -1,12 +1,13 @@
 # Checked against the Kubernetes schemas and SPECTRE's own flag parser. Not yet run on a cluster.
 apiVersion: apps/v1
-kind: Deployment
+# Gives each replica a model cache of its own, since most storage attaches to one node at a time.
+kind: StatefulSet
 metadata:
   name: spectre-drafter
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+  serviceName: spectre-link
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: spectre-drafter}
   template:
@@ -15,6 +16,18 @@ spec:
     spec:
       # Longer than the longest stream: after SIGTERM, SGLang finishes the requests that it has.
       terminationGracePeriodSeconds: 300
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            # Any one will do: NVIDIA's GPU Operator, GKE, EKS with eksctl or Karpenter, and AKS.
+            nodeSelectorTerms:
+              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+              - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+              - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
+              - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-count, operator: Exists}]
+              - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: sglang
           image: sglang-spectre:0.1.0
@@ -27,6 +40,8 @@ spec:
             - --spectre-role=draft
             - --spectre-zmq-addr=0.0.0.0
             - --spectre-keys=/keys
+          env:
+            - {name: HF_HOME, value: /models}
           ports:
             - {name: http, containerPort: 30001}
             - {name: link, containerPort: 30009}
@@ -34,6 +49,7 @@ spec:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: keys, mountPath: /keys, readOnly: true}
+            - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
           startupProbe:
             httpGet: {path: /ready, port: http}
@@ -55,6 +71,13 @@ spec:
           secret: {secretName: spectre-drafter-keys, defaultMode: 256}
         - name: shm
           emptyDir: {medium: Memory}
+  volumeClaimTemplates:
+    - metadata:
+        name: models
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 20Gi}
 ---
 apiVersion: v1
 kind: Service

@@ -1,12 +1,13 @@
 # Checked against the Kubernetes schemas and SPECTRE's own flag parser. Not yet run on a cluster.
 apiVersion: apps/v1
-kind: Deployment
+# Gives each replica a model cache of its own, since most storage attaches to one node at a time.
+kind: StatefulSet
 metadata:
   name: spectre-target
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+  serviceName: spectre-target
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: spectre-target}
   template:
@@ -15,6 +16,18 @@ spec:
     spec:
       # Longer than the longest stream: after SIGTERM, SGLang finishes the requests that it has.
       terminationGracePeriodSeconds: 600
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            # Any one will do: NVIDIA's GPU Operator, GKE, EKS with eksctl or Karpenter, and AKS.
+            nodeSelectorTerms:
+              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
+              - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+              - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
+              - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-count, operator: Exists}]
+              - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: sglang
           image: sglang-spectre:0.1.0
@@ -26,12 +39,15 @@ spec:
             - --speculative-algorithm=SPECTRE
             - --spectre-drafters=spectre-link:30009
             - --spectre-keys=/keys
+          env:
+            - {name: HF_HOME, value: /models}
           ports:
             - {name: http, containerPort: 30000}
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: keys, mountPath: /keys, readOnly: true}
+            - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
           startupProbe:
             httpGet: {path: /ready, port: http}
@@ -53,6 +69,13 @@ spec:
           secret: {secretName: spectre-target-keys, defaultMode: 256}
         - name: shm
           emptyDir: {medium: Memory}
+  volumeClaimTemplates:
+    - metadata:
+        name: models
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 150Gi}
 ---
 apiVersion: v1
 kind: Service
