@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from spectre.gpu_signs import ADVICE, CPU_PLATFORM, sign_of_gpu
+
 GB = 1e9
 SERVER_OVERHEAD_BYTES = 3.5 * GB
 SMALLEST_KV_BYTES = 0.5 * GB
@@ -31,7 +33,7 @@ class Placement:
         return frozenset(self.gpus or self.cores)
 
     def environment(self) -> dict[str, str]:
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
+        environment = dict.fromkeys(("CUDA_VISIBLE_DEVICES", _gpu_list_variable()), ",".join(self.gpus))
         if self.cores:
             environment["OMP_NUM_THREADS"] = str(max(1, len(self.cores) // self.ranks))
         return environment
@@ -58,13 +60,42 @@ def gpu_names() -> list[str]:
 
 
 def visible_gpus() -> tuple[str, ...]:
-    count = len(gpu_names())
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    """The GPUs to place servers on. Where a server would refuse to use the CPU, so does this."""
+    if os.environ.get("SGLANG_PLATFORM") == CPU_PLATFORM or os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+        return ()
+    gpus = _listed_gpus(len(gpu_names()))
+    if not gpus and (sign := sign_of_gpu()):
+        gpus = _gpus_that_torch_finds()
+        if not gpus:
+            raise RuntimeError(f"there is a GPU here ({sign}), but torch cannot use it; {ADVICE}")
+    return gpus
+
+
+def _gpu_list_variable() -> str:
+    """AMD's runtime reads CUDA's variable, unless its own is set."""
+    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+
+
+def _chosen_gpus() -> list[str] | None:
+    chosen = os.environ.get(_gpu_list_variable())
+    return None if chosen is None else [name.strip() for name in chosen.split(",")]
+
+
+def _listed_gpus(count: int) -> tuple[str, ...]:
+    chosen = _chosen_gpus()
     if chosen is None or count == 0:
         return tuple(map(str, range(count)))
     # CUDA itself stops reading at the first entry that names no device.
-    names = (name.strip() for name in chosen.split(","))
-    return tuple(itertools.takewhile(lambda n: int(n) < count if n.isdigit() else n[:1].isalpha(), names))
+    ids = ("GPU-", "MIG-")
+    return tuple(itertools.takewhile(lambda n: int(n) < count if n.isdigit() else n.startswith(ids), chosen))
+
+
+def _gpus_that_torch_finds() -> tuple[str, ...]:
+    """For AMD's cards, and for containers without nvidia-smi."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return tuple((_chosen_gpus() or list(map(str, range(count))))[:count])
 
 
 def usable_cores() -> tuple[int, ...]:

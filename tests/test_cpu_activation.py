@@ -18,6 +18,7 @@ def bare_machine(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     for backend in (torch.cuda, torch.xpu, torch.mps):
         monkeypatch.setattr(backend, "is_available", lambda: False)
+    monkeypatch.setattr(activation, "sign_of_gpu", lambda: None)
 
 
 def install_platform(monkeypatch, activate):

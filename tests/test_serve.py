@@ -49,6 +49,7 @@ def read_until(process, text):
 def plan(monkeypatch):
     def plan(*flags, gpus=0, visible=None, memory_gb=64):
         monkeypatch.setattr(machine, "gpu_names", lambda: ["H200"] * gpus)
+        monkeypatch.setattr(machine, "sign_of_gpu", lambda: None)
         monkeypatch.setattr(machine, "usable_cores", lambda: tuple(range(8)))
         monkeypatch.setattr(machine, "available_memory_bytes", lambda: memory_gb * 1e9)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

@@ -1,22 +1,37 @@
 """Decides whether this process runs on our platform."""
 
+import functools
+import logging
 import os
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 
-ENTRY_POINT_NAME = "spectre_cpu"
+from spectre.gpu_signs import ADVICE, CPU_PLATFORM, sign_of_gpu
+
+logger = logging.getLogger(__name__)
+
 _TORCH_ACCELERATORS = ("cuda", "xpu", "mps", "npu", "musa", "hpu")
 # These add their device to torch only once imported, which may happen after we are asked.
 _VENDOR_PACKAGES = ("torch_npu", "torch_musa", "habana_frameworks")
 
 
 def is_wanted() -> bool:
-    """True if the user named this platform, or if SGLang has nothing else to run on."""
+    """True if the user named this platform, or if SGLang has, and should have, nothing else to run on."""
     if chosen := os.environ.get("SGLANG_PLATFORM"):
-        return chosen == ENTRY_POINT_NAME
+        return chosen == CPU_PLATFORM
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         return False
-    return not _has_accelerator() and not _has_other_platform()
+    if _has_accelerator() or _has_other_platform():
+        return False
+    # A GPU node that served from its CPU would look healthy, and be far too slow.
+    if sign := sign_of_gpu():
+        _explain_once(sign)
+    return sign is None
+
+
+@functools.cache
+def _explain_once(sign: str) -> None:
+    logger.warning("SPECTRE: there is a GPU here (%s), but torch cannot use it; %s", sign, ADVICE)
 
 
 def _has_accelerator() -> bool:
@@ -33,7 +48,7 @@ def _has_other_platform() -> bool:
     return any(
         _activates(plugin)
         for plugin in entry_points(group="sglang.srt.platforms")
-        if plugin.name != ENTRY_POINT_NAME and (not allowed or plugin.name in allowed)
+        if plugin.name != CPU_PLATFORM and (not allowed or plugin.name in allowed)
     )
 
 
