@@ -1,10 +1,27 @@
-"""Builds the extensions; everything else is in pyproject.toml."""
+"""Builds the extensions and places the start-up file; everything else is in pyproject.toml."""
 
 import platform
 from glob import glob
 
 from pybind11.setup_helpers import Pybind11Extension
-from setuptools import setup
+from setuptools import Command, setup
+
+START_UP_FILE = "spectre/sglang_spectre.pth"
+
+
+class InstallBesidePackages(Command):
+    """Python reads a .pth file only there. Unlike a package's files, data reaches editable installs too."""
+
+    def initialize_options(self) -> None:
+        self.install_dir = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("install", ("install_lib", "install_dir"))
+
+    def run(self) -> None:
+        self.mkpath(self.install_dir)
+        self.copy_file(START_UP_FILE, self.install_dir)
+
 
 extensions = [
     Pybind11Extension(
@@ -30,4 +47,4 @@ if platform.machine() == "x86_64":
         )
     )
 
-setup(ext_modules=extensions)
+setup(ext_modules=extensions, data_files=[START_UP_FILE], cmdclass={"install_data": InstallBesidePackages})

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from spectre.other_vendor import keep_plugin
 from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, Settings, SettingsError, flag_of
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ def build_server_args(given: Mapping[str, Any], sglang_args: Mapping[str, Any]) 
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import ServerArgs
 
+    keep_plugin()  # The program may have set SGLANG_PLATFORM after Python started.
     load_plugins()
     server_args = ServerArgs(**sglang_args)
     _attach(server_args, {field.name: given[field.name] for field in dataclasses.fields(Settings)})

@@ -1,0 +1,71 @@
+"""SGLang's own loader, with SGLANG_PLATFORM naming a stand-in vendor."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.stand_in_packages import add_package
+
+ROOT = Path(__file__).parent.parent
+VENDOR = """
+def activate():
+    return "sglang.srt.platforms.interface:SRTPlatform"
+"""
+# Reads our start-up file as Python does in site-packages.
+START = f"import site; site.addpackage({str(ROOT / 'spectre')!r}, 'sglang_spectre.pth', set())\n"
+LOAD = """
+import argparse, json, os
+from sglang.srt import plugins
+from sglang.srt.platforms import current_platform
+from sglang.srt.server_args import ServerArgs
+
+plugins.load_plugins()
+parser = argparse.ArgumentParser()
+ServerArgs.add_cli_args(parser)
+os.environ["SGLANG_PLUGINS"] = "vendor"
+filtered = plugins.load_plugins_by_group(plugins.GENERAL_PLUGINS_GROUP, plugins._get_excluded_dists())
+print(json.dumps([type(current_platform).__name__, "--spectre-role" in parser.format_usage(), [*filtered]]))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "vendor.py").write_text(VENDOR)
+    add_package(tmp_path, "vendor", "1", entry_points="[sglang.srt.platforms]\nvendor = vendor:activate\n")
+
+    def run(program, platform):
+        environment = os.environ | {"SGLANG_PLATFORM": platform, "PYTHONPATH": f"{tmp_path}:{ROOT}"}
+        output = subprocess.check_output([sys.executable, "-c", START + program], env=environment, text=True)
+        return output.splitlines()[-1]
+
+    return run
+
+
+def test_the_plugin_loads_on_the_vendors_platform_unless_it_is_filtered_out(run):
+    assert json.loads(run(LOAD, "vendor")) == ["SRTPlatform", True, []]
+
+
+@pytest.mark.parametrize(("platform", "copies"), [("", 1), ("spectre_cpu", 1), ("vendor", 2)])
+def test_the_plugin_is_listed_again_only_where_it_would_be_skipped(run, platform, copies):
+    program = (
+        "from importlib.metadata import entry_points\n"
+        "print([plugin.value for plugin in entry_points(group='sglang.srt.plugins', name='spectre')])"
+    )
+    assert run(program, platform) == str(["spectre.plugin:register"] * copies)
+
+
+def test_installers_see_no_second_package(run):
+    program = (
+        "import sys; from importlib.metadata import distributions\n"
+        "print(sorted({d.name for p in sys.path for d in distributions(path=[p]) if 'spectre' in d.name}))"
+    )
+    assert run(program, "vendor") == "['sglang-spectre']"
+
+
+@pytest.mark.parametrize("platform", ["", "spectre_cpu"])
+def test_python_starts_without_us_unless_a_vendor_is_named(run, platform):
+    assert run("import sys; print('spectre' in sys.modules)", platform) == "False"
