@@ -21,7 +21,7 @@ def server_args(
     *,
     zmq_addr: str | None = None,
     zmq_port: int | None = None,
-    drafters: Sequence[str] | None = None,
+    drafters: str | Sequence[str] | None = None,
     keys: str | None = None,
     insecure: bool | None = None,
     max_batch_size: int | None = None,

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import yaml
 
-DRAFTER_FLAGS = {
-    "--spectre-draft-priority",
-    "--spectre-no-draft-priority",
-    "--spectre-max-draft-priority-steps",
-    "--spectre-kv-share",
-}
+_DRAFTER_SETTINGS = (
+    ("--spectre-draft-priority", "--spectre-no-draft-priority"),
+    ("--spectre-max-draft-priority-steps",),
+    ("--spectre-kv-share",),
+)
+DRAFTER_FLAGS = {flag for flags in _DRAFTER_SETTINGS for flag in flags}
 SHARED_FLAGS = {
     "--spectre-zmq-addr",
     "--spectre-zmq-port",
@@ -49,6 +49,16 @@ def route(words: Sequence[str]) -> tuple[list[str], list[str]]:
         if group[0] in DRAFTER_FLAGS | SHARED_FLAGS:
             drafter += group
     return target, drafter
+
+
+def drafters_part_of_config(target: Sequence[str], drafter: Sequence[str]) -> list[str]:
+    """The settings in the target's `--config` that only a drafter uses, and that it was not given."""
+    words = []
+    for flags in _DRAFTER_SETTINGS:
+        if not set(flags) & set(drafter) and value_of(drafter, *flags) is None:
+            for flag in flags:
+                words += [] if (value := value_of(target, flag)) is None else [flag, value]
+    return words
 
 
 def value_of(words: Sequence[str], *names: str) -> str | None:

@@ -23,6 +23,7 @@ from spectre.launch import (
     stop_servers,
 )
 from spectre.passthrough import count_of, value_of
+from spectre.repeated_flags import JoinWords
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="MODEL", help=f"the large model (default: {DEFAULT_TARGET})")
     parser.add_argument("--draft", metavar="MODEL", help=f"the small model (default: {DEFAULT_DRAFT})")
     parser.add_argument("--draft-port", type=int, help="the drafter's HTTP port (default: the target's + 1)")
-    parser.add_argument("--draft-args", default="", metavar='"FLAGS"', help="SGLang flags for the drafter")
+    parser.add_argument(
+        "--draft-args", action=JoinWords, default="", metavar='"FLAGS"', help="SGLang flags for the drafter"
+    )
     parser.add_argument("--log-dir", type=Path, help="where server logs go (default: a temporary folder)")
     parser.add_argument("--skip-memory-check", action="store_true", help="start even if memory looks short")
     parser.set_defaults(passthrough=[])
@@ -49,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def plan(args: argparse.Namespace) -> tuple[ServerSpec, ServerSpec]:
     target_flags, draft_flags = passthrough.route(args.passthrough)
     draft_flags += passthrough.normalize(shlex.split(args.draft_args))
+    draft_flags += passthrough.drafters_part_of_config(target_flags, draft_flags)
     target_model = args.target or value_of(target_flags, "--model-path", "--model") or DEFAULT_TARGET
     draft_model = args.draft or value_of(draft_flags, "--model-path", "--model") or DEFAULT_DRAFT
     port = count_of(target_flags, "--port", default=DEFAULT_PORT)

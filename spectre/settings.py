@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
+import re
 from dataclasses import dataclass
 
 MODES = ("serial", "ordinary", "parallel", "hybrid", "auto")
@@ -16,9 +18,19 @@ class SettingsError(ValueError):
     """A setting that SPECTRE cannot run with. The message names the cause and the fix."""
 
 
+def _is_host(text: str) -> bool:
+    if ":" not in text:
+        return re.fullmatch(r"[^\s/,;]+", text) is not None
+    try:
+        ipaddress.IPv6Address(text.strip("[]"))
+    except ValueError:
+        return False
+    return True
+
+
 def parse_address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not _is_host(host) or not port.isdecimal() or not 0 < int(port) < 65536:
         raise SettingsError(f"--spectre-drafters takes HOST:PORT, such as 127.0.0.1:30009, not {text!r}")
     return host.strip("[]"), int(port)
 
@@ -43,7 +55,7 @@ class Settings:
         rules = (
             ("role", self.role in ROLES, "target or draft"),
             ("mode", self.mode in MODES, "one of " + ", ".join(MODES)),
-            ("zmq_addr", self._names_a_host(), "a host name or an IP address, with no scheme or port"),
+            ("zmq_addr", _is_host(self.zmq_addr), "a host name or an IP address, with no scheme or port"),
             ("zmq_port", 0 < self.zmq_port < 65536, "from 1 to 65535"),
             ("max_batch_size", 0 < self.max_batch_size <= MAX_BATCH_SIZE, f"from 1 to {MAX_BATCH_SIZE}"),
             ("context_keep", keep is None or 0 < keep <= 1, "above 0 and at most 1"),
@@ -57,9 +69,6 @@ class Settings:
             parse_address(address)
         if self.keys and self.insecure:
             raise SettingsError("--spectre-keys and --spectre-insecure contradict each other; drop one")
-
-    def _names_a_host(self) -> bool:
-        return bool(self.zmq_addr) and "/" not in self.zmq_addr and self.zmq_addr.count(":") != 1
 
     @property
     def drafter_addresses(self) -> list[tuple[str, int]]:

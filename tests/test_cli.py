@@ -1,9 +1,13 @@
+import argparse
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
+from spectre.bench import command as bench
+from spectre.bench import options
 from spectre.cli import main
 
 
@@ -12,6 +16,24 @@ def test_help_imports_no_subcommand():
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert "keygen" in output
     assert not any(f"'{name}'" in output for name in ("spectre.serve", "rich", "aiohttp", "sglang"))
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"spectre {version('sglang-spectre')}\n")
+
+
+def test_a_repeated_bench_flag_keeps_every_value():
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    flags = "--systems plain --systems auto --concurrency 1 --concurrency 4 8 --draft-qps 2 --draft-qps 3"
+    drafters = ["--spectre-args=--spectre-drafters a:1,b:2", "--spectre-args=--spectre-drafters=c:3"]
+    args = parser.parse_args([*flags.split(), *drafters, "--target-args=--device cpu"])
+    assert (args.systems, args.concurrency) == (["plain", "auto"], [1, 4, 8])
+    assert (args.draft_qps, args.request_rate) == ([2, 3], [0])
+    passed_on = options.setup_from(args, 1).spectre_flags
+    assert passed_on == ("--spectre-drafters", "a:1,b:2", "--spectre-drafters", "c:3")
 
 
 def test_printing_requests_needs_no_server_or_model():

@@ -137,3 +137,117 @@ def test_every_flag_is_documented():
 
     manual = (ROOT / "docs/configuration.md").read_text()
     assert [name for name in _FLAGS if f"`{flag_of(name)}" not in manual] == []
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """Ours, from a command line and the lines of a --config file."""
+
+    def read(flags, config=""):
+        path = tmp_path / "server.yaml"
+        path.write_text(f"model-path: any\nport: {free_port()}\nspectre-zmq-port: {free_port()}\n{config}\n")
+        return parse(["--config", str(path), *shlex.split(flags)])._spectre
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("--spectre-drafters a:1 [::1]:2", ""),
+        ("--spectre-drafters a:1,[::1]:2", ""),
+        ("--spectre-drafters=a:1,[::1]:2,", ""),
+        ("--spectre-drafters a:1, [::1]:2", ""),
+        ("--spectre-drafters ' a:1 [::1]:2 '", ""),
+        ("--spectre-drafters a:1 --spectre-drafters [::1]:2 a:1", ""),
+        ("", "spectre-drafters: [a:1, '[::1]:2']"),
+        ("", "spectre-drafters: a:1, [::1]:2"),
+        ("", "spectre-drafters: |\n  a:1\n  [::1]:2"),
+    ],
+)
+def test_every_drafter_counts_however_it_is_listed(settings, flags, config):
+    assert settings(f"{TARGET} {flags}", config).drafter_addresses == [("a", 1), ("::1", 2)]
+
+
+@pytest.mark.parametrize("drafters", ["a:1, b:2", ["a:1,b:2"], ("a:1", " b:2", "a:1")])
+def test_python_lists_drafters_in_the_same_ways(drafters):
+    args = spectre.server_args("target", drafters=drafters, model_path="any")
+    assert args._spectre.drafter_addresses == [("a", 1), ("b", 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "priority", "insecure"),
+    [
+        ("", "spectre-draft-priority: false", False, False),
+        ("", "spectre-draft-priority: 'No'\nspectre-insecure: 'false'", False, False),
+        ("", "spectre-draft-priority: 0\nspectre-insecure: 1", False, True),
+        ("", "spectre-draft-priority: true\nspectre-insecure: true", True, True),
+        ("", "spectre-no-draft-priority: true\nspectre-insecure: false", False, False),
+        ("", "spectre-no-draft-priority: false", True, False),
+        ("--spectre-no-draft-priority", "spectre-draft-priority: false", False, False),
+        ("--spectre-draft-priority --spectre-insecure", "spectre-draft-priority: false", True, True),
+        ("--spectre-draft-priority=false --spectre-insecure=false", "spectre-insecure: true", False, False),
+    ],
+)
+def test_a_switch_can_be_set_either_way(settings, flags, config, priority, insecure):
+    read = settings(f"{DRAFT} {flags}", config)
+    assert (read.draft_priority, read.insecure) == (priority, insecure)
+
+
+def test_a_switch_that_is_off_needs_no_role():
+    assert not hasattr(parse(["--model-path", "any", "--spectre-insecure", "false"]), "_spectre")
+
+
+def test_words_may_have_any_case_and_keys_may_start_at_home(settings, tmp_path, monkeypatch):
+    keys.generate(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    read = settings("", "spectre-role: Target\nspectre-mode: 'HYBRID '\nspectre-keys: ~/target")
+    assert (read.role, read.mode, read.keys) == ("target", "hybrid", str(tmp_path / "target"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "cause"),
+    [
+        ("--spectre-keys ''", "", "--spectre-keys is empty"),
+        ("--spectre-keys ' '", "", "--spectre-keys is empty"),
+        ("--spectre-keys=", "", "--spectre-keys is empty"),
+        ("", "spectre-keys: ''", "--spectre-keys is empty"),
+        ("", "spectre-keys:", "--spectre-keys is empty"),
+        ("", "spectre-zmq-addr:", "--spectre-zmq-addr is empty"),
+        ("", "spectre-insecure:", "--spectre-insecure is empty"),
+        ("", "spectre-drafters:", "--spectre-drafters is empty"),
+        ("--spectre-drafters ,", "", "--spectre-drafters is empty"),
+        ("--spectre-drafters 'a:1;b:2'", "", "HOST:PORT"),
+        ("--spectre-drafters a:1b:2", "", "HOST:PORT"),
+        ("--spectre-zmq-addr a,b", "", "--spectre-zmq-addr must be"),
+        ("", "spectre-insecure: maybe", "--spectre-insecure must be true or false"),
+    ],
+)
+def test_an_empty_or_unclear_value_is_refused(settings, flags, config, cause):
+    with pytest.raises(SystemExit, match=cause):
+        settings(f"{TARGET} {flags}", config)
+
+
+def test_python_refuses_empty_keys():
+    with pytest.raises(spectre.SettingsError, match="--spectre-keys is empty"):
+        spectre.server_args("target", keys="", model_path="any")
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [
+        ("--spectre-drafters=c:3", "--port 1 --spectre-draft-priority true"),
+        ("--spectre-no-draft-priority", "--spectre-drafters a:1 b:2 --port 1"),
+        ("--port 2", "--spectre-drafters a:1 b:2 --port 1 --spectre-draft-priority true"),
+    ],
+)
+def test_the_command_line_replaces_what_the_file_says(tmp_path, typed, kept):
+    from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+
+    from spectre.plugin.flags import prefer_command_line
+
+    path = tmp_path / "server.yaml"
+    path.write_text("spectre-drafters: [a:1, b:2]\nport: 1\nspectre-draft-priority: true\n")
+    merger, words = ConfigArgumentMerger(), [*typed.split(), "--config", str(path)]
+    merged = prefer_command_line(merger.merge_config_with_args(words), merger, words)
+    assert merged == f"{kept} {typed}".split()

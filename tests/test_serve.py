@@ -77,6 +77,25 @@ def test_flags_reach_the_server_they_belong_to(plan):
         assert (flag in target, flag in drafter) == expected, flag
 
 
+def test_repeated_flags_and_switches_arrive_whole(plan):
+    flags = "--spectre-drafters a:1,b:2 --spectre-draft-priority=false --spectre-drafters c:3 d:4"
+    flags += " --draft-args --enable-metrics --draft-args --log-requests"
+    target, drafter = (" ".join(spec.command) for spec in plan(*flags.split()))
+    assert target.endswith("--spectre-drafters a:1,b:2 --spectre-drafters c:3 d:4")
+    assert drafter.endswith("--spectre-draft-priority false --enable-metrics --log-requests")
+
+
+def test_the_drafters_settings_reach_it_from_the_file_unless_it_has_its_own(plan, tmp_path):
+    config = tmp_path / "pair.yaml"
+    config.write_text("spectre-draft-priority: false\nspectre-kv-share: 0.2\nspectre-mode: serial\n")
+    for own, expected in {
+        "--spectre-kv-share 0.3": "--spectre-kv-share 0.3 --spectre-draft-priority False",
+        "--spectre-no-draft-priority": "--spectre-no-draft-priority --spectre-kv-share 0.2",
+    }.items():
+        _, drafter = plan("--config", str(config), "--draft-args", own)
+        assert " ".join(drafter.command).endswith(f"30009 {expected}")
+
+
 def test_gpus_follow_the_visible_list_and_tp(plan):
     target, drafter = plan("--tp", "2", gpus=8, visible="5,3,6,0")
     assert target.placement.environment() == {"CUDA_VISIBLE_DEVICES": "5,3"}

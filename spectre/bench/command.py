@@ -1,6 +1,7 @@
 """`spectre bench`: measure a running server, or launch systems and compare them."""
 
 import argparse
+import functools
 import itertools
 import json
 import time
@@ -23,6 +24,7 @@ from spectre.bench.report import print_report
 from spectre.bench.results import Results
 from spectre.bench.sweep import Cell, Method, run_sweep
 from spectre.bench.systems import KINDS, Conditions, System
+from spectre.repeated_flags import Gather
 
 DEFAULT_SYSTEMS = ["plain", "auto"]
 Plan = tuple[Fleet, list[System], data.PromptLimit | None, dict[str, Any]]
@@ -36,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--systems",
         nargs="+",
+        action=Gather,
         metavar="SYSTEM",
         help=f"what to launch, from {', '.join(KINDS)}. Add a width as in ordinary:6. "
         f"An -all system also gets the drafter's devices (default: {' '.join(DEFAULT_SYSTEMS)})",
@@ -50,13 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", type=positive_int, help="how many it uses, drafters included (default: ask SGLang)")
 
     add = parser.add_argument_group("load").add_argument
-    add(
-        "--concurrency", type=positive_int, nargs="+", help="requests in flight (default: 1; all with a rate)"
-    )
-    add("--request-rate", type=non_negative, nargs="+", default=[0], help="Poisson arrivals a second")
+    add_list = functools.partial(add, nargs="+", action=Gather)
+    add_list("--concurrency", type=positive_int, help="requests in flight (default: 1; all with a rate)")
+    add_list("--request-rate", type=non_negative, default=[0], help="Poisson arrivals a second")
     add("--temperature", type=non_negative, default=0.0)
     add("--ignore-eos", action="store_true", help="always generate --max-tokens")
-    add("--draft-qps", type=non_negative, nargs="+", default=[0], help="the drafter's own requests a second")
+    add_list("--draft-qps", type=non_negative, default=[0], help="the drafter's own requests a second")
     add("--repeats", type=positive_int, default=1)
     add("--warmup-tokens", type=non_negative, default=Method.warmup_tokens, help="(default: %(default)s)")
     add(

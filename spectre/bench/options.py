@@ -1,6 +1,7 @@
 """The flags that say what to launch, shared by `spectre bench` and the experiments."""
 
 import argparse
+import functools
 import math
 import shlex
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 from spectre import machine, passthrough
 from spectre.bench.fleet import LaunchedFleet
 from spectre.bench.systems import Setup
+from spectre.repeated_flags import JoinWords
 from spectre.serve import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _SECRET_FLAGS = ("--api-key", "--admin-api-key")
@@ -33,16 +35,17 @@ def non_negative(text: str) -> float:
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("launched systems").add_argument
+    add_flags = functools.partial(add, action=JoinWords, default="", metavar='"FLAGS"')
     add("--target", metavar="MODEL", help="the large model")
     add("--draft", metavar="MODEL", help="the small model")
-    add("--target-args", default="", metavar='"FLAGS"', help="SGLang flags for every large-model server")
-    add("--draft-args", default="", metavar='"FLAGS"', help="SGLang flags for the drafter")
-    add("--spectre-args", default="", metavar='"FLAGS"', help="flags for the SPECTRE target alone")
+    add_flags("--target-args", help="SGLang flags for every large-model server")
+    add_flags("--draft-args", help="SGLang flags for the drafter")
+    add_flags("--spectre-args", help="flags for the SPECTRE target alone")
     add("--eagle3-model", metavar="MODEL", help="the EAGLE3 head for the target")
     add("--llama-server", metavar="PATH", help="llama.cpp's server, built for this machine")
     add("--llama-target", metavar="GGUF", help="the large model for llama.cpp")
     add("--llama-draft", metavar="GGUF", help="the small model for llama.cpp")
-    add("--llama-args", default="", metavar='"FLAGS"', help="further flags for llama-server")
+    add_flags("--llama-args", help="further flags for llama-server")
     add("--port", type=positive_int, default=Setup.port, help="the first of ten ports (default: %(default)s)")
     add("--one-at-a-time", action="store_true", help="on a CPU, save memory by not keeping plain up too")
     add("--log-dir", type=Path, help="where server logs go (default: a temporary folder)")

@@ -6,34 +6,35 @@ import argparse
 import contextlib
 import dataclasses
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spectre.other_vendor import keep_plugin
+from spectre.repeated_flags import Gather
 from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, Settings, SettingsError, flag_of
 
 logger = logging.getLogger(__name__)
 
 ALGORITHM = "SPECTRE"
 
+# For "store_true", SGLang would drop a file's `false`.
+_SWITCH = {"nargs": "?", "const": True, "metavar": "BOOL"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "role": {"metavar": "{target,draft}", "help": "This server's part in SPECTRE."},
     "zmq_addr": {"metavar": "HOST", "help": f"The drafter's address (default {Settings.zmq_addr})."},
     "zmq_port": {"metavar": "PORT", "help": f"The drafter's port (default {Settings.zmq_port})."},
-    "drafters": {"metavar": "HOST:PORT", "nargs": "+", "help": "Target: several drafters."},
+    "drafters": {"metavar": "HOST:PORT", "nargs": "+", "action": Gather, "help": "Target: several drafters."},
     "keys": {"metavar": "DIR", "help": "This role's folder from `spectre keygen`. Encrypts the link."},
-    "insecure": {"action": "store_true", "help": "Drafter: listen beyond loopback without keys."},
+    "insecure": {**_SWITCH, "help": "Drafter: listen beyond loopback without keys."},
     "max_batch_size": {
         "metavar": "N",
         "help": f"Most sequences drafted (default {Settings.max_batch_size}).",
     },
     "mode": {"metavar": "{" + ",".join(MODES) + "}", "help": f"Target: default {Settings.mode}."},
     "context_keep": {"metavar": "P", "help": "Target: the share of a long prompt that drafters see."},
-    "draft_priority": {"action": "store_true", "help": "Drafter: draft work goes first (the default)."},
-    "no_draft_priority": {
-        "action": "store_true",
-        "help": "Drafter: alternate with the server's own batches.",
-    },
+    "draft_priority": {**_SWITCH, "help": "Drafter: draft work goes first (the default)."},
+    "no_draft_priority": {**_SWITCH, "help": "Drafter: alternate with the server's own batches."},
     "max_draft_priority_steps": {
         "metavar": "K",
         "help": f"Drafter: most draft steps in a row (0 means the default, {DEFAULT_PRIORITY_STEPS}).",
@@ -48,6 +49,9 @@ _NUMBERS = {
     "context_keep": float,
     "kv_share": float,
 }
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+# An earlier use of these is not simply replaced by a later one.
+_COMBINING = ({flag_of("drafters")}, {flag_of("draft_priority"), flag_of("no_draft_priority")})
 _ONE_SIDED = {
     "target": ("drafters", "mode", "context_keep"),
     "draft": ("draft_priority", "max_draft_priority_steps", "kv_share"),
@@ -61,13 +65,26 @@ def add_flags(_result: None, parser: argparse.ArgumentParser, *args: Any, **kwar
         group.add_argument(flag_of(name), default=None, **options, **checked)  # type: ignore[arg-type]
 
 
+def prefer_command_line(merged: list[str], _merger: Any, cli_args: list[str]) -> list[str]:
+    """SGLang overrides a --config file by putting its words first, which would add to its drafters."""
+    typed = {word.partition("=")[0] for word in cli_args}
+    replaced = {flag for flags in _COMBINING if flags & typed for flag in flags}
+    from_file = len(merged) - len(cli_args) + 2  # "--config FILE" is gone.
+    kept, flag = [], ""
+    for word in merged[:from_file]:
+        flag = word if word.startswith("--") else flag
+        if flag not in replaced:
+            kept.append(word)
+    return kept + merged[from_file:]
+
+
 def read_flags(server_args: Any, _cls: type, args: argparse.Namespace, *rest: Any, **kwargs: Any) -> None:
     from spectre.plugin.validation import check_http_port
 
-    given = {name: getattr(args, f"spectre_{name}", None) for name in _FLAGS}
     with stopping_on_error(True):
-        if given.pop("no_draft_priority"):
-            if given["draft_priority"]:
+        given = _converted({name: getattr(args, f"spectre_{name}", None) for name in _FLAGS})
+        if given.pop("no_draft_priority", False):
+            if given.get("draft_priority"):
                 raise SettingsError(
                     "--spectre-draft-priority contradicts --spectre-no-draft-priority; drop one"
                 )
@@ -84,7 +101,9 @@ def build_server_args(given: Mapping[str, Any], sglang_args: Mapping[str, Any]) 
     keep_plugin()  # The program may have set SGLANG_PLATFORM after Python started.
     load_plugins()
     server_args = ServerArgs(**sglang_args)
-    _attach(server_args, {field.name: given[field.name] for field in dataclasses.fields(Settings)})
+    _attach(
+        server_args, _converted({field.name: given[field.name] for field in dataclasses.fields(Settings)})
+    )
     return server_args
 
 
@@ -119,17 +138,16 @@ def _names_our_algorithm(server_args: Any) -> bool:
     return (getattr(server_args, "speculative_algorithm", None) or "").upper() == ALGORITHM
 
 
-def _attach(server_args: Any, flags: Mapping[str, Any]) -> bool:
+def _attach(server_args: Any, given: dict[str, Any]) -> bool:
     """Returns whether the server has a role."""
     from spectre.plugin.validation import check_given
 
-    given = {name: _convert(name, value) for name, value in flags.items() if value is not None}
     if "role" not in given and _names_our_algorithm(server_args):
         given["role"] = "target"
     if "role" not in given:
-        if given:
+        if used := [name for name, value in given.items() if value is not False]:
             raise SettingsError(
-                f"{flag_of(next(iter(given)))} needs --speculative-algorithm SPECTRE or --spectre-role draft"
+                f"{flag_of(used[0])} needs --speculative-algorithm SPECTRE or --spectre-role draft"
             )
         return False
     settings = Settings(**given)
@@ -144,11 +162,40 @@ def _attach(server_args: Any, flags: Mapping[str, Any]) -> bool:
     return True
 
 
+def _converted(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _convert(name, value) for name, value in flags.items() if value is not None}
+
+
 def _convert(name: str, value: Any) -> Any:
     if name == "drafters":
-        return (value,) if isinstance(value, str) else tuple(value)
-    if name not in _NUMBERS:
-        return value
+        return _addresses([value] if isinstance(value, str) else list(value))
+    text = _filled(name, str(value))
+    if name in _NUMBERS:
+        return _number(name, value)
+    if _SWITCH.items() <= _FLAGS[name].items():
+        if text.lower() not in _TRUTHS:
+            raise SettingsError(f"{flag_of(name)} must be true or false, not {value!r}")
+        return _TRUTHS[text.lower()]
+    if name == "keys":
+        return os.path.expanduser(text)
+    return text.lower() if name in ("role", "mode") else text
+
+
+def _filled(name: str, text: str) -> str:
+    """Catches an unset shell variable, and a YAML key with no value, which SGLang passes on as "None"."""
+    if text.strip() in ("", "None"):
+        raise SettingsError(f"{flag_of(name)} is empty; give it a value, or leave it out")
+    return text.strip()
+
+
+def _addresses(lists: list[Any]) -> tuple[str, ...]:
+    if not lists:
+        return ()
+    text = " ".join(map(str, lists)).replace(",", " ")
+    return tuple(dict.fromkeys(_filled("drafters", text).split()))
+
+
+def _number(name: str, value: Any) -> Any:
     try:
         return _NUMBERS[name](value)
     except ValueError:
