@@ -10,7 +10,7 @@ START_UP_FILE = "spectre/sglang_spectre.pth"
 
 
 class InstallBesidePackages(Command):
-    """Python reads a .pth file only there. Unlike a package's files, data reaches editable installs too."""
+    """Python reads a .pth file only there. It passes for a header, since editable installs copy those."""
 
     def initialize_options(self) -> None:
         self.install_dir = None
@@ -47,4 +47,4 @@ if platform.machine() == "x86_64":
         )
     )
 
-setup(ext_modules=extensions, data_files=[START_UP_FILE], cmdclass={"install_data": InstallBesidePackages})
+setup(ext_modules=extensions, headers=[START_UP_FILE], cmdclass={"install_headers": InstallBesidePackages})

@@ -47,7 +47,6 @@ def test_engines_take_both_roles_from_an_installed_wheel(models, replies, tmp_pa
     subprocess.run(build, check=True, capture_output=True, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
-    assert (site / "sglang_spectre.pth").exists()
     (site / "batch.py").write_text(PROGRAM)
     inputs = [str(models.target), str(models.draft), free_port(), [prompt for prompt, _ in replies[:8]]]
     done = subprocess.run(

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -69,3 +71,17 @@ def test_installers_see_no_second_package(run):
 @pytest.mark.parametrize("platform", ["", "spectre_cpu"])
 def test_python_starts_without_us_unless_a_vendor_is_named(run, platform):
     assert run("import sys; print('spectre' in sys.modules)", platform) == "False"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "editable"])
+def test_each_kind_of_install_puts_the_file_where_python_reads_it(tmp_path, kind):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    for name in ("spectre/cpu/__init__.py", "csrc/cpu/matmul.cpp", "csrc/module.cpp"):  # Empty, to be quick.
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    start_up_file = Path(shutil.copy(ROOT / "spectre/sglang_spectre.pth", tmp_path / "spectre"))
+    build = f"from setuptools import build_meta; build_meta.build_{kind}('.')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert wheel.read(start_up_file.name) == start_up_file.read_bytes()
