@@ -1,7 +1,9 @@
 """Reads SGLang flags that a user gave to one of our commands, and routes each to its server."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -21,33 +23,39 @@ SHARED_FLAGS = {
 }
 
 
-def _group(words: Sequence[str]) -> list[list[str]]:
-    """One list per flag: its name, then its values."""
-    groups: list[list[str]] = []
-    for word in words:
-        if word.startswith("--"):
-            # Splitting also rescues `--config=FILE`, which SGLang silently ignores.
-            groups.append(word.split("=", 1) if "=-" not in word else [word])
-        elif groups:
-            groups[-1].append(word)
-        else:
-            raise ValueError(f"{word!r} follows no flag; name models with --target and --draft")
-    return groups
+class _Collect(argparse.Action):
+    """Keeps a flag and its values as words, in the order given."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        getattr(namespace, self.dest).extend([option_string, *values])
+
+
+def _parser() -> argparse.ArgumentParser:
+    # SGLang's own parser would cost an import of torch, so each of ours knows only the flags it needs.
+    return argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+
+
+def _take(words: Sequence[str], flags: set[str]) -> tuple[list[str], list[str]]:
+    """The words that belong to `flags`, and the rest."""
+    parser = _parser()
+    parser.add_argument(*flags, dest="taken", nargs="*", action=_Collect, default=[])
+    known, rest = parser.parse_known_args(words)
+    return known.taken, rest
 
 
 def normalize(words: Sequence[str]) -> list[str]:
-    return [word for group in _group(words) for word in group]
+    """Splits `--flag=value`, which rescues `--config=FILE`: SGLang silently ignores that."""
+    if words and not words[0].startswith("--"):
+        raise ValueError(f"{words[0]!r} follows no flag; name models with --target and --draft")
+    splits = (word.split("=", 1) if word.startswith("--") and "=-" not in word else [word] for word in words)
+    return [part for parts in splits for part in parts]
 
 
 def route(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """The target's flags and the drafter's."""
-    target: list[str] = []
-    drafter: list[str] = []
-    for group in _group(words):
-        if group[0] not in DRAFTER_FLAGS:
-            target += group
-        if group[0] in DRAFTER_FLAGS | SHARED_FLAGS:
-            drafter += group
+    words = normalize(words)
+    _, target = _take(words, DRAFTER_FLAGS)
+    drafter, _ = _take(words, DRAFTER_FLAGS | SHARED_FLAGS)
     return target, drafter
 
 
@@ -63,17 +71,16 @@ def drafters_part_of_config(target: Sequence[str], drafter: Sequence[str]) -> li
 
 def value_of(words: Sequence[str], *names: str) -> str | None:
     """What SGLang will take for a flag: the last use of any of its names, else its `--config` entry."""
-    groups = [group for group in _group(words) if len(group) > 1]
-    for name, value, *_ in reversed(groups):
-        if name in names:
-            return value
-    for name, path, *_ in groups:
-        if name == "--config":
-            config = yaml.safe_load(Path(path).read_text()) or {}
-            if not isinstance(config, dict):
-                raise ValueError(f"{path} must map flag names to values")
-            return next((str(config[name[2:]]) for name in names if name[2:] in config), None)
-    return None
+    parser = _parser()
+    parser.add_argument(*names, dest="value", nargs="?")
+    parser.add_argument("--config", nargs="?")
+    given, _ = parser.parse_known_args(words)
+    if given.value is not None or given.config is None:
+        return given.value
+    config = yaml.safe_load(Path(given.config).read_text()) or {}
+    if not isinstance(config, dict):
+        raise ValueError(f"{given.config} must map flag names to values")
+    return next((str(config[name[2:]]) for name in names if name[2:] in config), None)
 
 
 def count_of(words: Sequence[str], *names: str, default: int) -> int:

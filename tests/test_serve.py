@@ -10,6 +10,8 @@ import pytest
 
 from spectre import machine, passthrough, serve
 from spectre.bench.endpoint import Endpoint
+from spectre.bench.options import describe
+from spectre.bench.systems import Setup
 from spectre.cli import attach_flag_values, main
 from spectre.launch import LaunchError
 from tests.mock_launches import MockLaunches, is_running, wait_until
@@ -94,6 +96,14 @@ def test_the_drafters_settings_reach_it_from_the_file_unless_it_has_its_own(plan
     }.items():
         _, drafter = plan("--config", str(config), "--draft-args", own)
         assert " ".join(drafter.command).endswith(f"30009 {expected}")
+
+
+def test_a_value_that_starts_with_a_dash_is_still_read_routed_and_hidden():
+    words = ("--api-key=-k", "--spectre-kv-share=-1")
+    assert passthrough.route(words) == (["--api-key=-k"], ["--spectre-kv-share", "-1"])
+    assert passthrough.value_of(words, "--api-key") == "-k"
+    setup = Setup("large", "small", (), (0, 1), 1, target_flags=words)
+    assert describe(setup)["target_args"] == "--api-key=hidden --spectre-kv-share=-1"
 
 
 def test_gpus_follow_the_visible_list_and_tp(plan):

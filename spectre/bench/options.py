@@ -79,12 +79,18 @@ def fleet_from(args: argparse.Namespace, setup: Setup) -> LaunchedFleet:
     return LaunchedFleet(setup, log_folder, keep_plain_up=not args.one_at_a_time)
 
 
+def _hide_secret(previous: str, word: str) -> str:
+    flag, attached, _ = word.partition("=")
+    if attached and flag in _SECRET_FLAGS:
+        return f"{flag}=hidden"
+    return "hidden" if previous in _SECRET_FLAGS else word
+
+
 def describe(setup: Setup) -> dict[str, Any]:
     """What results record, and what a resumed sweep must share with the saved one."""
 
     def shown(flags: tuple[str, ...]) -> str:
-        pairs = zip(("", *flags), flags, strict=False)
-        return shlex.join("hidden" if previous in _SECRET_FLAGS else word for previous, word in pairs)
+        return shlex.join(map(_hide_secret, ("", *flags), flags))
 
     target_place, draft_place = setup.placements()
     return {
