@@ -10,6 +10,8 @@ import pytest
 
 from spectre import machine, passthrough, serve
 from spectre.bench.endpoint import Endpoint
+from spectre.bench.options import describe
+from spectre.bench.systems import Setup
 from spectre.cli import attach_flag_values, main
 from spectre.launch import LaunchError
 from tests.mock_launches import MockLaunches, is_running, wait_until
@@ -49,6 +51,7 @@ def read_until(process, text):
 def plan(monkeypatch):
     def plan(*flags, gpus=0, visible=None, memory_gb=64):
         monkeypatch.setattr(machine, "gpu_names", lambda: ["H200"] * gpus)
+        monkeypatch.setattr(machine, "sign_of_gpu", lambda: None)
         monkeypatch.setattr(machine, "usable_cores", lambda: tuple(range(8)))
         monkeypatch.setattr(machine, "available_memory_bytes", lambda: memory_gb * 1e9)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -74,6 +77,33 @@ def test_flags_reach_the_server_they_belong_to(plan):
         "--disable-overlap-schedule": (True, True),
     }.items():
         assert (flag in target, flag in drafter) == expected, flag
+
+
+def test_repeated_flags_and_switches_arrive_whole(plan):
+    flags = "--spectre-drafters a:1,b:2 --spectre-draft-priority=false --spectre-drafters c:3 d:4"
+    flags += " --draft-args --enable-metrics --draft-args --log-requests"
+    target, drafter = (" ".join(spec.command) for spec in plan(*flags.split()))
+    assert target.endswith("--spectre-drafters a:1,b:2 --spectre-drafters c:3 d:4")
+    assert drafter.endswith("--spectre-draft-priority false --enable-metrics --log-requests")
+
+
+def test_the_drafters_settings_reach_it_from_the_file_unless_it_has_its_own(plan, tmp_path):
+    config = tmp_path / "pair.yaml"
+    config.write_text("spectre-draft-priority: false\nspectre-kv-share: 0.2\nspectre-mode: serial\n")
+    for own, expected in {
+        "--spectre-kv-share 0.3": "--spectre-kv-share 0.3 --spectre-draft-priority False",
+        "--spectre-no-draft-priority": "--spectre-no-draft-priority --spectre-kv-share 0.2",
+    }.items():
+        _, drafter = plan("--config", str(config), "--draft-args", own)
+        assert " ".join(drafter.command).endswith(f"30009 {expected}")
+
+
+def test_a_value_that_starts_with_a_dash_is_still_read_routed_and_hidden():
+    words = ("--api-key=-k", "--spectre-kv-share=-1")
+    assert passthrough.route(words) == (["--api-key=-k"], ["--spectre-kv-share", "-1"])
+    assert passthrough.value_of(words, "--api-key") == "-k"
+    setup = Setup("large", "small", (), (0, 1), 1, target_flags=words)
+    assert describe(setup)["target_args"] == "--api-key=hidden --spectre-kv-share=-1"
 
 
 def test_gpus_follow_the_visible_list_and_tp(plan):
