@@ -3,12 +3,15 @@
 import itertools
 import random
 
-from benchmarks.simulation.network import TOKENIZER, DrafterNode, Network, TargetNode, Wire
+from benchmarks.simulation.network import TOKENIZER, DrafterNode, Network, Node, TargetNode, Wire
+from spectre import protocol
 from spectre.draft.engine import Step
 from spectre.draft.sequences import Limits
 from spectre.settings import Settings
+from spectre.transport import EventKind
 
 VOCAB = 97
+_DECODER = protocol.Decoder(VOCAB)
 
 
 def target_model(context):
@@ -34,7 +37,8 @@ class ToyEngine:
         self.step_sizes = []
         self.chains, self.chunks, self.freed = [], [], []  # an item for each call
         self.parents, self.fork_calls = {}, {}
-        self.context_seconds = 0.0
+        self.context_seconds = self.open_seconds = 0.0
+        self.prefill_seconds = lambda tokens: self.step_seconds
 
     def spare_rows(self):
         return self.max_rows - len(self.rows)
@@ -42,6 +46,7 @@ class ToyEngine:
     def open_row(self):
         if not self.spare_rows():
             return None
+        self.node.now += self.open_seconds
         row = next(self.numbers)
         self.rows[row], self.owned[row] = [], set()
         return row
@@ -87,8 +92,9 @@ class ToyEngine:
         for row, start, tokens in chunks:
             for position, token in enumerate(tokens, start):
                 self._write(row, position, token)
-        self.node.now += self.step_seconds
-        return self.step_seconds
+        seconds = self.prefill_seconds(sum(self.chunks[-1]))
+        self.node.now += seconds
+        return seconds
 
     def decode(self, feeds, top, lanes, goes_on):
         steps = self.node.run_chain(self._forward, feeds, top, lanes, goes_on)
@@ -138,6 +144,66 @@ class ToyTarget(TargetNode):
         for prompt, sequence in zip(prompts, sequences, strict=True):
             assert sequence.tokens[len(prompt) :] == reference(prompt, count)
         return len(prompts) * (count - 1) / (self.now - started)
+
+
+class ScriptedTarget(Node):
+    """Says to one drafter what a test tells it to, starting with a Hello."""
+
+    def __init__(self, drafter):
+        super().__init__(drafter.network)
+        self.drafter, self.round = drafter, 0
+        self.hello()
+        drafter.service.read()
+        (self.welcome,) = self.heard()
+
+    def say(self, message, after=0.0):
+        frame = message if isinstance(message, bytes) else protocol.encode(message)
+        self.drafter.post(self.drafter.now + after, EventKind.MESSAGE, self.name, frame)
+
+    def hello(self, sequences=(), after=0.0):
+        self.say(protocol.Hello(TOKENIZER, self.round, list(sequences)), after)
+
+    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0):
+        self.round += 1
+        self.say(protocol.Ask(self.round, entries, depth, fanout, list(closed)), after)
+
+    def disconnect(self):
+        self.drafter.post(self.drafter.now, EventKind.DOWN, self.name)
+
+    def heard(self):
+        """What the drafter has sent since the last call."""
+        events, self.inbox = sorted(self.inbox), []
+        return [_DECODER.decode(event.payload) for _, _, event in events]
+
+    def answers(self):
+        """The same, once the drafter has nothing left to do."""
+        for _ in range(1000):
+            self.drafter.service.run(native_present=False)
+            if not self.drafter.service.has_work:
+                return self.heard()
+        raise AssertionError("the drafter never finished")
+
+
+def scripted(targets=1, quality=1.0, rows=None, slots=2**22, **limits):
+    """A drafter with these limits, and its scripted targets."""
+    limits = Limits(**{"sequences": 48, "tokens": 10**6, "length": 4096, "step_rows": 64} | limits)
+    drafter = World().add_drafter(quality, limits=limits, rows=rows, slots=slots)
+    return drafter, *(ScriptedTarget(drafter) for _ in range(targets))
+
+
+def prompt_of(number, length):
+    return [(7 * number + position**2) % VOCAB for position in range(length)]
+
+
+def new_entries(numbers, length=1, tested=0):
+    """Entries that open these sequences, with right drafts under test."""
+    prompts = {number: prompt_of(number, length) for number in numbers}
+    return [(number, 0, prompt, reference(prompt, tested)) for number, prompt in prompts.items()]
+
+
+def right_drafts(entries, depth=4):
+    """What a perfect drafter answers to `new_entries`."""
+    return [(number, len(new + tested), reference(new + tested, depth)) for number, _, new, tested in entries]
 
 
 class World(Network):
