@@ -25,17 +25,17 @@ CHAT_TEMPLATE = (
 
 
 def build_tiny_model(
-    path, *, seed, layers=2, vocab_padding=0, context=2048, tokenizer_variant=0, noise=0.0
+    path, *, seed, layers=2, vocab_padding=0, context=2048, tokenizer_variant=0, noise=0.0, **config
 ) -> Path:
     """Write a model folder at `path`. Its greedy output is printable ASCII and never ends by itself.
 
     `noise` perturbs the weights of the same seed, `vocab_padding` appends unused embedding rows, and
-    each `tokenizer_variant` is a different tokenizer of the same size.
+    each `tokenizer_variant` is a different tokenizer of the same size. `config` overrides config.json.
     """
     folder = Path(path)
     folder.mkdir(parents=True, exist_ok=True)
     files = {
-        "config.json": _config(layers, VOCAB_SIZE + vocab_padding, context),
+        "config.json": _config(layers, VOCAB_SIZE + vocab_padding, context) | config,
         "generation_config.json": {"bos_token_id": 1, "eos_token_id": EOS_ID},
         "tokenizer.json": _tokenizer(tokenizer_variant),
         "tokenizer_config.json": {

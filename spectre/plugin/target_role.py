@@ -109,6 +109,7 @@ class TargetRole:
         sequences = [self._sequences.get(req) or Sequence([], 0) for req in reqs]
         has_room = self._has_room(reqs)
         try:
+            self.coordinator.controller.limit_width(self._worker.widths.widest_at(len(reqs)))
             # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
             synchronous = self.coordinator.begin(len(reqs), has_room)
             self._settle(keep=0 if synchronous else 1)

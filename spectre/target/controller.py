@@ -50,7 +50,7 @@ class Controller:
         self.mode = mode
         self.plain_share = plain_share
         self.policy = POLICIES[mode]
-        self.widths = sorted({1, *widths})
+        self.widths = self._all_widths = sorted({1, *widths})
         self.acceptance = Acceptance()
         self.verify = CostTable()
         self.plan = Plan(1 if self.policy.adaptive else self.widths[-1])
@@ -94,6 +94,13 @@ class Controller:
     def probe_soon(self) -> None:
         """What was learned from other requests may not hold for these."""
         self._probe_phase = 0
+
+    def limit_width(self, widest: int) -> None:
+        widths = [width for width in self._all_widths if width <= widest]
+        if widths != self.widths:
+            self.widths, self._planned_for = widths, None
+            if not self.policy.adaptive or self.plan.width > widest:
+                self.plan = Plan(widths[-1])
 
     def begin_round(self, batch: int, drafted: int, drafters: Sequence[Drafter]) -> None:
         self._rounds += 1
