@@ -1,0 +1,49 @@
+"""Keeps a reply's text the same wherever its rounds end.
+
+Text that was sent cannot be taken back, and a round may end inside a character or a stop string.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+# What a tokenizer makes of the first bytes of a character.
+_UNFINISHED = "\ufffd"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+def whole_characters(_guess: str, text: str) -> str:
+    """The part of an unfinished text that may be sent.
+
+    SGLang's guess can shrink as the text grows, after which it sends the difference a second time.
+    """
+    return text.rstrip(_UNFINISHED)
+
+
+def hold_unsettled(send: Callable[..., None], output: Any, *, req: Any) -> None:
+    """Leaves a request's new tokens for a later round while the next ones could change their text."""
+    if req.finished() or not (_is_byte_token(req, -1) or _may_be_in_stop_string(req)):
+        send(output, req=req)
+
+
+def search_at_last_token(req: Any, *args: Any, **kwargs: Any) -> tuple[tuple[Any, int], dict[str, Any]]:
+    """Runs are already cut at a stop, and a search of the whole run finds some that plain decoding passes."""
+    return (req, 1), {}
+
+
+def _may_be_in_stop_string(req: Any) -> bool:
+    # SGLang asks only for streams, and half a character at either end of its tail hides the stop's start.
+    return bool(req.sampling_params.stop_strs) and (
+        req.check_match_stop_str_prefix()
+        or req.tail_str().endswith(_UNFINISHED)
+        or _is_byte_token(req, -req._stop_match_tail_len(1))
+    )
+
+
+def _is_byte_token(req: Any, index: int) -> bool:
+    # A fast tokenizer decodes adjacent byte tokens as one, and a single bad byte turns all into U+FFFD.
+    if not req.output_ids or not getattr(req.tokenizer, "is_fast", False):
+        return False
+    return bool(_BYTE_TOKEN.fullmatch(req.tokenizer.convert_ids_to_tokens(req.output_ids[index]) or ""))
