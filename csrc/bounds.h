@@ -39,5 +39,6 @@ constexpr int kBurst = 256;
 constexpr int kMissedHeartbeats = 3;
 constexpr std::chrono::milliseconds kReconnectDelay{100};
 constexpr std::chrono::milliseconds kRefusedDelay{1000};
+constexpr std::chrono::milliseconds kForeignDelay{2000};
 
 }  // namespace spectre

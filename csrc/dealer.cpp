@@ -15,7 +15,8 @@ constexpr int kNeverReconnectMilliseconds = 1'000'000'000;
 
 // What the next attempt is for. A drafter that cannot read our handshake just hangs up, so a hang-up
 // counts as a refusal only if a probe then finds a listener, and that listener hangs up again.
-enum class Attempt { kConnect, kProbe, kConfirm };
+// kListen is a probe that follows no hang-up.
+enum class Attempt { kConnect, kProbe, kConfirm, kListen };
 
 struct Connection {
   Connection(zmq::Context& context, zmq::SocketType type) : socket(context, type), monitor(context, socket) {}
@@ -25,6 +26,7 @@ struct Connection {
   Stream stream;
   std::optional<GreetingProbe> probe;
   Time started = Clock::now();
+  bool accepted = false;
   bool up = false;
 };
 
@@ -33,7 +35,9 @@ struct Peer {
   std::unique_ptr<Connection> connection;
   Time retry_at{};
   Attempt attempt = Attempt::kConnect;
-  bool refusal_reported = false;
+  std::optional<EventKind> complaint = std::nullopt;  // REFUSED or FOREIGN, while it stands.
+  // Until its listener goes, a drafter that is mute or garbled is paused or on a bad line, not foreign.
+  bool known_drafter = false;
 };
 
 class DealerEngine : public Engine {
@@ -82,9 +86,13 @@ class DealerEngine : public Engine {
       Connection* connection = peer.connection.get();
       if (!connection) {
         if (now >= peer.retry_at && mailbox_.has_room_for_connections()) redial(peer);
-      } else if (connection->up ? connection->stream.stalled(now, silence_limit())
-                                : now - connection->started >= handshake_limit()) {
+      } else if (connection->up) {
+        if (!connection->stream.stalled(now, silence_limit())) continue;
+        // libzmq closes in its own time, and until then would go on writing what is now stale.
+        connection->stream.cut();
         hang_up(id, peer);
+      } else if (now - connection->started >= handshake_limit()) {
+        time_out(id, peer);
       }
     }
   }
@@ -120,7 +128,7 @@ class DealerEngine : public Engine {
   }
 
   std::unique_ptr<Connection> dial(const std::string& endpoint, Attempt attempt) {
-    const bool probing = attempt == Attempt::kProbe;
+    const bool probing = attempt == Attempt::kProbe || attempt == Attempt::kListen;
     auto connection = std::make_unique<Connection>(context_, probing ? zmq::kStream : zmq::kDealer);
     zmq::Socket& socket = connection->socket;
     socket.set(zmq::kReconnectInterval, kNeverReconnectMilliseconds);
@@ -154,16 +162,17 @@ class DealerEngine : public Engine {
       if (!event) return;
       if (event->type == zmq::kConnected) {
         connection.stream = Stream(event->value);
+        connection.accepted = true;
       } else if (event->type == zmq::kHandshakeSucceeded && !connection.probe) {
-        connection.up = true;
-        peer.refusal_reported = false;
+        connection.up = peer.known_drafter = true;
+        peer.complaint.reset();
         mailbox_.report(id, EventKind::kUp);
       } else if (event->type == zmq::kHandshakeFailedAuth && !connection.up) {
         refuse(id, peer);
-      } else if (event->type == zmq::kDisconnected && !connection.up && !connection.probe) {
-        peer.attempt == Attempt::kConfirm ? refuse(id, peer) : hang_up(id, peer, Attempt::kProbe);
-      } else if (event->type == zmq::kDisconnected || event->type == zmq::kConnectRetried) {
-        hang_up(id, peer);
+      } else if (event->type == zmq::kDisconnected && !connection.probe) {
+        connection.up ? hang_up(id, peer) : note_broken_handshake(id, peer);
+      } else if (event->type == zmq::kConnectRetried && !connection.accepted) {
+        note_nobody(id, peer);
       }
     }
   }
@@ -172,10 +181,12 @@ class DealerEngine : public Engine {
     switch (peer.connection->probe->advance(peer.connection->socket)) {
       case GreetingProbe::Verdict::kPending:
         return;
-      case GreetingProbe::Verdict::kNoAnswer:
-        return hang_up(id, peer);
+      case GreetingProbe::Verdict::kNobody:
+        return note_nobody(id, peer);
+      case GreetingProbe::Verdict::kGarbled:
+        return note_stranger(id, peer);
       case GreetingProbe::Verdict::kSameMechanism:
-        return hang_up(id, peer, keys_ ? Attempt::kConfirm : Attempt::kConnect);
+        return hang_up(id, peer, peer.attempt == Attempt::kProbe ? Attempt::kConfirm : Attempt::kConnect);
       case GreetingProbe::Verdict::kOtherMechanism:
         return refuse(id, peer);
     }
@@ -201,12 +212,51 @@ class DealerEngine : public Engine {
     peer.attempt = next;
   }
 
+  void note_broken_handshake(PeerId id, Peer& peer) {
+    if (peer.attempt != Attempt::kConfirm) return hang_up(id, peer, Attempt::kProbe);
+    // Without keys there is nothing to refuse, so it is another kind of ZMQ socket.
+    keys_ ? refuse(id, peer) : note_stranger(id, peer);
+  }
+
+  void time_out(PeerId id, Peer& peer) {
+    if (!peer.connection->accepted) {
+      set_complaint(id, peer, std::nullopt);
+      return hang_up(id, peer);
+    }
+    if (!peer.connection->probe) return hang_up(id, peer, Attempt::kListen);
+    // A paused drafter would not have hung up before.
+    if (peer.attempt == Attempt::kProbe) peer.known_drafter = false;
+    note_stranger(id, peer);
+  }
+
+  void note_nobody(PeerId id, Peer& peer) {
+    peer.known_drafter = false;
+    set_complaint(id, peer, std::nullopt);
+    hang_up(id, peer);
+  }
+
+  void note_stranger(PeerId id, Peer& peer) {
+    if (peer.known_drafter) {
+      set_complaint(id, peer, std::nullopt);
+      return hang_up(id, peer);
+    }
+    set_complaint(id, peer, EventKind::kForeign);
+    hang_up(id, peer, Attempt::kListen);
+    peer.retry_at = Clock::now() + kForeignDelay;
+  }
+
   void refuse(PeerId id, Peer& peer) {
     ++mailbox_.counters.auth_failures;
-    if (!peer.refusal_reported) mailbox_.report(id, EventKind::kRefused);
-    peer.refusal_reported = true;
+    peer.known_drafter = true;
+    set_complaint(id, peer, EventKind::kRefused);
     hang_up(id, peer);
     peer.retry_at = Clock::now() + kRefusedDelay;
+  }
+
+  // Reports each complaint once, and DOWN when it no longer stands.
+  void set_complaint(PeerId id, Peer& peer, std::optional<EventKind> complaint) {
+    if (complaint != peer.complaint) mailbox_.report(id, complaint.value_or(EventKind::kDown));
+    peer.complaint = complaint;
   }
 
   const std::optional<DealerKeys> keys_;

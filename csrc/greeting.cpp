@@ -20,15 +20,17 @@ GreetingProbe::Verdict GreetingProbe::advance(zmq::Socket& socket) {
   while (socket.receive(connection) && socket.receive(data)) {
     // A STREAM socket marks both the start and the end of a connection with an empty frame.
     if (data.bytes().empty()) {
-      if (opened_) return Verdict::kNoAnswer;
+      if (opened_) return heard_.empty() ? Verdict::kNobody : Verdict::kGarbled;
       opened_ = true;
+    } else if (heard_.empty()) {
+      if (data.bytes().front() != kOpening.front()) return Verdict::kGarbled;
       write(socket, connection.bytes(), kOpening);
     }
     heard_ += data.bytes();
     if (heard_.size() < kGreetingBytes) continue;
     const std::string theirs = heard_.substr(kMechanismOffset, kMechanismBytes).c_str();
     if (theirs == mechanism_) return Verdict::kSameMechanism;
-    if (theirs != "NULL" && theirs != "CURVE") return Verdict::kNoAnswer;
+    if (theirs != "NULL" && theirs != "CURVE") return Verdict::kGarbled;
     // Finish our greeting, so that the listener counts the failure too.
     std::string rest = "\1" + mechanism_;
     rest.resize(kGreetingBytes - kOpening.size());

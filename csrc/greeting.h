@@ -1,7 +1,8 @@
-// Learns which security mechanism a listener uses, from its ZMTP greeting (ZeroMQ RFC 37).
+// Learns whether a listener speaks ZMTP (ZeroMQ RFC 37), and with which security mechanism.
 //
 // When mechanisms differ, whichever side notices first hangs up with its own greeting unfinished, and
 // the other cannot tell that from a tunnel with nobody behind it. So we ask, and withhold ours meanwhile.
+// A ZMTP listener speaks first, so any other server is sent nothing that it would log.
 #pragma once
 
 #include "libzmq.h"
@@ -10,7 +11,7 @@ namespace spectre {
 
 class GreetingProbe {
  public:
-  enum class Verdict { kPending, kNoAnswer, kSameMechanism, kOtherMechanism };
+  enum class Verdict { kPending, kNobody, kGarbled, kSameMechanism, kOtherMechanism };
 
   explicit GreetingProbe(bool curve) : mechanism_(curve ? "CURVE" : "NULL") {}
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 #include "libzmq.h"
 
@@ -117,9 +118,9 @@ void Mailbox::report(PeerId id, EventKind change) {
   Lock lock(mutex_);
   Peer* peer = find(id);
   if (!peer) return;
-  peer->up = change == EventKind::kUp;
+  const bool was_up = std::exchange(peer->up, change == EventKind::kUp);
   if (change == EventKind::kUp) ++counters.connects;
-  if (change == EventKind::kDown) {
+  if (change == EventKind::kDown && was_up) {
     ++counters.disconnects;
     peer->down_uncollected = true;
     discard_outbox(*peer);

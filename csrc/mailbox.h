@@ -20,7 +20,7 @@ namespace spectre {
 using PeerId = std::int64_t;
 using Payload = std::shared_ptr<const std::string>;
 
-enum class EventKind { kMessage, kUp, kDown, kRefused };
+enum class EventKind { kMessage, kUp, kDown, kRefused, kForeign };
 
 struct Event {
   EventKind kind;

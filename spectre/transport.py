@@ -39,10 +39,11 @@ class LinkError(Exception):
 class EventKind(IntEnum):
     MESSAGE = 0
     UP = 1
+    # Also ends a REFUSED or FOREIGN whose listener has gone.
     DOWN = 2
-    # Dealer only: the keys do not fit. Reported once until the next UP, while it keeps trying.
+    # Dealer only: the keys do not fit. Reported once until the peer's next event, while it keeps trying.
     REFUSED = 3
-    # Dealer only: something listens there, but it is no drafter's link.
+    # Dealer only: something listens there, but it is no drafter's link. Reported once likewise.
     FOREIGN = 4
 
 

@@ -199,8 +199,9 @@ def test_allowed_targets_talk_over_curve(rig, tmp_path, scheme):
     assert router.counters()["auth_failures"] == 0
 
 
+@pytest.mark.parametrize("scheme", ["tcp", "ipc"])
 @pytest.mark.parametrize("fault", ["no key", "unlisted key", "wrong drafter key", "drafter without keys"])
-def test_keys_that_do_not_fit_get_nothing_and_are_counted(rig, tmp_path, fault):
+def test_keys_that_do_not_fit_get_nothing_and_are_counted(rig, tmp_path, fault, scheme):
     drafter_keys, target_keys = new_keys(tmp_path / "ours")
     _, other = new_keys(tmp_path / "theirs")
     router_keys, dealer_keys = {
@@ -209,7 +210,7 @@ def test_keys_that_do_not_fit_get_nothing_and_are_counted(rig, tmp_path, fault):
         "wrong drafter key": (drafter_keys, keys.TargetKeys(target_keys.secret_key, other.drafter_key)),
         "drafter without keys": (None, target_keys),
     }[fault]
-    endpoint = rig.endpoint()
+    endpoint = rig.endpoint(scheme)
     router, router_inbox = rig.router(endpoint, router_keys)
     dealer, dealer_inbox, drafter = rig.dealer(endpoint, dealer_keys)
     assert dealer_inbox.expect(EventKind.REFUSED).peer == drafter
@@ -229,6 +230,21 @@ def test_a_refusal_is_reported_once_and_ends_when_the_key_is_allowed(rig, tmp_pa
     router.close()
     _, router_inbox = rig.router(endpoint, keys.load_drafter_keys(tmp_path))
     greet(dealer, dealer_inbox, drafter, router_inbox)
+
+
+@pytest.mark.parametrize("tunnelled", [False, True])
+def test_a_refusal_ends_with_its_listener_and_the_next_is_reported_again(rig, tmp_path, tunnelled):
+    drafter_keys, _ = new_keys(tmp_path)
+    endpoint = rig.endpoint()
+    router, _ = rig.router(endpoint, drafter_keys)
+    dealer, inbox, drafter = rig.dealer(rig.proxy(endpoint)[1] if tunnelled else endpoint)
+    inbox.expect(EventKind.REFUSED)
+    router.close()
+    assert inbox.expect(EventKind.DOWN).peer == drafter
+    assert inbox.is_quiet()
+    rig.router(endpoint, drafter_keys)
+    inbox.expect(EventKind.REFUSED)
+    assert dealer.counters()["disconnects"] == 0
 
 
 def test_corruption_never_passes_curve(rig, tmp_path):

@@ -69,7 +69,7 @@ def driver(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("scheme", ["tcp", "ipc"])
-@pytest.mark.parametrize("scenario", ["traffic", "restarts", "churn", "bad_frames", "curve"])
+@pytest.mark.parametrize("scenario", ["traffic", "restarts", "churn", "bad_frames", "curve", "stranger"])
 def test_core_is_clean(driver, scenario, scheme):
     result = driver.run(scenario, scheme)
     assert result.returncode == 0, result.stderr

@@ -181,6 +181,15 @@ void curve(const std::string& endpoint) {
   check_echo(dealer, peer, 100'000);
 }
 
+void stranger(const std::string& endpoint) {
+  Dealer dealer(std::nullopt, kHeartbeat);
+  zmq::Context context;
+  zmq::Socket listener(context, zmq::kPair);
+  listener.bind(endpoint);
+  dealer.connect(endpoint);
+  await(dealer, EventKind::kForeign);
+}
+
 // Two deliberate misuses of the core, which prove that the sanitizers see into it.
 void planted_overflow(const std::string&) {
   const std::vector<char> buffer(32);
@@ -203,7 +212,7 @@ int main(int argc, char** argv) {
   const std::map<std::string, void (*)(const std::string&)> scenarios = {
       {"traffic", traffic},       {"restarts", restarts}, {"churn", churn},
       {"bad_frames", bad_frames}, {"curve", curve},       {"planted_overflow", planted_overflow},
-      {"planted_race", planted_race}};
+      {"stranger", stranger},     {"planted_race", planted_race}};
   zmq::load(argv[1]);
   scenarios.at(argv[2])(argv[3]);
 }
