@@ -79,6 +79,13 @@ def test_an_array_can_be_split_anywhere(tmp_path, monkeypatch, chunk_chars):
         assert request.messages[0]["content"].startswith(row["question"])
 
 
+@pytest.mark.parametrize("form", ["[{}]", "{}"], ids=["array", "JSONL"])
+def test_what_scrapers_and_python_write_is_read(form):
+    row = '{"raw": "a\tb", "cut emoji": "\\ud83d", "score": NaN, "hash": 18446744073709551616}'
+    (read,) = json_rows.read_json_rows(io.BytesIO(form.format(row).encode()), "rows")
+    assert list(map(str, read.fields.values())) == ["a\tb", "\ud83d", "nan", str(2**64)]
+
+
 def test_a_folder_is_read_once_without_its_other_files(tmp_path):
     expected = load("gsm8k", write(tmp_path / "plain.jsonl", jsonl(ROWS)), count=99)
     folder = tmp_path / "download"

@@ -1,6 +1,7 @@
 """Streams the rows of a JSON array or JSONL file, with their line numbers.
 
 Both forms go through the standard decoder, so they agree on escapes, surrogates and numbers.
+The streaming libraries give no line numbers and refuse rows that it reads: see docs/datasets.md.
 """
 
 import codecs
