@@ -61,4 +61,6 @@ def serve_from_graphs(target, drafter, judge, *, streams, tokens, **settings):
     assert drafter.total("steps") > steps
     assert after["totals"]["accepted_tokens"] > before["totals"]["accepted_tokens"]
     assert_whole(drafter)
-    return {int(width): count for width, count in (Counter(after["replays"]) - Counter(before["replays"])).items()}
+    return {
+        int(width): count for width, count in (Counter(after["replays"]) - Counter(before["replays"])).items()
+    }

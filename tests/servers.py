@@ -130,12 +130,22 @@ class Sglang:
     def total(self, name):
         return sum(status["totals"][name] for status in self.statuses())
 
-    def drafting_done(self):
-        """Grows while a drafter serves this target, whether or not its look-aheads beat the verify."""
-        # These models are so small that auto rightly verifies no draft at times.
-        if self.status()["mode"] == "auto":
-            return self.total("lookaheads") + self.total("late_lookaheads")
-        return self.total("accepted_tokens")
+    @contextlib.contextmanager
+    def slowed(self, seconds=0.03):
+        """These models are so small that `auto` rightly verifies no draft, unless each forward has a cost."""
+        assert self.post("/slow_down", {"forward_sleep_time": seconds}).ok
+        try:
+            yield
+        finally:
+            self.post("/slow_down", {"forward_sleep_time": None})
+
+    @contextlib.contextmanager
+    def accepting_drafts(self):
+        """Fails unless drafts are accepted within the block."""
+        accepted = self.total("accepted_tokens")
+        with self.slowed() if self.status()["mode"] == "auto" else contextlib.nullcontext():
+            yield
+        assert self.total("accepted_tokens") > accepted, self.status()
 
     def usable_drafters(self):
         return min(sum(d["state"] == "up" for d in status["drafters"]) for status in self.statuses())

@@ -1,5 +1,7 @@
 """Which requests go without drafts, on SGLang's own request objects."""
 
+from types import SimpleNamespace
+
 import pytest
 
 
@@ -24,6 +26,7 @@ def reason(changes=None, **sampling):
         ({}, {"max_new_tokens": 1}, "short"),
         ({}, {"repetition_penalty": 1.1}, "penalties"),
         ({}, {"min_new_tokens": 3}, "min_tokens"),
+        ({"return_sampling_mask": True}, {}, "sampling_mask"),
         # An image's placeholder ids lie far past any embedding.
         ({"multimodal_inputs": object()}, {}, "multimodal"),
         ({"input_embeds": [[0.0]]}, {}, "multimodal"),
@@ -37,3 +40,14 @@ def test_a_grammar_that_cannot_roll_back_gets_no_drafts():
     from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
 
     assert reason({"grammar": BaseGrammarObject()}) == "grammar_backend"
+
+
+@pytest.mark.parametrize(
+    ("warms_up", "expected"), [(True, [False, False, True]), (False, [False, True, True])]
+)
+def test_health_probes_and_the_warm_up_are_not_traffic(warms_up, expected):
+    from spectre.plugin.eligibility import Traffic
+
+    traffic, params = Traffic(warms_up), SimpleNamespace(max_new_tokens=8)
+    requests = [SimpleNamespace(rid=rid, sampling_params=params) for rid in ("HEALTH_CHECK_1", "a", "b")]
+    assert list(map(traffic.includes, requests)) == expected

@@ -1,63 +1,81 @@
-"""`pytest -m gpu`: equality and graph replay on each CUDA attention backend, with overlap on."""
+"""`pytest -m gpu`: the checks of test_server_graphs on real cards, in bfloat16, with generated models."""
+
+import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
-from spectre.serve import DEFAULT_DRAFT, SMALLER_TARGET
-from spectre.settings import MODES
-from tests.servers import Sglang, assert_whole, free_port
+from tests.graph_checks import Judge, serve_from_graphs, stream_mixed_traffic
+from tests.servers import Sglang, free_port
+from tests.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
 
-PROMPTS = [[1, *range(200 + 37 * index, 210 + 40 * index)] for index in range(8)]
-# Half-precision logits depend on the batch's shape, so a near tie may fall either way.
-NEAR_TIE = 0.15
+# Rounding to bfloat16 moves these models' logits by a few tenths. A wrong token falls short by about 10.
+ROUNDING = 1.5
+# A server with default flags takes most of the card, so one that shares it must be told not to.
+MODEST = ("--max-total-tokens", 65536)
+QUICK = (*MODEST, "--max-running-requests", 32, "--disable-prefill-cuda-graph")
 
 
-def graph_passes(server):
-    families = text_string_to_metric_families(server.get("/metrics").text)
-    samples = [s for family in families for s in family.samples if s.name == "sglang:cuda_graph_passes_total"]
-    return {s.labels["mode"]: s.value for s in samples if s.labels["mode"].startswith("decode")}
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    shape = {"seed": 1, "head_dim": 128, "torch_dtype": "bfloat16"}
+    target = build_tiny_model(folder / "target", **shape)
+    draft = build_tiny_model(folder / "draft", noise=PARTLY_RIGHT_NOISE, **shape)
+    return SimpleNamespace(target=target, draft=draft, logs=folder, judge=Judge(target, ROUNDING))
 
 
-def assert_greedy(plain, prompt, tokens):
-    """Every token is plain decoding's choice after the same prefix."""
-    request = {"return_logprob": True, "top_logprobs_num": 1, "logprob_start_len": len(prompt) - 1}
-    meta = plain.generate(prompt + tokens, 1, request)["meta_info"]
-    scored = zip(
-        *(meta[name][-len(tokens) :] for name in ("input_token_logprobs", "input_top_logprobs")), strict=True
-    )
-    assert all(top[0][0] - chosen[0] < NEAR_TIE for chosen, top in scored)
-
-
-@pytest.mark.parametrize("backend", ["flashinfer", "fa3", "triton"])
-def test_every_mode_and_width_replays_a_graph_and_gives_plain_decodings_tokens(backend, tmp_path):
-    if backend == "fa3" and torch.cuda.get_device_capability()[0] not in (8, 9):
-        pytest.skip("FA3 needs an Ampere, Ada or Hopper GPU")
-    flags = ("--attention-backend", backend, "--dtype", "float16", "--enable-metrics")
-    flags += ("--mem-fraction-static", 0.3, "--max-total-tokens", 16384, "--max-running-requests", 32)
+@contextlib.contextmanager
+def serving(models, target_flags, draft_flags):
     link = ("--spectre-zmq-port", free_port())
-    with (
-        Sglang("plain", SMALLER_TARGET, tmp_path, *flags).ready() as plain,
-        Sglang("drafter", DEFAULT_DRAFT, tmp_path, *flags, *link, "--spectre-role=draft").ready() as drafter,
-        Sglang("target", SMALLER_TARGET, tmp_path, *flags, *link, "--spectre-role=target").ready() as target,
-    ):
-        target.await_drafters(1)
-        for mode, width in ((mode, width) for mode in MODES for width in (4, 8)):
-            target.retune(mode=mode, width=width)
-            accepted = target.total("accepted_tokens")
-            for prompts in (PROMPTS[:1], PROMPTS):
-                for prompt, reply in zip(prompts, target.generate(prompts, 96, ignore_eos=True), strict=True):
-                    assert_greedy(plain, prompt, reply["output_ids"])
-            assert mode == "auto" or target.total("accepted_tokens") > accepted
-        assert_whole(drafter)
-        assert drafter.total("eager_steps") == 0 < drafter.total("steps")
-        drafter.kill()
-        assert_greedy(plain, PROMPTS[0], target.tokens(PROMPTS[0], 96, ignore_eos=True))
-        passes = graph_passes(target)
-        assert passes["decode_cuda_graph"] > 0 and not passes.get("decode_none")
-        assert target.total("internal_errors") == 0
+    with Sglang("drafter", models.draft, models.logs, *link, "--spectre-role=draft", *draft_flags) as drafter:
+        if not target_flags:
+            drafter.ready()
+        with Sglang(
+            "target", models.target, models.logs, *link, "--spectre-role=target", *target_flags
+        ) as target:
+            yield target.ready(), drafter.ready()
+
+
+def check_every_width(target, drafter, judge, streams):
+    for mode, width in (("hybrid", 4), ("hybrid", 8), ("serial", 4)):
+        replays = serve_from_graphs(
+            target, drafter, judge, streams=streams, tokens=64, mode=mode, width=width
+        )
+        assert replays[width] > 0
+    with target.slowed():
+        assert serve_from_graphs(target, drafter, judge, streams=streams, tokens=64, mode="auto", width=8)
+    drafter.kill()
+    replayed = target.status()["replays"].get("1", 0)
+    stream_mixed_traffic(target, judge, streams, tokens=32)
+    status = target.status()
+    assert status["replays"]["1"] > replayed
+    assert status["eager_rounds"] == status["totals"]["internal_errors"] == 0
+
+
+def test_default_flags_at_a_large_batch(models):
+    """Up to 48 streams, or as many as this card's default graphs hold."""
+    with serving(models, (), MODEST) as (target, drafter):
+        graphs = target.get("/server_info").json()["cuda_graph_config"]["decode"]
+        check_every_width(target, drafter, models.judge, streams=min(48, graphs["max_bs"]))
+
+
+@pytest.mark.parametrize("backend", ["flashinfer", "triton"])
+def test_the_backends_that_are_not_the_default_on_large_cards(models, backend):
+    flags = (*QUICK, "--attention-backend", backend, "--cuda-graph-max-bs-decode", 32)
+    with serving(models, flags, (*flags, "--page-size", 16)) as (target, drafter):
+        assert drafter.status()["switched_off"] == []
+        check_every_width(target, drafter, models.judge, streams=16)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_ranks(models):
+    flags = (*QUICK, "--cuda-graph-max-bs-decode", 32)
+    with serving(models, (*flags, "--tp-size", 2), flags) as (target, drafter):
+        check_every_width(target, drafter, models.judge, streams=16)

@@ -1,6 +1,6 @@
 """Feeds our verify inputs to the planning code of SGLang's GPU backends, which runs without a GPU."""
 
-import inspect
+import contextlib
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -11,7 +11,7 @@ import torch
 LENGTHS, ROWS = [5, 17, 9], [2, 1, 3]
 
 
-@pytest.fixture(params=[1, 4, 8])
+@pytest.fixture(params=[2, 4, 8])
 def width(request):
     return request.param
 
@@ -19,7 +19,8 @@ def width(request):
 @pytest.fixture
 def batch(width):
     """Each slot is 100 × its row + its position."""
-    from spectre.plugin.verify import NO_DRAFT, Carry, lay_out, prepare_verify
+    from spectre.plugin.carry import Carry
+    from spectre.plugin.verify import NO_DRAFT, lay_out, prepare_verify
 
     table = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
     made = SimpleNamespace(
@@ -86,48 +87,93 @@ def test_fa3_reads_the_prefix_and_the_whole_chain(batch, width, host_lengths):
         assert metadata.page_table[row, length : length + width].tolist() == written.tolist()
 
 
-def test_a_graph_captured_at_one_width_is_replayed_at_that_width_alone(batch, width):
-    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+def test_flashinfer_captures_the_mask_mode_and_the_planner_that_it_replays(batch, width):
+    """Both are fixed at capture, by what the dummy input says of itself."""
+    from sglang.srt.speculative.spec_info import SpecInputType
 
     from spectre.plugin.verify import input_for_capture, input_for_warm_up
 
-    batch.replace_embeds = None
-    for captured in (1, 4, 8):
-        runner = mock.MagicMock(captured_req_width=captured, max_bs=4)
-        for switch in ("ragged_verify_mode", "require_mlp_tp_gather", "require_mlp_sync", "disable_padding"):
-            setattr(runner, switch, False)
-        runner.is_encoder_decoder = runner.enable_two_batch_overlap = runner.enable_pdmux = False
-        runner.model_runner.spec_algorithm.is_ngram.return_value = False
-        assert DecodeCudaGraphRunner.can_run_graph(runner, batch) == (captured == width)
-    # FlashInfer fixes its mask mode and its planner at capture.
-    shape = ("spec_input_type", "custom_mask", "draft_token_num", "num_tokens_per_req", "capture_hidden_mode")
-    for dummy in (
+    for chain in (
         input_for_capture(None, SimpleNamespace(captured_req_width=width), 3 * width),
         input_for_warm_up(None, None, torch.ones(9), width, False),
+        batch.spec_info,
     ):
-        assert [getattr(dummy, name) for name in shape] == [getattr(batch.spec_info, name) for name in shape]
+        assert chain.spec_input_type == SpecInputType.DFLASH_VERIFY and chain.custom_mask is None
+        assert chain.draft_token_num == chain.num_tokens_per_req == width
 
 
-def test_each_width_gets_its_own_backend_and_graphs():
-    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+@pytest.mark.parametrize("host_lengths", [True, False])
+def test_a_round_without_drafts_is_a_plain_decode_step(host_lengths):
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    from spectre.plugin import widths as module
+    from spectre.plugin.carry import Carry
+    from spectre.plugin.verify import input_for_capture, prepare_decode
 
-    published = [8]
+    batch = SimpleNamespace(
+        forward_mode=ForwardMode.DECODE,
+        spec_info=Carry(torch.tensor([7, 8, 9])),
+        seq_lens=torch.tensor(LENGTHS),
+        seq_lens_cpu=torch.tensor(LENGTHS) if host_lengths else None,
+        req_pool_indices=torch.tensor(ROWS),
+        req_to_token_pool=SimpleNamespace(
+            req_to_token=(100 * torch.arange(4)[:, None] + torch.arange(64)).int()
+        ),
+    )
+    assert prepare_decode(batch).tolist() == LENGTHS
+    assert batch.forward_mode.is_decode() and batch.spec_info is None
+    assert batch.seq_lens.tolist() == batch.seq_lens_cpu.tolist() == [6, 18, 10] and batch.seq_lens_sum == 34
+    assert batch.input_ids.tolist() == [7, 8, 9] and batch.out_cache_loc.tolist() == [205, 117, 309]
+    assert input_for_capture(None, SimpleNamespace(captured_req_width=1), 3) is None
+
+
+@pytest.mark.parametrize(("last_round_had_drafts", "waits"), [(False, 0), (True, 1)])
+def test_flashinfers_host_lengths_cost_no_wait_between_rounds_without_drafts(last_round_had_drafts, waits):
+    from spectre.plugin.algorithm import SpectreAlgorithm
+    from spectre.plugin.carry import Carry
+
+    pool = SimpleNamespace(req_to_token=torch.zeros(4, 8))
+    futures = SpectreAlgorithm.create_future_map(mock.Mock(), "cpu", pool, needs_cpu_seq_lens=True)
+    rows, lengths = torch.tensor(ROWS), torch.tensor(LENGTHS)
+    futures.publish(rows, lengths)
+    futures.fwd_prepare_d2h_stream, futures.new_seq_lens_cpu_pinned = mock.Mock(), torch.zeros(4, dtype=int)
+    carry = Carry(rows[:2], None if last_round_had_drafts else lengths[:2], rows[:2])
+    carry.merge_batch(Carry(rows[2:], lengths[2:], rows[2:]))
+    carry.filter_batch(torch.tensor([0, 2]), [0, 2])
+    batch = SimpleNamespace(spec_info=carry, req_pool_indices_cpu=rows[[0, 2]])
+    futures.resolve_seq_lens_cpu(batch)
+    assert batch.seq_lens.tolist() == batch.seq_lens_cpu.tolist() == [5, 9] and batch.seq_lens_sum == 14
+    assert futures.fwd_prepare_d2h_stream.synchronize.call_count == waits
+
+
+def test_each_width_gets_a_backend_of_its_own_on_the_shared_workspace():
+    from sglang.srt.model_executor.model_runner_components import attention_backend_setup as setup
+    from sglang.srt.runtime_context import get_context, get_spec
+
+    from spectre.plugin.algorithm import register_algorithm
+    from spectre.plugin.widths import Widths
+
+    def build(*, model_runner, resolved, init_new_workspace):
+        assert not init_new_workspace
+        is_plain = model_runner.spec_algorithm.is_none() and get_spec().speculative_algorithm is None
+        return SimpleNamespace(reads="plain" if is_plain else get_spec().speculative_num_draft_tokens)
 
     class Graphs:
-        def __init__(self, runner, **options):
-            inspect.signature(DecodeCudaGraphRunner.__init__).bind(self, runner, **options)
-            self.built_with = options.get("attn_backend"), options.get("speculative_num_draft_tokens")
+        max_bs = 8
 
-    runner = SimpleNamespace(attn_backend="reads 8", init_new_workspace=False)
-    runner.decode_cuda_graph_runner = own = Graphs(runner)
-    runner._get_attention_backend = lambda init_new_workspace: f"reads {published[-1]}"
-    with mock.patch.object(module, "_publish_width", published.append):
-        widths = module.Widths(runner, 8, adaptive=True)
-    assert widths.up_to(8) == [1, 4, 8] and published[-1] == 8
-    for width in (1, 4):
+        def __init__(self, runner):
+            self.backend = runner.attn_backend
+
+    with contextlib.suppress(ValueError):
+        register_algorithm()
+    runner = mock.Mock(attn_backend=SimpleNamespace(reads=8), device="cpu")
+    runner.decode_cuda_graph_runner = Graphs(runner)
+    with (
+        get_context().override_server_args(speculative_algorithm="SPECTRE", speculative_num_draft_tokens=8),
+        mock.patch.object(setup, "_build_resolved_backend", build),
+    ):
+        widths = Widths(runner, [1, 4, 8])
+    for width, reads in ((1, "plain"), (4, 4), (8, 8)):
         with widths.using(width):
-            assert runner.decode_cuda_graph_runner.built_with == (runner.attn_backend, width)
-            assert runner.attn_backend == f"reads {width}"
-        assert (runner.attn_backend, runner.decode_cuda_graph_runner) == ("reads 8", own)
+            assert runner.attn_backend.reads == reads
+            assert runner.decode_cuda_graph_runner.backend is runner.attn_backend
+        assert runner.attn_backend.reads == 8

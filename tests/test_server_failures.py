@@ -64,10 +64,13 @@ def test_a_flush_of_the_drafters_cache(drafter, traffic):
 
 
 def test_native_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
-    prompts = [prompt_of(seed, 600) for seed in range(16)]
+    def turned_away():
+        return drafter.total("evicted_sequences") + drafter.total("refused_sequences")
+
+    prompts, before = [prompt_of(seed, 600) for seed in range(16)], turned_away()
     crowded = together(lambda prompt: drafter.tokens(prompt, 40), prompts)
     assert crowded[:4] == [drafter.tokens(prompt, 40) for prompt in prompts[:4]]
-    assert drafter.total("evicted_sequences") + drafter.total("refused_sequences") > 0
+    assert turned_away() > before
 
 
 def test_a_flush_of_the_targets_cache(target, drafter, replies):

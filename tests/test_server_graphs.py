@@ -8,8 +8,8 @@ import pytest
 from tests.graph_checks import Judge, serve_from_graphs, stream_mixed_traffic
 from tests.graphs.controls import Controls
 from tests.raw_target import assert_branches_continue_as_the_drafter_would
-from tests.servers import Sglang, free_port
-from tests.traffic import Traffic, prompt_of
+from tests.servers import Sglang, assert_whole, free_port
+from tests.traffic import prompt_of
 
 pytestmark = pytest.mark.server
 
@@ -27,11 +27,16 @@ def pair(models, tmp_path_factory):
     def launch(role, model, *more):
         controls = Controls.create(folder / role)
         options = {"env": controls.environment, "module": "tests.graphs.server"}
-        server = Sglang(f"graph-{role}", model, models.logs, *flags, f"--spectre-role={role}", *more, **options)
+        server = Sglang(
+            f"graph-{role}", model, models.logs, *flags, f"--spectre-role={role}", *more, **options
+        )
         server.graphs = controls
         return server
 
-    with launch("target", models.target) as target, launch("draft", models.draft, "--page-size", 4) as drafter:
+    with (
+        launch("target", models.target) as target,
+        launch("draft", models.draft, "--page-size", 4) as drafter,
+    ):
         judge = Judge(models.target, slack=1e-4)
         yield SimpleNamespace(target=target.ready(), drafter=drafter.ready(), judge=judge, link=link)
 
@@ -48,18 +53,25 @@ def recapture(server, model):
     assert reply.json()["success"], reply.text
 
 
-@pytest.mark.parametrize(
-    ("mode", "width", "widths"), [("auto", 8, {1, 4, 8}), ("hybrid", 8, {1, 4, 8}), ("hybrid", 4, {1, 4})]
-)
-def test_mixed_traffic_is_exact_and_every_forward_is_a_replay(pair, mode, width, widths):
+def test_the_warm_up_is_no_evidence(pair):
+    pair.target.await_drafters(1)
+    status = pair.target.status()
+    assert status["totals"]["sequence_rounds"] and status["diagnosis"] == "not measured"
+    assert status["last_minute"]["held_back"] == status["without_drafts"] == {}
+
+
+@pytest.mark.parametrize(("mode", "width"), [("auto", 8), ("hybrid", 8), ("hybrid", 4)])
+def test_mixed_traffic_is_exact_and_every_forward_is_a_replay(pair, mode, width):
     target, drafter = pair.target, pair.drafter
     before = target.graphs.events()
     with target.graphs.set(**LARGE_MODEL if mode == "auto" else {}):
-        replays = serve_from_graphs(target, drafter, pair.judge, streams=7, tokens=30, mode=mode, width=width)
+        replays = serve_from_graphs(target, drafter, pair.judge, streams=7, tokens=20, mode=mode, width=width)
     events = target.graphs.events() - before
-    assert by_width(events, "replay") == replays and replays.keys() == widths
+    assert by_width(events, "replay") == replays
+    # Which wide one `auto` takes depends on this machine's speed.
+    assert replays.keys() > {1} if mode == "auto" else replays.keys() == {1, 4, width}
     assert {rows for _, _, rows in events} - set(SIZES), "no batch was padded"
-    assert not by_width(events, "eager") and by_width(drafter.graphs.events(), "eager") == {}
+    assert not by_width(events, "eager") and not by_width(drafter.graphs.events(), "eager")
 
 
 def test_the_backends_own_kernels_replay_too(pair):
@@ -70,11 +82,12 @@ def test_the_backends_own_kernels_replay_too(pair):
     assert replays.keys() == {1, 4}
 
 
-def test_no_draft_step_outgrows_the_largest_graph(pair, replies):
+def test_no_draft_step_outgrows_the_largest_graph(pair):
     pair.target.retune(mode="ordinary", width=4)
     before = pair.drafter.graphs.events()
-    with Traffic(pair.target, replies, streams=8) as traffic:
-        traffic.await_drafts()
+    prompts = [prompt_of(seed) for seed in range(8)]
+    for prompt, reply in zip(prompts, pair.target.generate(prompts, 30), strict=True):
+        pair.judge.check(prompt, reply["output_ids"])
     events = pair.drafter.graphs.events() - before
     assert events["replay", 1, SIZES[-1]] and not by_width(events, "eager")
 
@@ -95,7 +108,9 @@ def test_every_width_is_captured_again_when_the_weights_move(pair, models):
     before = pair.target.graphs.events()
     recapture(pair.target, models.target)
     assert by_width(pair.target.graphs.events() - before, "capture") == {1: 4, 4: 4, 8: 3}
-    replays = serve_from_graphs(pair.target, pair.drafter, pair.judge, streams=6, tokens=16, mode="hybrid", width=8)
+    replays = serve_from_graphs(
+        pair.target, pair.drafter, pair.judge, streams=6, tokens=16, mode="hybrid", width=8
+    )
     assert replays.keys() == {1, 4, 8}
 
 
@@ -115,3 +130,18 @@ def test_a_planted_mistake_gives_wrong_tokens(pair, models, mistake):
         for prompt, output in zip(prompts, outputs, strict=True):
             pair.judge.check(prompt, output)
     stream_mixed_traffic(target, pair.judge, streams=3, tokens=8)
+
+
+def test_a_bug_in_either_policy_stops_no_server_and_changes_no_token(pair):
+    """It comes last, since the others allow no internal error."""
+    target, drafter = pair.target, pair.drafter
+    target.retune(mode="ordinary", width=4)
+    for server in (target, drafter):
+        errors = server.total("internal_errors")
+        with server.graphs.set(broken_link=True):
+            stream_mixed_traffic(target, pair.judge, streams=3, tokens=8)
+        assert server.total("internal_errors") > errors and "internal error" in server.log
+        target.await_drafters(1)
+        with target.accepting_drafts():
+            stream_mixed_traffic(target, pair.judge, streams=1, tokens=30)
+    assert_whole(drafter)

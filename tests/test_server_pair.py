@@ -10,6 +10,7 @@ from spectre.bench.compare import group_by_case
 from spectre.bench.results import Results
 from spectre.cli import main
 from spectre.settings import MODES
+from tests.raw_target import assert_branches_continue_as_the_drafter_would
 from tests.servers import assert_whole, eventually, together
 from tests.traffic import Traffic, prompt_of, stream
 
@@ -33,17 +34,18 @@ def chat(server, topic, count, streamed=False, **options):
 @pytest.mark.parametrize("mode", MODES)
 def test_greedy_replies_equal_plain_decoding_alone_and_in_a_changing_batch(plain, target, drafter, mode):
     target.retune(mode=mode, width=4)
-    before, drafting_done = target.status(), target.drafting_done()
-    for streamed in (False, True):
-        assert chat(target, mode, 120, streamed) == chat(plain, mode, 120, streamed)
+    before = target.status()
+    with target.accepting_drafts():
+        for streamed in (False, True):
+            assert chat(target, mode, 120, streamed) == chat(plain, mode, 120, streamed)
 
     def join_late(index):
         time.sleep(0.03 * index)
         return chat(target, index, 20 + 9 * index, streamed=bool(index % 2))
 
-    assert together(join_late, range(12)) == together(lambda i: chat(plain, i, 20 + 9 * i), range(12))
+    with target.accepting_drafts():
+        assert together(join_late, range(12)) == together(lambda i: chat(plain, i, 20 + 9 * i), range(12))
     after = target.status()
-    assert target.drafting_done() > drafting_done
     if mode in after["rounds"]:
         assert after["rounds"][mode] > before["rounds"][mode]
     assert_whole(drafter)
@@ -137,7 +139,8 @@ def test_a_request_that_opts_out_sends_nothing_and_neither_does_a_health_probe(p
     assert chat(target, "secrets", 50, extra_body={"custom_params": {"spectre": False}}) == chat(
         plain, "secrets", 50
     )
-    assert target.get("/health").ok
+    undrafted = target.status()["without_drafts"]
+    assert target.get("/health").ok and target.status()["without_drafts"] == undrafted
     assert drafter.total("steps") == steps
     assert target.status()["without_drafts"]["opted_out"] >= 1
     chat(target, "secrets", 50)
@@ -158,6 +161,37 @@ def test_a_client_that_hangs_up_frees_its_sequence(target, drafter):
     eventually(lambda: drafter.status()["sequences"] == 1)
     chunks.close()
     assert_whole(drafter)
+
+
+def test_a_pause_that_retracts_frees_the_drafters_kv_at_once(plain, target, drafter):
+    target.retune(mode="hybrid", width=4)
+    chunks = stream(target, prompt_of(1), 600)
+    next(chunks)
+    eventually(lambda: drafter.status()["sequences"] == 1)
+    assert target.post("/pause_generation", {"mode": "retract"}).ok
+    try:
+        eventually(lambda: drafter.status()["kv_tokens"] == 0, 10)
+    finally:
+        target.post("/continue_generation", {})
+    assert list(chunks)[-1]["output_ids"] == plain.tokens(prompt_of(1), 600)
+
+
+def test_branches_have_the_kv_of_their_own_path(shared, drafter):
+    assert_branches_continue_as_the_drafter_would(drafter, shared.link_port, lengths=(5, 31, 70))
+    assert_whole(drafter)
+
+
+def test_what_drafts_evict_from_the_users_prefix_cache_is_counted(target, drafter):
+    target.retune(mode="ordinary", width=4)
+    drafter.flush()
+    evicted = drafter.total("evicted_cache_tokens")
+    target.tokens(prompt_of(1, 600), 30)
+    assert drafter.total("evicted_cache_tokens") == evicted
+    for seed in range(1000, 1016):
+        drafter.tokens(prompt_of(seed, 500), 1)
+    target.tokens(prompt_of(2, 600), 30)
+    assert drafter.total("evicted_cache_tokens") - evicted >= 400
+    eventually(lambda: "sglang:spectre_evicted_cache_tokens_total" in drafter.get("/metrics").text)
 
 
 def test_spectre_bench_measures_running_servers(plain, target, drafter, tmp_path):

@@ -1,7 +1,7 @@
 """Every request feature against plain decoding, with a drafter that is always right or always wrong."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tokenizers import Tokenizer
@@ -138,6 +138,48 @@ def test_logprobs_of_several_kinds_in_one_batch(pair):
         assert len(got[index]["meta_info"]["output_token_logprobs"]) == 30
         assert_same_logprobs(got[index], expected[index])
     pair.check_drafts_were_used()
+
+
+def test_a_request_for_no_tokens_has_no_output_logprob(pair):
+    request = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+    expected, got = pair.same(PROMPT, 0, request)
+    assert got["output_ids"] == got["meta_info"]["output_token_logprobs"] == []
+    assert_same_logprobs(got, expected)
+
+
+def test_sampling_masks_are_plain_decodings_beside_a_drafted_request(pair):
+    prompts = [prompt_of(seed) for seed in range(3)]
+    for prompt in prompts:
+        pair.teach(prompt)
+    # The bias leaves one likely token among the three of the mask, so the reply is known.
+    settings = [{"temperature": 0}, {"temperature": 0}, {"top_k": 3, "logit_bias": {"70": 60}}]
+    body = {
+        "input_ids": prompts,
+        "sampling_params": [{"max_new_tokens": 40, **setting} for setting in settings],
+        "return_sampling_mask": [False, True, True],
+    }
+    got, expected = (server.post("/generate", body).json() for server in (pair.target, pair.plain))
+    assert list(map(summary, got)) == list(map(summary, expected))
+    for mine, theirs in zip(got[1:], expected[1:], strict=True):
+        masks = mine["meta_info"]["output_token_sampling_mask"]
+        assert len(masks) == 40 and masks == theirs["meta_info"]["output_token_sampling_mask"]
+    pair.check_drafts_were_used()
+
+
+def test_beam_search_is_refused_by_name(target, mock):
+    body = {"input_ids": PROMPT, "sampling_params": {"max_new_tokens": 4, "beam_width": 2}}
+    reply = target.post("/generate", body)
+    assert reply.status_code == 400 and "Beam search" in reply.text
+
+
+def test_streamed_text_is_the_decoded_ids_when_rounds_end_inside_characters(pair, tokenizer):
+    text = "你好，猫咪。睡觉，阳光🙂 привет"
+    grammar = {"ebnf": f'root ::= "{text}"'}
+    pair.teach(PROMPT, 80, **grammar)
+    pair.mock.error_rate = 0.3
+    for _ in range(3):
+        *_, last = stream(pair.target, PROMPT, 80, **grammar)
+        assert last["text"] == tokenizer.decode(last["output_ids"]) == text
 
 
 def test_penalties_and_bias_hold_beside_a_drafted_request(pair):
@@ -305,15 +347,20 @@ def test_aborts_with_replies_in_flight_and_a_reused_rid(pair):
         pair.mock.learn(prompt + tokens)
     pair.mock.delay = lambda: 0.002
 
+    def has_decoded(prompt):
+        """An abort that overtook its request would rightly find nothing."""
+        held = [tokens for peer in list(pair.mock.sequences.values()) for tokens in list(peer.values())]
+        return any(tokens[: len(prompt)] == prompt for tokens in held)
+
     def run(index):
         request = {"rid": f"reused-{index:02}"}
         if index % 2:
             # Not streamed: two seconds after a stream ends, SGLang aborts whatever has its rid.
             with ThreadPoolExecutor(1) as pool:
                 doomed = pool.submit(pair.target.generate, prompts[32 + index // 2], 900, request)
-                while not wait([doomed], 0.3).done:
-                    pair.target.post("/abort_request", request)
-            assert len(doomed.result()["output_ids"]) < 900
+                eventually(lambda: has_decoded(prompts[32 + index // 2]))
+                pair.target.post("/abort_request", request)
+            assert doomed.result()["meta_info"]["finish_reason"]["type"] == "abort"
         return pair.target.generate(prompts[index], 32, request)["output_ids"]
 
     assert together(run, range(32)) == expected[:32]

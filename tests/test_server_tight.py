@@ -55,10 +55,9 @@ def test_retraction_on_both_servers(plain, target, pair):
 @pytest.mark.parametrize("keep", [0, 0.5])
 def test_requests_longer_than_the_drafters_context(plain, target, keep):
     target.retune(context_keep=keep)
-    before = target.drafting_done()
-    for length in (500, 120):
-        assert target.tokens(prompt_of(length, length), 80) == plain.tokens(prompt_of(length, length), 80)
-    assert target.drafting_done() > before
+    with target.accepting_drafts():
+        for length in (500, 120):
+            assert target.tokens(prompt_of(length, length), 80) == plain.tokens(prompt_of(length, length), 80)
 
 
 @pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9}])

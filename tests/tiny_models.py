@@ -13,7 +13,7 @@ EOS_ID = 2
 # A model with this noise picks the noiseless model's greedy token about three times in four.
 PARTLY_RIGHT_NOISE = 0.06
 
-HIDDEN, INTERMEDIATE, HEADS, KV_HEADS, HEAD_DIM = 128, 256, 4, 2, 32
+HIDDEN, INTERMEDIATE, HEADS, KV_HEADS = 128, 256, 4, 2
 LOGIT_SPREAD = 5.0
 
 CHAT_TEMPLATE = (
@@ -25,17 +25,26 @@ CHAT_TEMPLATE = (
 
 
 def build_tiny_model(
-    path, *, seed, layers=2, vocab_padding=0, context=2048, tokenizer_variant=0, noise=0.0, **config
+    path,
+    *,
+    seed,
+    layers=2,
+    vocab_padding=0,
+    context=2048,
+    tokenizer_variant=0,
+    noise=0.0,
+    head_dim=32,
+    **config,
 ) -> Path:
     """Write a model folder at `path`. Its greedy output is printable ASCII and never ends by itself.
 
     `noise` perturbs the weights of the same seed, `vocab_padding` appends unused embedding rows, and
-    each `tokenizer_variant` is a different tokenizer of the same size. `config` overrides config.json.
+    each `tokenizer_variant` is a different tokenizer of the same size. `config` goes into config.json.
     """
     folder = Path(path)
     folder.mkdir(parents=True, exist_ok=True)
     files = {
-        "config.json": _config(layers, VOCAB_SIZE + vocab_padding, context) | config,
+        "config.json": _config(layers, VOCAB_SIZE + vocab_padding, context, head_dim) | config,
         "generation_config.json": {"bos_token_id": 1, "eos_token_id": EOS_ID},
         "tokenizer.json": _tokenizer(tokenizer_variant),
         "tokenizer_config.json": {
@@ -50,12 +59,12 @@ def build_tiny_model(
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    weights = _weights(seed, layers, vocab_padding, noise)
+    weights = _weights(seed, layers, vocab_padding, noise, head_dim)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
-def _config(layers, vocab_size, context):
+def _config(layers, vocab_size, context, head_dim):
     return {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -65,7 +74,7 @@ def _config(layers, vocab_size, context):
         "num_hidden_layers": layers,
         "num_attention_heads": HEADS,
         "num_key_value_heads": KV_HEADS,
-        "head_dim": HEAD_DIM,
+        "head_dim": head_dim,
         "max_position_embeddings": context,
         "rms_norm_eps": 1e-5,
         "rope_theta": 10000.0,
@@ -77,7 +86,7 @@ def _config(layers, vocab_size, context):
     }
 
 
-def _weights(seed, layers, vocab_padding, noise):
+def _weights(seed, layers, vocab_padding, noise, head_dim):
     signal, perturbation = np.random.default_rng([seed, 0]), np.random.default_rng([seed, 1])
 
     def normal(*shape):
@@ -104,10 +113,10 @@ def _weights(seed, layers, vocab_padding, noise):
         layer = {
             "input_layernorm": norm(),
             # Sharp attention makes the output depend on which token sits where.
-            "self_attn.q_proj": linear(HEADS * HEAD_DIM, HIDDEN, 1.5),
-            "self_attn.k_proj": linear(KV_HEADS * HEAD_DIM, HIDDEN, 1.5),
-            "self_attn.v_proj": linear(KV_HEADS * HEAD_DIM, HIDDEN),
-            "self_attn.o_proj": linear(HIDDEN, HEADS * HEAD_DIM),
+            "self_attn.q_proj": linear(HEADS * head_dim, HIDDEN, 1.5),
+            "self_attn.k_proj": linear(KV_HEADS * head_dim, HIDDEN, 1.5),
+            "self_attn.v_proj": linear(KV_HEADS * head_dim, HIDDEN),
+            "self_attn.o_proj": linear(HIDDEN, HEADS * head_dim),
             "post_attention_layernorm": norm(),
             "mlp.gate_proj": linear(INTERMEDIATE, HIDDEN),
             "mlp.up_proj": linear(INTERMEDIATE, HIDDEN),

@@ -34,7 +34,6 @@ class Faults:
     superseded_asks: int = 0
     refused_sequences: int = 0
     expired_sequences: int = 0
-    internal_errors: int = 0
 
 
 class Service:

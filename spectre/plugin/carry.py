@@ -38,7 +38,7 @@ class Carry:
 
 
 class CarriedLengths(FutureMap):
-    """For FlashInfer SGLang would wait out each forward to learn the lengths, which plain decoding never does."""
+    """For FlashInfer SGLang would wait out each forward to learn the lengths. Plain decoding never does."""
 
     needs_cpu_seq_lens: bool
 

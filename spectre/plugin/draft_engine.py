@@ -21,7 +21,7 @@ from spectre.settings import MAX_WIDTH
 
 
 def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, ...]:
-    """The best tokens and, with `top`, that many tokens and their chances. Ids from `token_count` are padding."""
+    """The best tokens and, with `top`, that many and their chances. Ids from `token_count` are padding."""
     if token_count < logits.shape[1]:
         logits = logits[:, :token_count]
     if not top:
@@ -31,7 +31,7 @@ def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch
 
 
 class DraftEngine(DraftRows):
-    """Every call ends with a wait for the device, so nothing of ours is in flight when the scheduler resumes."""
+    """Every call ends with a wait for the device, so nothing of ours is in flight afterwards."""
 
     def __init__(self, scheduler: Any, needs: NativeNeeds, token_count: int) -> None:
         super().__init__(scheduler, needs)
@@ -61,7 +61,9 @@ class DraftEngine(DraftRows):
             tops = [part.tolist() for part in ranked] or [[], []]
         steps = []
         for column, (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
-            steps.append(Step(list(itertools.islice(on_host, len(column))), *tops, seconds_between(start, end)))
+            steps.append(
+                Step(list(itertools.islice(on_host, len(column))), *tops, seconds_between(start, end))
+            )
             tops = [[], []]
         return steps
 

@@ -13,6 +13,7 @@ from spectre.draft.sequences import Limits
 from spectre.draft.service import Service
 from spectre.endpoints import bind_endpoints
 from spectre.keys import load_drafter_keys
+from spectre.plugin.containment import Containment
 from spectre.plugin.draft_engine import DraftEngine
 from spectre.plugin.native_needs import NativeNeeds
 from spectre.settings import Settings
@@ -20,6 +21,7 @@ from spectre.transport import Router
 
 logger = logging.getLogger(__name__)
 
+_WARNING_SECONDS = 60.0
 _NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-size 1 brings them back"
 
 
@@ -38,6 +40,9 @@ class DraftRole:
         self.service = Service(
             settings, self.engine, limits, self.link, time.monotonic, tokenizer, vocab_size
         )
+        self.contained = Containment(self.service.drop_everything, "targets will send their sequences again")
+        self._logged_failures = 0
+        self._next_warning = 0.0
         logger.info(
             "SPECTRE drafter listens on %s:%d (%s), for up to %d sequences and %d tokens",
             *(settings.zmq_addr, settings.zmq_port, "encrypted" if keys else "unencrypted"),
@@ -56,15 +61,21 @@ class DraftRole:
             return
         needs, store = self._needs, self.service.store
         native_present = needs.update(running_batch, last_batch)
-        try:
+        with self.contained:
             self.service.run(native_present)
-        except Exception:
-            self.service.faults.internal_errors += 1
-            logger.exception("SPECTRE hit an internal error; targets will send their sequences again")
-            self.service.drop_everything()
         while native_present and self.engine.records and min(needs.spare_rows(), needs.spare_tokens()) < 0:
             if not store.give_way():
                 break
+
+    def housekeep(self) -> None:
+        failures, now = self.link.counters()["auth_failures"], time.monotonic()
+        if failures > self._logged_failures and now >= self._next_warning:
+            # A refused target keeps trying, so this cannot be said for each attempt.
+            self._logged_failures, self._next_warning = failures, now + _WARNING_SECONDS
+            logger.warning(
+                "SPECTRE refused a connection that is not authorised; "
+                "give both sides --spectre-keys from one spectre keygen"
+            )
 
     def forget_flushed(self) -> None:
         self.engine.forget_rows()
@@ -110,6 +121,8 @@ class DraftRole:
                 "valve_openings": service.valve.openings,
                 "longest_burst": service.valve.longest_burst,
                 "evicted_sequences": store.evictions,
+                "evicted_cache_tokens": self.engine.evicted_cache_tokens,
+                "internal_errors": self.contained.errors,
                 **asdict(service.faults),
             },
             "link": self.link.counters(),

@@ -30,6 +30,7 @@ class DraftRows:
         self._uploads = Uploads(self._pool.req_to_token.device)
         self.records: dict[str, ReqKvInfo] = {}  # in the form that SGLang's leak checks read
         self._fork_slots: dict[int, torch.Tensor] = {}
+        self.evicted_cache_tokens = 0  # of the users' prefix cache, to make room for drafts
         self.can_fork = self._page == 1 or self._prepare_page_copies()
 
     def spare_rows(self) -> int:
@@ -61,7 +62,11 @@ class DraftRows:
         slots = self._allocate(int(sizes.sum()))
         if slots is None:
             return None
-        rows, table, upload = self._pool.alloc_rows(len(forks)), self._pool.req_to_token, self._uploads.to_device
+        rows, table, upload = (
+            self._pool.alloc_rows(len(forks)),
+            self._pool.req_to_token,
+            self._uploads.to_device,
+        )
         children, sources = upload(np.array([rows, parents]))
         table[children, : shared.max()] = table[sources, : shared.max()]
         fork, offset = np.nonzero(np.arange(sizes.max()) < sizes[:, None])
@@ -100,11 +105,13 @@ class DraftRows:
     def _allocate(self, count: int) -> torch.Tensor | None:
         if count > self._needs.spare_tokens():
             return None
+        free = self._allocator.available_size()
         evict_from_tree_cache(self._scheduler.tree_cache, count)
+        self.evicted_cache_tokens += self._allocator.available_size() - free
         return self._allocator.alloc(count)
 
     def _prepare_page_copies(self) -> bool:
-        """SGLang readies its copying kernel only for a speculative server, and not every kind of pool has one."""
+        """SGLang readies its copying kernel only for a speculative server, and not every pool has one."""
         padding = self._uploads.to_device(np.zeros(1, dtype=np.int64))
         try:
             if getattr(self._kv, "_kv_copy_config", True) is None and not self._kv.use_hnd:

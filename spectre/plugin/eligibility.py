@@ -4,7 +4,25 @@ from __future__ import annotations
 
 from typing import Any
 
+from sglang.srt.constants import HEALTH_CHECK_RID_PREFIX
 from sglang.srt.constrained.base_grammar_backend import BaseGrammarObject
+
+_WARM_UP_TOKENS = 8
+
+
+class Traffic:
+    """Tells users' requests from those that the server sends itself."""
+
+    def __init__(self, expects_warm_up: bool) -> None:
+        self._expects_warm_up = expects_warm_up
+
+    def includes(self, req: Any) -> bool:
+        if req.rid.startswith(HEALTH_CHECK_RID_PREFIX):
+            return False
+        # Nothing marks SGLang's warm-up but its place and its length.
+        is_warm_up = self._expects_warm_up and req.sampling_params.max_new_tokens == _WARM_UP_TOKENS
+        self._expects_warm_up = False
+        return not is_warm_up
 
 
 def reason_to_go_without_drafts(req: Any) -> str | None:
@@ -18,6 +36,8 @@ def reason_to_go_without_drafts(req: Any) -> str | None:
         return "penalties"
     if params.min_new_tokens:
         return "min_tokens"
+    if req.return_sampling_mask:
+        return "sampling_mask"
     if req.custom_logit_processor:
         return "custom_logit_processor"
     if req.multimodal_inputs is not None or req.input_embeds is not None:

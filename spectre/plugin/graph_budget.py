@@ -28,7 +28,7 @@ def captured_widths(widest: int, settings: Settings) -> list[int]:
 
 
 def batch_sizes(sizes: list[int], width: int, widths: list[int]) -> list[int]:
-    """The narrowest verify serves every batch. A wider one stops at as many rows, as it seldom pays beyond."""
+    """The narrowest verify serves every batch. A wider one stops at as many rows: it seldom pays beyond."""
     most_rows = sizes[-1] * widths[1]
     last = next((size for size in sizes if size * width >= most_rows), sizes[-1])
     return [size for size in sizes if size <= last]

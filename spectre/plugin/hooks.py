@@ -23,11 +23,16 @@ Hooks = dict[str, tuple[HookType, str]]
 LAUNCH: Hooks = {
     "server_args.ServerArgs.add_cli_args": (AFTER, "flags:add_flags"),
     "server_args.ServerArgs.from_cli_args": (AFTER, "flags:read_flags"),
+    "utils.server_args_config_parser.ConfigArgumentMerger.merge_config_with_args": (
+        AFTER,
+        "flags:prefer_command_line",
+    ),
     "runtime_context.publish": (BEFORE, "hooks:attach_role"),
 }
 _BOTH_SCHEDULERS: Hooks = {
     f"{_SCHEDULER}.__init__": (AFTER, "lifecycle:start"),
     f"{_SCHEDULER}.get_next_batch_to_run": (BEFORE, "lifecycle:take_turn"),
+    f"{_SCHEDULER}._record_scheduler_state_for_paused_engine": (AFTER, "lifecycle:housekeep"),
     f"{_SCHEDULER}.get_internal_state": (AFTER, "lifecycle:add_status"),
     f"{_SCHEDULER}.set_internal_state": (AROUND, "lifecycle:retune"),
 }
@@ -61,10 +66,25 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
             "mem_cache.common.release_kv_cache": (BEFORE, "lifecycle:close_request"),
             "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
             "._resolve_spec_v2_tokens": (AFTER, "finishing:cut_runs"),
+            "managers.scheduler_components.output_streamer._GenerationStreamAccumulator.accept": (
+                AROUND,
+                "detokenizing:hold_unsettled",
+            ),
+            "managers.schedule_batch.Req._check_str_based_finish": (
+                BEFORE,
+                "detokenizing:search_at_last_token",
+            ),
+            "speculative.spec_sampling_mask.validate_spec_sampling_mask_request": (
+                AROUND,
+                "plain_features:allow_sampling_masks",
+            ),
             "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter.update_spec_metrics": (
                 AFTER,
                 "stock_metrics:correct_accept_rate",
             ),
+        },
+        "detokenizer": {
+            "managers.detokenizer_manager.find_printable_text": (AFTER, "detokenizing:whole_characters"),
         },
         "tokenizer": {
             f"{_TOKENIZER}.TokenizerManager._calculate_spec_decoding_metrics": (

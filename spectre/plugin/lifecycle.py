@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 from spectre.plugin.draft_role import DraftRole
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
+from spectre.plugin.plain_features import allow_prefill_only
 from spectre.plugin.target_role import TargetRole
 from spectre.protocol import fingerprint
 
@@ -42,6 +43,7 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         # A request that fills the whole pool could not reserve its next round, and SGLang would abort it.
         room = scheduler.max_total_num_tokens - get_alloc_reserve_per_decode() - scheduler.page_size
         scheduler.max_req_len = min(scheduler.max_req_len, room)
+        allow_prefill_only()
     if get_parallel().tp_rank != 0:
         return
     vocabulary = _tokenizer_of(scheduler).get_vocab()
@@ -60,22 +62,27 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
 
 
 def take_turn(_scheduler: Any, running_batch: Any, last_batch: Any, *args: Any, **kwargs: Any) -> None:
-    role = _Process.role
-    if role is None:
-        return
-    role.take_turn(running_batch, last_batch)
-    now = time.monotonic()
-    if now >= _Process.next_housekeeping:
+    if (role := _Process.role) is not None:
+        with role.contained:
+            role.take_turn(running_batch, last_batch)
+        housekeep()
+
+
+def housekeep(*args: Any, **kwargs: Any) -> None:
+    """A paused scheduler takes no turns, and a drafter must still hear of the requests that it retracted."""
+    role, now = _Process.role, time.monotonic()
+    if role is not None and now >= _Process.next_housekeeping:
         _Process.next_housekeeping = now + _HOUSEKEEPING_SECONDS
-        if isinstance(role, TargetRole):
+        with role.contained:
             role.housekeep()
-        if _Process.metrics is not None:
-            _Process.metrics.export(role.status())
+            if _Process.metrics is not None:
+                _Process.metrics.export(role.status())
 
 
 def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
-    if _Process.role is not None:
-        output.internal_state["spectre"] = {"version": STATUS_VERSION, **_Process.role.status()}
+    if (role := _Process.role) is not None:
+        with role.contained:
+            output.internal_state["spectre"] = {"version": STATUS_VERSION, **role.status()}
 
 
 def retune(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
@@ -101,7 +108,8 @@ def close_request(req: Any, *args: Any, **kwargs: Any) -> None:
 
 def forget_flushed(flushed: bool, *args: Any, **kwargs: Any) -> None:
     if flushed and isinstance(_Process.role, DraftRole):
-        _Process.role.forget_flushed()
+        with _Process.role.contained:
+            _Process.role.forget_flushed()
 
 
 def sleep_unless_busy(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

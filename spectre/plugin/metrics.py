@@ -26,6 +26,7 @@ COUNTERS = {
         "busy_seconds": "Time spent in forwards for targets.",
         "valve_openings": "Times that draft work was paused for a native batch.",
         "evicted_sequences": "Sequences dropped for native requests or for another target's share.",
+        "evicted_cache_tokens": "Tokens of the server's own prefix cache evicted to make room for drafts.",
         "expired_sequences": "Sequences dropped because their target fell silent.",
         "superseded_asks": "Asks dropped for a newer one.",
     },

@@ -48,6 +48,8 @@ def sample_chain(
         apply_custom_logit_processor(logits[::width], info)
     info = copy.copy(info)
     info.has_custom_logit_processor, info.grammars = False, None
+    if info.sampling_mask_batch_indices is not None:
+        info.sampling_mask_batch_indices = info.sampling_mask_batch_indices * width
     if width > 1 and not info.is_all_greedy:
         for name in _PER_REQUEST:
             if (value := getattr(info, name)) is not None:

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from sglang.srt.runtime_context import get_serving
 
 from spectre.endpoints import Directory
 from spectre.keys import load_target_keys
 from spectre.plugin.connections import Connections
-from spectre.plugin.eligibility import reason_to_go_without_drafts
+from spectre.plugin.containment import Containment
+from spectre.plugin.eligibility import Traffic, reason_to_go_without_drafts
 from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
 from spectre.settings import MODES, Settings
 from spectre.target.coordinator import Coordinator, Round
@@ -62,7 +64,11 @@ class TargetRole:
         self._connections = Connections(
             Directory(settings.drafter_addresses), self.link, self.coordinator.fleet
         )
-        self.switched_off = self._worker.widths.switched_off + _switched_off_by_defaults(scheduler.model_config)
+        self.switched_off = self._worker.widths.switched_off + _switched_off_by_defaults(
+            scheduler.model_config
+        )
+        self.contained = Containment(self._recover, "the running requests go on without drafts")
+        self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
         self._sequences: dict[Any, Sequence] = {}
         self._without_drafts: Counter[str] = Counter()
         self._in_flight: deque[_InFlight] = deque()
@@ -91,44 +97,40 @@ class TargetRole:
             logger.info("SPECTRE speculation: %s", diagnosis)
 
     def before_prefill(self, batch: Any) -> None:
-        opened = [self._open(req) for req in batch.reqs if req not in self._sequences]
-        try:
-            self.coordinator.introduce(opened)
-        except Exception:
-            self._recover()
+        self._rounds_with_room = 0
+        with self.contained:
+            self.coordinator.introduce([self._open(req) for req in batch.reqs if req not in self._sequences])
 
     def after_prefill(self, batch: Any, tokens: torch.Tensor) -> None:
-        # A request in the middle of a chunked prefill has sampled nothing real.
-        sequences = [None if req is batch.chunked_req else self._sequences[req] for req in batch.reqs]
-        self._rounds_with_room = 0
-        self._launch(sequences, None, tokens)
-        self._settle(keep=8)
+        with self.contained:
+            # A request in the middle of a chunked prefill has sampled nothing real.
+            sequences = [None if req is batch.chunked_req else self._sequences.get(req) for req in batch.reqs]
+            self._launch(sequences, None, tokens)
+            self._settle(keep=8)
 
     def before_verify(self, reqs: list[Any]) -> Round:
         # A request that has just finished may still be in the batch.
-        sequences = [self._sequences.get(req) or Sequence([], 0) for req in reqs]
-        has_room = self._has_room(reqs)
-        try:
+        sequences = [self._sequences.get(req) or Sequence([], 0, is_traffic=False) for req in reqs]
+        self._round = Round.without_drafts(sequences)
+        with self.contained:
             self.coordinator.controller.limit_width(self._worker.widths.widest_at(len(reqs)))
             # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
-            synchronous = self.coordinator.begin(len(reqs), has_room)
+            synchronous = self.coordinator.begin(len(reqs), self._has_room(reqs))
             self._settle(keep=0 if synchronous else 1)
             self._round = self.coordinator.prepare(sequences)
-        except Exception:
-            self._recover()
-            self._round = Round.without_drafts(sequences)
         self._started = stamp(self._device)
         return self._round
 
     def after_verify(self, result: Any) -> None:
-        width = self._round.width
-        self._forwards[width, bool(result.can_run_cuda_graph)] += 1
-        self._launch([], self._round, result.next_token_ids.view(-1, width), result.accept_lens)
+        with self.contained:
+            width = self._round.width
+            self._forwards[width, bool(result.can_run_cuda_graph)] += 1
+            self._launch([], self._round, result.next_token_ids.view(-1, width), result.accept_lens)
 
     def close(self, req: Any) -> None:
-        sequence = self._sequences.pop(req, None)
-        if sequence is not None:
-            self.coordinator.close(sequence)
+        with self.contained:
+            if (sequence := self._sequences.pop(req, None)) is not None:
+                self.coordinator.close(sequence)
 
     def retune(self, changes: dict[str, Any]) -> None:
         settings, width = self._settings, int(changes.pop("width", self._width))
@@ -143,6 +145,7 @@ class TargetRole:
 
     def status(self) -> dict[str, Any]:
         status = report(self.coordinator)
+        status["totals"]["internal_errors"] = self.contained.errors
         status["drafters"] += [
             {"address": name, "state": "unresolved", "breaker_open": False, "sequences": 0}
             for name in self._connections.directory.unresolved()
@@ -164,13 +167,15 @@ class TargetRole:
         return self._rounds_with_room >= 0
 
     def _open(self, req: Any) -> Sequence:
+        is_traffic = self._traffic.includes(req)
         reason = reason_to_go_without_drafts(req)
         if reason is None:
             remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
-            sequence = Sequence([*req.origin_input_ids, *req.output_ids], remaining)
+            sequence = Sequence([*req.origin_input_ids, *req.output_ids], remaining, is_traffic=is_traffic)
         else:
-            self._without_drafts[reason] += 1
-            sequence = Sequence([], 0)
+            if is_traffic:
+                self._without_drafts[reason] += 1
+            sequence = Sequence([], 0, reason, is_traffic)
         self._sequences[req] = sequence
         return sequence
 
@@ -200,10 +205,10 @@ class TargetRole:
                     sequence.tokens.append(token)
 
     def _recover(self) -> None:
-        """A fault in drafting must not stop the target: the open requests go on without drafts."""
-        self.coordinator.totals.internal_errors += 1
-        logger.exception("SPECTRE hit an internal error; the running requests go on without drafts")
-        for sequence in self._sequences.values():
+        """No history can be trusted any more, so every open request is forgotten before anything may fail."""
+        sequences, self._sequences = self._sequences.values(), {}
+        self._in_flight.clear()
+        for sequence in sequences:
             self.coordinator.close(sequence)
 
 

@@ -14,7 +14,12 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 _FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
 _NO_SPECULATION = dict.fromkeys(
-    ("speculative_algorithm", "speculative_num_steps", "speculative_num_draft_tokens", "speculative_eagle_topk")
+    (
+        "speculative_algorithm",
+        "speculative_num_steps",
+        "speculative_num_draft_tokens",
+        "speculative_eagle_topk",
+    )
 )
 
 
@@ -27,7 +32,9 @@ class Widths:
     def __init__(self, model_runner: Any, widths: list[int]) -> None:
         self._runner = model_runner
         self._widest = widths[-1]
-        self._is_free = not self._has_graphs and getattr(model_runner.attn_backend, "verifies_any_width", False)
+        self._is_free = not self._has_graphs and getattr(
+            model_runner.attn_backend, "verifies_any_width", False
+        )
         self._narrow = [] if self._is_free else widths[:-1]
         self._states: dict[int, tuple[Any, Any]] = {}
         self._largest_batches: dict[int, int] = {}
@@ -64,7 +71,7 @@ class Widths:
 
     @contextlib.contextmanager
     def recapturing(self) -> Iterator[None]:
-        """Around SGLang's own recapture, after weights may have moved. The old graphs go first, to make room."""
+        """Around SGLang's own recapture, when weights may have moved. Old graphs go first, to make room."""
         self._states.clear()
         gc.collect()
         yield

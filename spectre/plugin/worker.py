@@ -14,9 +14,9 @@ from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from spectre.plugin.carry import Carry
 from spectre.plugin.flags import settings_of
 from spectre.plugin.graph_budget import captured_widths
+from spectre.plugin.sampling import build_grammar_mask, find_bonus, sample_chain
 from spectre.plugin.uploads import Uploads
 from spectre.plugin.validation import check_sliding_window
-from spectre.plugin.sampling import build_grammar_mask, find_bonus, sample_chain
 from spectre.plugin.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
 from spectre.plugin.widths import Widths
 

@@ -20,7 +20,6 @@ class Totals:
     bad_messages: int = 0
     breaker_trips: int = 0
     refused_sequences: int = 0
-    internal_errors: int = 0
     draft_wait_seconds: float = 0.0
     verify_seconds: float = 0.0
     longest_wait_seconds: float = 0.0

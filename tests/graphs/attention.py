@@ -27,4 +27,6 @@ def extend(q, k, v, out, keys, values, qo_indptr, kv_indptr, kv_indices, *rest, 
     starts, ends = qo_indptr.tolist(), kv_indptr.tolist()
     for row in range(len(starts) - 1):
         new, slots = slice(starts[row], starts[row + 1]), kv_indices[ends[row] : ends[row + 1]]
-        out[new] = _attend(q[new], torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new])), scale)
+        out[new] = _attend(
+            q[new], torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new])), scale
+        )

@@ -3,6 +3,7 @@
 import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
+from spectre import transport
 from spectre.cpu.platform import CpuPlatform
 from tests.graphs.recording import Graph, as_kernel
 
@@ -54,7 +55,10 @@ def prepare_scheduler():
 
     cuda_graph_setup.get_flags = Compiling
 
-    run_eagerly, recapture = eager_runner.EagerRunner.execute, model_runner.ModelRunner.recapture_decode_cuda_graph
+    run_eagerly, recapture = (
+        eager_runner.EagerRunner.execute,
+        model_runner.ModelRunner.recapture_decode_cuda_graph,
+    )
 
     def execute(runner, batch, **options):
         if batch.forward_mode.is_cuda_graph():
@@ -65,5 +69,10 @@ def prepare_scheduler():
         move_weights(runner.model)
         recapture(runner)
 
+    def receive(link, *args):
+        assert not controls.get("broken_link")
+        return receive_events(link, *args)
+
+    receive_events, transport._Link.receive = transport._Link.receive, receive
     eager_runner.EagerRunner.execute = execute
     model_runner.ModelRunner.recapture_decode_cuda_graph = move_and_recapture

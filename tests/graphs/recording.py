@@ -45,7 +45,9 @@ class Graph:
 
     def add(self, function, args, kwargs, outputs=()):
         # Detached, a tensor keeps today's memory even if its owner is later pointed elsewhere.
-        self._operations.append((function, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs, outputs))))
+        self._operations.append(
+            (function, *tree_map_only(torch.Tensor, torch.detach, (args, kwargs, outputs)))
+        )
 
 
 def as_kernel(function):

@@ -29,7 +29,9 @@ def _prepare_when_it_is_a_scheduler():
 
         prepare_scheduler()
 
-    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.init_model_worker", prepare, HookType.BEFORE)
+    HookRegistry.register(
+        "sglang.srt.managers.scheduler.Scheduler.init_model_worker", prepare, HookType.BEFORE
+    )
 
 
 _undo_cpu_defaults()
