@@ -125,6 +125,28 @@ def test_targets_that_rank_in_one_step_share_the_spare_rows():
     assert drafter.engine.chains == [[8], [12] * 3]
 
 
+def test_a_target_without_branches_takes_no_spare_row_from_one_with_them():
+    drafter, plain, branching = scripted(2, step_rows=8)
+    plain.ask(new_entries([1]))
+    branching.ask(new_entries([1], tested=3), fanout=32)
+    assert branching.answers()[0].fanout == 7
+    assert drafter.engine.chains == [[5], [8] * 3]
+
+
+def test_a_batch_larger_than_a_step_gets_one_chain_each():
+    _, target = scripted(step_rows=4)
+    entries = new_entries(range(5))
+    target.ask(entries, fanout=4)
+    (reply,) = target.answers()
+    assert (reply.drafts, reply.fanout) == (right_drafts(entries), 1)
+
+
+def test_a_branch_also_bets_on_another_bonus_after_every_draft_passed():
+    _, target = scripted()
+    target.ask(new_entries([1], length=5, tested=1), fanout=3)
+    assert [at for _, at, _ in target.answers()[0].drafts] == [6, 5, 6]
+
+
 def test_a_drafter_with_users_makes_no_branches():
     drafter, target = scripted()
     target.ask(new_entries([1], tested=3), fanout=4)
@@ -152,6 +174,10 @@ def test_outcomes_share_the_chance_that_the_chain_is_wrong():
     first, later = 0.97 * 0.3**0.6, 0.97 * 0.5**0.6
     assert outcomes[0][0] == pytest.approx((1 - first) * 5 / 7)
     assert sum(outcome[0] for outcome in outcomes) == pytest.approx(1 - first * later**2)
+
+
+def test_a_drafter_that_is_certain_leaves_no_chance_to_other_tokens():
+    assert list(other_outcomes([], [[5, 6]], [[1.0, 0.0]])) == [(0.0, 0, 6)]
 
 
 def test_a_draft_that_the_drafter_would_not_make_is_expected_to_fail():

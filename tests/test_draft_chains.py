@@ -147,6 +147,26 @@ def test_a_chain_ends_when_a_prefill_chunk_is_due():
     assert list(map(len, drafter.engine.chains)) == [8, 1, 3]
 
 
+def test_a_chunk_runs_once_in_eight_steps_even_after_a_long_run_without_one():
+    drafter, target = scripted(chunk=32)
+    target.ask(new_entries([1]), depth=12)
+    target.answers()
+    target.ask(new_entries([2]) + new_entries([3], length=200), depth=16)
+    forwards = []
+    for _ in range(4):
+        drafter.service.read()
+        drafter.service.step()
+        forwards.append((len(drafter.engine.chunks), len(drafter.engine.step_sizes) - 12))
+    assert forwards == [(1, 0), (1, 8), (2, 8), (2, 16)]
+
+
+def test_prefill_chunks_count_toward_a_burst():
+    drafter, target = scripted(chunk=32)
+    target.ask(new_entries([1], length=1000), depth=0)
+    drafter.service.run(native_present=True)
+    assert len(drafter.engine.chunks) == drafter.service.valve.longest_burst == 10
+
+
 @pytest.mark.parametrize(("priority", "burst"), [(True, 3), (True, 10), (False, 1)])
 @pytest.mark.parametrize("interruptible", [True, False])
 def test_the_valve_bounds_the_wait_of_a_simulated_drafters_users(priority, burst, interruptible):

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from spectre import draft
-from spectre.draft.service import READ_SECONDS, SILENCE_SECONDS
+from spectre.draft.service import SILENCE_SECONDS, Faults
 from spectre.protocol import Hello, Reply, Welcome, encode
+from spectre.transport import EventKind
 from tests.memory_fleet import TOKENIZER, new_entries, scripted
 
-ASK_SECONDS = 0.4 * READ_SECONDS
+ASK_SECONDS = 0.002  # The third ask of a turn passes its budget of 5 ms.
 
 
 def flood(drafter, target, asks=40):
@@ -32,12 +33,22 @@ def test_a_turn_reads_for_its_budget_and_the_rest_waits_in_order():
     assert [reply.round for reply in target.heard()] == list(range(1, 41))
 
 
-def test_a_target_is_answered_in_the_first_turn_of_anothers_flood():
+@pytest.mark.parametrize("floods_first", [True, False])
+def test_a_target_is_answered_in_the_first_turn_of_anothers_flood(floods_first):
     drafter, heavy, light = scripted(2)
+    light.ask(new_entries([1]), after=1e-9 if floods_first else -1e-9)
     flood(drafter, heavy)
-    light.ask(new_entries([1]))
+    drafter.now += 1e-9
     drafter.service.run(native_present=True)
     assert len(light.heard()[0].drafts) == 1
+
+
+def test_news_that_a_target_is_up_costs_it_nothing():
+    drafter, target = scripted()
+    target.ask(new_entries([1]))
+    drafter.post(drafter.now, EventKind.UP, target.name)
+    assert len(target.answers()[0].drafts) == 1
+    assert drafter.service.faults == Faults()
 
 
 def test_a_target_that_has_gone_is_freed_at_once_with_its_unread_asks():

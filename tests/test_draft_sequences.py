@@ -49,6 +49,39 @@ def test_a_prompt_that_grows_or_closes_while_it_waits_keeps_the_queue_right():
     assert drafter.engine.chunks == [[5, 19]]
 
 
+def test_a_prompt_that_grows_behind_others_is_prefilled_once_and_whole():
+    drafter, target = scripted()
+    target.ask(new_entries([1, 2, 3], length=5), depth=0)
+    target.ask(new_entries([1], length=9), depth=0, closed=[2])
+    assert target.answers()[-1] == Notice(ready=[3, 1])
+    assert drafter.engine.chunks == [[5, 9]]
+
+
+def test_a_sequence_that_needs_no_prefill_is_ready_though_others_fill_the_chunk():
+    drafter, *targets = scripted(3, chunk=2)
+    for target in targets:
+        target.ask(new_entries([1]))
+        target.answers()
+    for target in targets:
+        target.ask(new_entries([1]) + new_entries([2], length=50), depth=0)
+    drafter.service.read()
+    drafter.service.step()
+    assert [target.heard()[-1] for target in targets] == [Notice(ready=[1])] * 3
+
+
+def test_one_slow_step_moves_the_chunk_size_only_a_little():
+    drafter, target = scripted()
+    for number, seconds in enumerate((0.01, 0.05)):
+        drafter.engine.step_seconds = seconds
+        target.ask(new_entries([number]), depth=1)
+        target.answers()
+    times = iter([0.079, 0.083, 0.083, 0.083])
+    drafter.engine.prefill_seconds = lambda tokens: next(times)
+    target.ask(new_entries([2], length=300), depth=0)
+    target.answers()
+    assert drafter.engine.chunks == [[64], [96], [96], [44]]
+
+
 @pytest.mark.parametrize(
     ("drafting", "seconds", "chunks"),
     [
@@ -104,6 +137,44 @@ def test_the_richest_target_loses_its_newest_until_shares_are_even(limit):
         target.answers()
     assert (held(first), held(second)) == ([0, 1, 2], [0, 1])
     assert (drafter.service.store.evictions, drafter.service.store.occupancy) == (2, 1.0)
+
+
+@pytest.mark.parametrize("limit", [{"sequences": 6}, {"tokens": 6 * 32}])
+def test_an_even_limit_is_split_in_halves(limit):
+    _, first, second = scripted(2, **limit)
+    for target in (first, second):
+        target.ask(new_entries(range(6)))
+        target.answers()
+    assert held(first) == held(second) == [0, 1, 2]
+
+
+def test_a_sequence_may_grow_into_the_last_block_of_the_share():
+    drafter, target = scripted(tokens=64)
+    for length, depth, slots in ((20, 4, 32), (25, 4, 64), (26, 1, 64)):
+        entries = new_entries([1], length)
+        target.ask(entries, depth)
+        assert target.answers()[0].drafts == right_drafts(entries, depth)
+        assert drafter.service.store.tokens_held == len(drafter.engine.kv) == slots
+
+
+@pytest.mark.parametrize("wrong", [0, VOCAB - 1])
+def test_kv_is_computed_again_from_the_first_token_that_differs(wrong):
+    drafter, target = scripted()
+    target.ask([(1, 0, [40, 41, 42, 43, 44], [])])
+    target.answers()
+    entries = [(1, 0, [40, 41, 42, wrong, 44], [])]
+    target.ask(entries)
+    assert target.answers()[0].drafts == right_drafts(entries)
+    assert drafter.engine.chains[-1] == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("tokenizer", ["0" * 16, "f" * 16])
+def test_a_target_with_another_tokenizer_gets_no_drafts(tokenizer):
+    _, target = scripted()
+    target.disconnect()
+    target.say(Hello(tokenizer, 0, []))
+    target.ask(new_entries([1]))
+    assert target.answers() == [target.welcome]
 
 
 def test_native_requests_take_from_the_target_with_most_slots():
