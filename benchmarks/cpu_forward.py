@@ -15,24 +15,19 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks.forwards import batch_on, forward, load_runner
 from spectre.cpu.startup import prepare_worker_environment
 
 SCHEMA_VERSION = 1
 SHAPES = ("verify", "branches", "batch")
 
 
-def load_runner(model: str) -> Any:
+def load_on_cpu(model: str) -> Any:
     from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
 
     load_plugins()
-    from sglang.benchmark.one_batch import load_model
-    from sglang.srt.runtime_context import SpawnRanks, publish
-    from sglang.srt.server_args import PortArgs, ServerArgs
-
-    server_args = ServerArgs(model_path=model)
-    server_args.resolve_once()
-    publish(server_args, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
-    runner = load_model(server_args, PortArgs.init_new(server_args), 0, 0)[0].torch_runner
+    runner = load_runner(ServerArgs(model_path=model))
     if runner.device != "cpu":
         raise SystemExit("This benchmark measures the CPU platform: set SGLANG_PLATFORM=spectre_cpu")
     return runner
@@ -41,8 +36,7 @@ def load_runner(model: str) -> Any:
 def make_forward(runner: Any, shape: str, rows: int, context: int) -> Callable[[], Any]:
     """A forward of `rows` tokens in one of SHAPES, each after `context` cached tokens."""
     import torch
-    from sglang.srt.managers.schedule_batch import ScheduleBatch
-    from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardBatch, ForwardMode
+    from sglang.srt.model_executor.forward_batch_info import CaptureHiddenMode, ForwardMode
     from sglang.srt.speculative.dflash_info import DFlashVerifyInput
 
     sequences, width = (1, rows) if shape == "verify" else (rows, 1)
@@ -53,46 +47,30 @@ def make_forward(runner: Any, shape: str, rows: int, context: int) -> Callable[[
     if shape == "branches":
         slots[:, :context] = slots[0, :context].clone()
         slots[:, context] = 1 + context + torch.arange(rows)
-    requests = 1 + torch.arange(sequences)
-    runner.req_to_token_pool.req_to_token[requests, :length] = slots.int()
     tokens = torch.arange(rows)
-    lengths = torch.full((sequences,), context if shape == "verify" else length)
     chain = DFlashVerifyInput(tokens, context + tokens, rows, capture_hidden_mode=CaptureHiddenMode.NULL)
-    batch = ScheduleBatch(
-        reqs=[],
-        req_to_token_pool=runner.req_to_token_pool,
-        token_to_kv_pool_allocator=runner.token_to_kv_pool_allocator,
-        model_config=runner.model_config,
-        device=runner.device,
-        spec_algorithm=runner.spec_algorithm,
+    batch = batch_on(
+        *(runner, slots, context if shape == "verify" else length),
         forward_mode=ForwardMode.TARGET_VERIFY if shape == "verify" else ForwardMode.DECODE,
         spec_info=chain if shape == "verify" else None,
         input_ids=tokens,
-        req_pool_indices=requests,
-        req_pool_indices_cpu=requests,
-        seq_lens=lengths,
-        seq_lens_cpu=lengths,
-        seq_lens_sum=int(lengths.sum()),
-        orig_seq_lens=lengths,
         out_cache_loc=slots[:, context:].flatten(),
     )
-    return lambda: runner.forward(
-        ForwardBatch.init_new(batch, runner, return_hidden_states_before_norm=False)
-    )
+    return lambda: forward(runner, batch)
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
     import torch
 
-    runner = load_runner(options.model)
+    runner = load_on_cpu(options.model)
     cells = [(shape, rows) for shape in SHAPES for rows in options.rows]
     fastest = dict.fromkeys(cells, float("inf"))
     # Whole passes, so that a noisy stretch does not spoil every run of one cell.
     for _ in range(options.repeats):
         for shape, rows in cells:
-            forward = make_forward(runner, shape, rows, options.context)
+            run = make_forward(runner, shape, rows, options.context)
             start = time.perf_counter()
-            forward()
+            run()
             fastest[shape, rows] = min(fastest[shape, rows], time.perf_counter() - start)
     return {
         "schema_version": SCHEMA_VERSION,

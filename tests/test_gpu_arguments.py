@@ -17,8 +17,10 @@ def resolved(model, role="target", **flags):
 
 
 def plain(model, **flags):
+    from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import ServerArgs
 
+    load_plugins()
     return ServerArgs(model_path=str(model), **flags)
 
 

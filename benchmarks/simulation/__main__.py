@@ -3,9 +3,11 @@
 import argparse
 import itertools
 import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from benchmarks.simulation.machines import GPUS, RESULTS
+from benchmarks.simulation.machines import GPUS, RESULTS, Machine, measured_card
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import DATASETS, Trace
 from benchmarks.simulation.validation import validate
@@ -19,17 +21,17 @@ DELAYS_MS = (0.05, 2.0)
 FIXED = [f"{mode}:{width}" for mode in MODES if mode != "auto" for width in (4, 8)]
 
 
-def sweep() -> list[dict[str, Any]]:
+def sweep(machines: dict[str, Machine], batches: Sequence[int] = BATCHES) -> list[dict[str, Any]]:
     cells = []
     traces = {dataset: Trace.load(dataset) for dataset in DATASETS}
-    for name, dataset, delay, batch in itertools.product(GPUS, DATASETS, DELAYS_MS, BATCHES):
+    for name, dataset, delay, batch in itertools.product(machines, DATASETS, DELAYS_MS, batches):
         trace = traces[dataset]
         tokens = max(3 * len(trace.ranks) // batch, 400)
         rates = {}
         for system in ("auto", *FIXED):
-            target = build_pair(System.parse(system), GPUS[name], trace, delay / 1e3)
+            target = build_pair(System.parse(system), machines[name], trace, delay / 1e3)
             rates[system] = (
-                steady_rate(target, trace, batch, 100, tokens) * GPUS[name].verify(batch, 1) / batch
+                steady_rate(target, trace, batch, 100, tokens) * machines[name].verify(batch, 1) / batch
             )
         best = max(FIXED, key=rates.__getitem__)
         case = {"machine": name, "dataset": dataset, "delay_ms": delay, "batch": batch}
@@ -60,11 +62,22 @@ def plot(cells: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="benchmarks.simulation", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="benchmarks.simulation", description=__doc__)
+    parser.add_argument("--costs", type=Path, help="simulate the card that benchmarks.costs measured instead")
+    parser.add_argument("--context", type=int, default=2048, help="with --costs (default: %(default)s)")
+    parser.add_argument("--batches", type=int, nargs="+", default=BATCHES, help="with --costs")
+    options = parser.parse_args()
+    if options.costs:
+        try:
+            card = measured_card(options.costs, options.context)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+        sweep({options.costs.stem: card}, options.batches)
+        return
     document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "validation": validate(),
-        "simulated": sweep(),
+        "simulated": sweep(GPUS),
     }
     (RESULTS / "simulation.json").write_text(json.dumps(document, indent=1) + "\n")
     plot(document["simulated"])

@@ -6,10 +6,12 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 RESULTS = Path(__file__).parents[1] / "results"
+COSTS_VERSION = 1
 GPU_WIDTHS = (1, 4, 8)
 CPU_WIDTHS = (1, 2, 3, 4, 5, 6, 8)
 
@@ -22,7 +24,7 @@ class Machine:
     step: Callable[[int], float]
     prefill: Callable[[int], float]
     widths: tuple[int, ...]
-    interruptible: bool = True  # A GPU is given a whole chain at once, so a later ask cannot cut it short.
+    interruptible: bool = True  # A GPU runs one step ahead. Not cutting its chains at all errs against us.
 
 
 def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Machine:
@@ -43,7 +45,12 @@ GPUS = {"TP1": _gpu(18, 0.11, 0.06), "TP8": _gpu(6, 0.025, 0.015)}
 
 def _curve(name: str, shape: str, slowdown: float) -> Callable[[int], float]:
     points = json.loads((RESULTS / f"cpu_forward_{name}.json").read_text())["milliseconds"][shape]
-    rows, times = list(map(int, points)), [slowdown * time for time in points.values()]
+    return _interpolated({int(rows): slowdown * time for rows, time in points.items()})
+
+
+def _interpolated(milliseconds: dict[int, float]) -> Callable[[int], float]:
+    """Seconds for any size. Past the largest that was measured, they grow in proportion."""
+    rows, times = zip(*sorted(milliseconds.items()), strict=True)
     return lambda count: float(np.interp(count, rows, times)) * max(1, count / rows[-1]) / 1e3
 
 
@@ -55,4 +62,27 @@ def measured_cpu(slowdown: float) -> Machine:
         step=_curve("draft", "branches", slowdown),
         prefill=_curve("draft", "verify", slowdown),
         widths=CPU_WIDTHS,
+    )
+
+
+def measured_card(path: Path, context: int) -> Machine:
+    """From benchmarks.costs, at one of the contexts that it measured."""
+    document = json.loads(path.read_text())
+    if document.get("format_version") != COSTS_VERSION:
+        raise ValueError(f"{path} does not hold costs of format version {COSTS_VERSION}")
+    verifies = document["target"]["forwards"]
+    if context not in (contexts := sorted({cell["context"] for cell in verifies})):
+        raise ValueError(f"{path} has no context of {context}; choose one of {contexts}")
+
+    def curve(cells: list[dict[str, Any]], size: str, width: int = 1) -> Callable[[int], float]:
+        chosen = [cell for cell in cells if (cell["context"], cell.get("width", 1)) == (context, width)]
+        return _interpolated({cell[size]: cell["milliseconds"] for cell in chosen})
+
+    by_width = {width: curve(verifies, "batch", width) for width in {cell["width"] for cell in verifies}}
+    return Machine(
+        verify=lambda batch, width: by_width[width](batch),
+        step=curve(document["draft"]["forwards"], "batch"),
+        prefill=curve(document["draft"]["prefills"], "tokens"),
+        widths=tuple(sorted(by_width)),
+        interruptible=False,
     )

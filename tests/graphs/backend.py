@@ -59,7 +59,7 @@ class RecordedGraphs(BaseCudaGraphBackend):
 
 def move_weights(model):
     """As quantised weights may on an update. What they leave behind is soon overwritten."""
-    with torch.inference_mode():
+    with torch.inference_mode(False), torch.no_grad():
         for parameter in model.parameters():
             old, parameter.data = parameter.data, parameter.data.clone()
             old.zero_()
