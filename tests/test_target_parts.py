@@ -68,6 +68,18 @@ def test_a_verify_is_only_as_wide_as_the_drafts_at_hand_pay_for(with_drafts, wid
     assert controller.choose_width(3, with_drafts) == width
 
 
+@pytest.mark.parametrize(
+    ("remaining", "rate", "waits"), [(0.014, 10.0, True), (0.016, 10.0, False), (0.014, 1000.0, False)]
+)
+def test_a_late_lookahead_is_awaited_if_that_beats_a_repair_and_pays(remaining, rate, waits):
+    """A repair of two chains takes 3 · 2 · 5 ms, and the look-ahead saves it half the time."""
+    controller = Controller("auto", (4,))
+    learn(controller.acceptance, 0.8)
+    controller.plan = Plan(4, rate=rate)
+    controller.latency = lambda sequences, fanout, depth: 0.005 * sequences * fanout * depth
+    assert controller.waits_for_lookahead(2, 1.0, remaining) == waits
+
+
 @pytest.mark.parametrize(("measured", "widest"), [(1, 2), (2, 4), (4, 8)])
 def test_a_plan_may_double_the_rows_measured(measured, widest):
     trials = Trials(settle(CostTable(), 8, {measured: 0.1}), Acceptance())

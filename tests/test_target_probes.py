@@ -41,14 +41,15 @@ def test_probes_are_small_steps_at_any_batch(batch):
 
 def test_probes_go_on_when_their_sequences_finish():
     drafter, target = crowd(16)
+    run(target, 80)
+    drafter.engine.step_sizes.clear()
     for _ in range(3):
-        run(target, 70)
         for sequence in target.running[:4]:
             sequence.max_length = 0
-    before = target.coordinator.totals.lookaheads
-    run(target, 70)
-    assert target.coordinator.totals.lookaheads >= before + 12
-    assert max(drafter.engine.step_sizes[-12:]) <= 36
+        before = target.coordinator.totals.lookaheads
+        run(target, 64)
+        assert target.coordinator.totals.lookaheads >= before + 12
+    assert max(drafter.engine.step_sizes) <= 36
 
 
 @pytest.mark.parametrize(("step_rows", "step_seconds"), [(4096, 0.002), (32, 0.001)])
