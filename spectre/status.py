@@ -63,8 +63,8 @@ def _verdict(status: dict[str, Any]) -> str:
         return f"Speculation is not helping: {diagnosis} ({_explain(diagnosis)})."
     if "last_minute" not in status:  # an older server
         return f"Speculation is helping: a predicted {status['live']['predicted_gain']:.2f}× plain decoding."
-    gain, baseline = status["last_minute"]["gain"], status["gain_against"]
-    return f"Speculation is helping: about {gain:.2f}× {baseline} in the last minute."
+    gain = status["last_minute"]["gain"]
+    return f"Speculation is helping: about {gain:.2f}× plain decoding in the last minute."
 
 
 def _describe_last_minute(recent: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ import pytest
 from tests.graph_checks import Judge, serve_from_graphs, stream_mixed_traffic
 from tests.graphs.controls import Controls
 from tests.raw_target import assert_branches_continue_as_the_drafter_would
-from tests.servers import Sglang, assert_whole, free_port
+from tests.servers import Sglang, eventually, free_port
 from tests.traffic import prompt_of
 
 pytestmark = pytest.mark.server
@@ -144,4 +144,4 @@ def test_a_bug_in_either_policy_stops_no_server_and_changes_no_token(pair):
         target.await_drafters(1)
         with target.accepting_drafts():
             stream_mixed_traffic(target, pair.judge, streams=1, tokens=30)
-    assert_whole(drafter)
+    eventually(lambda: drafter.status()["rows"] == 0)

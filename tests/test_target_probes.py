@@ -1,14 +1,8 @@
-"""What width 1 costs the drafter, how `auto` leaves it again, and what its gain is counted against."""
-
-from functools import partial
+"""What width 1 costs the drafter, and how `auto` leaves it again."""
 
 import pytest
 
-from benchmarks.simulation import network
 from spectre.draft.sequences import Limits
-from spectre.status import describe
-from spectre.target.coordinator import Coordinator
-from spectre.target.report import report
 from tests.memory_fleet import World
 
 
@@ -64,25 +58,3 @@ def test_auto_returns_to_wide_rounds_at_a_large_batch_without_a_miss(step_rows, 
     assert sum(map(bool, last.drafts)) > 64
     assert max(drafter.engine.step_sizes) <= 256
     assert target.coordinator.totals.timeouts == target.coordinator.totals.breaker_trips == 0
-
-
-def status_with(monkeypatch, plain_share):
-    monkeypatch.setattr(network, "Coordinator", partial(Coordinator, plain_share=plain_share))
-    world = World()
-    world.add_drafter(quality=0.6)
-    target = world.add_target("auto")
-    target.generate(world.prompts(1), 400)
-    return report(target.coordinator) | {"without_drafts": {}}, target.widths
-
-
-def test_a_dear_round_without_drafts_is_not_counted_as_gain(monkeypatch):
-    (full, widths), (dear, dear_widths) = status_with(monkeypatch, 1.0), status_with(monkeypatch, 0.4)
-    assert dear_widths == widths
-    assert dear["live"]["predicted_gain"] == pytest.approx(0.4 * full["live"]["predicted_gain"])
-    assert full["diagnosis"] == "helping" != dear["diagnosis"]
-    assert "× plain decoding" in describe([full])
-
-
-def test_an_unknown_plain_step_is_not_claimed_as_the_baseline(monkeypatch):
-    status, _ = status_with(monkeypatch, None)
-    assert "× one-token rounds" in describe([status])

@@ -46,9 +46,8 @@ POLICIES = {
 
 
 class Controller:
-    def __init__(self, mode: str, widths: Sequence[int], plain_share: float = 1.0) -> None:
+    def __init__(self, mode: str, widths: Sequence[int]) -> None:
         self.mode = mode
-        self.plain_share = plain_share
         self.policy = POLICIES[mode]
         self.widths = self._all_widths = sorted({1, *widths})
         self.acceptance = Acceptance()
@@ -201,10 +200,10 @@ class Controller:
         if not verify.is_measured(1, 1):
             return True
         rates = [length(w) / verify.seconds(1, w) for w in self.widths[1:] if verify.is_measured(1, w)]
-        return not rates or max(rates) * verify.seconds(1, 1) * self.plain_share >= causes.WORTHWHILE_GAIN
+        return not rates or max(rates) * verify.seconds(1, 1) >= causes.WORTHWHILE_GAIN
 
     def _replan(self, planner: Planner, shared: bool) -> None:
-        plain_rate = next(planner.plans(1, False)).rate / self.plain_share
+        plain_rate = next(planner.plans(1, False)).rate
         self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
         if not self.policy.adaptive:
             self.gain = next(planner.plans(self.plan.width, False)).rate / plain_rate

@@ -45,10 +45,7 @@ class Round:
 
 
 class Coordinator:
-    """A round is `begin`, `prepare`, the verify, then `commit`.
-
-    `plain_share` is a plain server's decode step over a width-1 round, or None if it is below 1 but unknown.
-    """
+    """A round is `begin`, `prepare`, the verify, then `commit`."""
 
     def __init__(
         self,
@@ -58,9 +55,7 @@ class Coordinator:
         clock: Callable[[], float],
         tokenizer: str,
         vocab_size: int,
-        plain_share: float | None = 1.0,
     ) -> None:
-        self.plain_share = plain_share
         self._clock = clock
         self._vocab_size = vocab_size
         self._max_placed = settings.max_batch_size
@@ -73,7 +68,7 @@ class Coordinator:
         self.retune(settings, widths)
 
     def retune(self, settings: Settings, widths: Iterable[int]) -> None:
-        self.controller = Controller(settings.mode, list(widths), self.plain_share or 1.0)
+        self.controller = Controller(settings.mode, list(widths))
         self.compression = Compression(settings.context_keep, self.controller.policy.adaptive)
         self.recent = Recent(self._clock)
         self._previous = Round([], [])
@@ -222,7 +217,7 @@ class Coordinator:
         tally.right_guesses += first_passed
         # Both from the table, so that a stall, or a round that could not be timed, is neither gain nor loss.
         seconds = controller.verify.seconds(batch, round_.width) + round_.waited
-        plain_seconds = controller.verify.seconds(batch, 1) * controller.plain_share
+        plain_seconds = controller.verify.seconds(batch, 1)
         tally.seconds += traffic * seconds
         tally.plain_seconds += (traffic + accepted) * plain_seconds
         tally.served_seconds += census.served * seconds
@@ -235,7 +230,7 @@ class Coordinator:
         long = [s for s in sequences if s.prompt_length >= LONG_CONTEXT]
         if 2 * len(long) < len(sequences):
             return
-        plain_seconds = length * controller.verify.seconds(len(sequences), 1) * controller.plain_share
+        plain_seconds = length * controller.verify.seconds(len(sequences), 1)
         headroom = controller.gain_with_free_drafts / controller.gain
         if self.compression.observe(plain_seconds, seconds + round_.waited, headroom):
             for sequence in long:

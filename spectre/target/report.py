@@ -75,7 +75,6 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
         "mode": controller.mode,
         "diagnosis": _diagnose(coordinator, recent),
         "last_minute": _summarise(recent),
-        "gain_against": "plain decoding" if coordinator.plain_share else "one-token rounds",
         "rounds": dict(coordinator.rounds),
         "sequences": coordinator.fleet.placed,
         "drafters": [
