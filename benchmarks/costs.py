@@ -75,8 +75,8 @@ def _round(runner: Any, batch_size: int, width: int, context: int) -> Any:
     import torch
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-    from spectre.plugin.carry import Carry
-    from spectre.plugin.verify import prepare_decode, prepare_verify
+    from spectre.plugin.target.carry import Carry
+    from spectre.plugin.target.verify import prepare_decode, prepare_verify
 
     tokens = torch.randint(runner.model_config.vocab_size, (batch_size, width), device=runner.device)
     slots, carry = _slots(runner, batch_size, context + width), Carry(tokens[:, 0].clone())
@@ -135,8 +135,8 @@ def measure(role: str, folder: str, options: argparse.Namespace) -> dict[str, An
     from sglang.srt.server_args import ServerArgs
 
     import spectre
-    from spectre.plugin.graph_budget import captured_widths
-    from spectre.plugin.widths import Widths
+    from spectre.plugin.target.graph_budget import captured_widths
+    from spectre.plugin.target.widths import Widths
 
     longest, rows = max(options.contexts) + max(_PREFILL_TOKENS), max(options.batches)
     flags = {"load_format": "dummy", "context_length": longest, "max_running_requests": rows}

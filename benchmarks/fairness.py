@@ -4,8 +4,8 @@ import argparse
 import time
 
 from benchmarks.tiny_setup import NO_CHECKS, save, tiny_setup
-from tests.servers import free_port
-from tests.traffic import Traffic, prompt_of
+from rigs.servers import free_port
+from rigs.traffic import Traffic, prompt_of
 
 STREAMS = {"light": 8, "heavy": 80}
 # Sixteen rows hold twelve sequences, so even the light target wants more than half.

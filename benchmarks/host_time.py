@@ -10,9 +10,9 @@ from benchmarks.simulation.machines import GPUS
 from benchmarks.simulation.replay import build_pair
 from benchmarks.simulation.traces import Trace
 from benchmarks.tiny_setup import NO_CHECKS, save, tiny_setup
+from rigs.servers import eventually, free_port
+from rigs.traffic import prompt_of
 from spectre.bench.systems import System
-from tests.servers import eventually, free_port
-from tests.traffic import prompt_of
 
 BATCH = 128
 REPEATS = 3

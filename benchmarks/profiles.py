@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from spectre.serve import DEFAULT_DRAFT, DEFAULT_TARGET
+from spectre.launch import DEFAULT_DRAFT, DEFAULT_TARGET
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.tiny_setup import save, tiny_setup
+from rigs.link_proxy import LinkProxy
+from rigs.servers import free_port
+from rigs.traffic import prompt_of, stream
 from spectre.settings import MODES
-from tests.link_proxy import LinkProxy
-from tests.servers import free_port
-from tests.traffic import prompt_of, stream
 
 STREAMS = 8
 POOL_TOKENS = 2048  # small enough for retraction on the target and eviction on the drafter

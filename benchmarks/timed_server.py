@@ -16,14 +16,14 @@ OWNERS = {
     "spectre.plugin.lifecycle.take_turn": "spectre",
     "spectre.plugin.lifecycle.close_request": "spectre",
     "spectre.plugin.lifecycle.add_records": "spectre",
-    "spectre.plugin.finishing.cut_runs": "spectre",
-    "spectre.plugin.stock_metrics.correct_accept_rate": "spectre",
-    "spectre.plugin.worker.SpectreWorker.forward_batch_generation": "spectre",
+    "spectre.plugin.target.finishing.cut_runs": "spectre",
+    "spectre.plugin.target.stock_metrics.correct_accept_rate": "spectre",
+    "spectre.plugin.target.worker.SpectreWorker.forward_batch_generation": "spectre",
     "sglang.srt.managers.tp_worker.TpModelWorker.forward_batch_generation": "sglang",
     "sglang.srt.model_executor.model_runner.ModelRunner.forward": "model",
     "sglang.srt.layers.sampler.Sampler.forward": "model",
     # On a GPU this is a kernel over the logits, like the sampler's.
-    "spectre.plugin.draft_engine.rank_tokens": "model",
+    "spectre.plugin.draft.engine.rank_tokens": "model",
     # The benchmark's own polling would otherwise swell SGLang's share.
     "sglang.srt.managers.scheduler.Scheduler.get_internal_state": "polling",
 }

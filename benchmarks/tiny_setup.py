@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rigs.servers import Sglang
+from rigs.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
 from spectre.bench.results import describe_machine
-from tests.servers import Sglang
-from tests.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
 
 FORMAT_VERSION = 1
 RESULTS = Path(__file__).parent / "results"

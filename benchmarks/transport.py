@@ -26,8 +26,9 @@ from rich.console import Console
 from rich.table import Table
 
 from spectre.bench.results import describe_machine
-from spectre.endpoints import bind_endpoints
-from spectre.transport import Dealer, EventKind, Router
+from spectre.link.endpoints import bind_endpoints
+from spectre.link.events import EventKind
+from spectre.link.transport import Dealer, Router
 
 FORMAT_VERSION = 1
 BATCHES = (1, 128)

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.link_proxy import LinkProxy
-from tests.mock_drafter import MockDrafter
-from tests.servers import Sglang, free_port
-from tests.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
-from tests.traffic import reference_replies
+from rigs.link_proxy import LinkProxy
+from rigs.servers import Sglang, free_port
+from rigs.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
+from rigs.traffic import reference_replies
+from tests.doubles.mock_drafter import MockDrafter
 
 CONTEXT = 1024
 FEATURES = (

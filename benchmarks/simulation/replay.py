@@ -5,11 +5,13 @@ from __future__ import annotations
 import random
 
 from benchmarks.simulation.machines import Machine
-from benchmarks.simulation.network import DrafterNode, Network, TargetNode, Wire
 from benchmarks.simulation.traces import Trace, TraceEngine
 from spectre.bench.systems import System
 from spectre.draft.sequences import Limits
 from spectre.settings import Settings
+from spectre.sim.drafter import DrafterNode
+from spectre.sim.network import Network, Wire
+from spectre.sim.target import TargetNode
 
 _LIMITS = Limits(sequences=256, tokens=2**22, length=2**20, step_rows=256)
 _PROMPT_TOKENS = 90

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.simulation.network import DrafterNode
 from spectre.draft.engine import Feeds, Step
+from spectre.sim.drafter import DrafterNode
 
 FORMAT_VERSION = 1
 DATASETS = ("gsm8k", "sharegpt")

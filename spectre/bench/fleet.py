@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from spectre import passthrough
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.systems import LLAMA_KINDS, Conditions, Setup, System, drafter_settings, target_settings
 from spectre.bench.throttle import throttled
-from spectre.launch import POLL_SECONDS, Server, ServerSpec, start_servers, stop_servers
+from spectre.launch import passthrough
+from spectre.launch.servers import POLL_SECONDS, Server, ServerSpec, start_servers, stop_servers
 
 LINK_TIMEOUT_SECONDS = 60
 Need = tuple[System, Conditions]

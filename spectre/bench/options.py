@@ -8,11 +8,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from spectre import machine, passthrough
 from spectre.bench.fleet import LaunchedFleet
 from spectre.bench.systems import Setup
+from spectre.launch import DEFAULT_DRAFT, DEFAULT_TARGET, machine, passthrough
 from spectre.repeated_flags import JoinWords
-from spectre.serve import DEFAULT_DRAFT, DEFAULT_TARGET
 
 _SECRET_FLAGS = ("--api-key", "--admin-api-key")
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import psutil
 
-from spectre import machine
 from spectre.bench.endpoint import BenchError
+from spectre.launch import machine
 
 FORMAT_VERSION = 1
 _PACKAGES = ("sglang-spectre", "sglang", "torch")

@@ -20,7 +20,7 @@ from spectre.bench.fleet import Deployment, Fleet
 from spectre.bench.metrics import Metrics, Prices
 from spectre.bench.results import Results
 from spectre.bench.systems import Conditions, System
-from spectre.launch import LaunchError, Server
+from spectre.launch.servers import LaunchError, Server
 
 BRIEF_WARMUP_TOKENS = 4
 CAPACITY_REQUESTS = 6

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from spectre import machine, passthrough
 from spectre.bench.endpoint import BenchError
-from spectre.launch import ServerSpec, sglang_spec
-from spectre.machine import Placement
+from spectre.launch import machine, passthrough
+from spectre.launch.machine import Placement
+from spectre.launch.servers import ServerSpec, sglang_spec
 from spectre.settings import MODES
 
 LLAMA_KINDS = ("llama", "llama-draft", "llama-all", "llama-draft-all")

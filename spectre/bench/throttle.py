@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from spectre.launch import Server
+from spectre.launch.servers import Server
 
 RUN_SLICE_SECONDS = 0.004  # Well under a CPU draft step, and long enough for the timer to be accurate.
 

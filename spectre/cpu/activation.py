@@ -6,7 +6,7 @@ import os
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 
-from spectre.gpu_signs import ADVICE, CPU_PLATFORM, sign_of_gpu
+from spectre.cpu.gpu_signs import ADVICE, CPU_PLATFORM, sign_of_gpu
 
 logger = logging.getLogger(__name__)
 

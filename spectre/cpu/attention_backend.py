@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.layers.radix_attention import AttentionType
 
 from spectre.cpu.attention import attend
 from spectre.cpu.attention_plan import Block, Row, plan_attention
+from spectre.host import AttentionBackend, AttentionType
 
 
 def batch_rows(forward_batch: Any, req_to_token: torch.Tensor) -> list[Row]:

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import declare_resolution, model_config_of, resolving_view
-
 from spectre.cpu.platform import ATTENTION_BACKEND
+from spectre.host import declare_resolution, model_config_of, resolving_view
 
 _SOURCE = "platform:spectre_cpu"
 _KV_POOL_BYTES = 2 << 30

@@ -8,15 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.radix_attention import AttentionType
-from sglang.srt.layers.rotary_embedding.base import RotaryEmbedding
-from sglang.srt.model_executor.forward_context import get_attn_backend
-from sglang.srt.runtime_context import get_parallel
 from torch.linalg import vector_norm
 from torch.nn.functional import silu
 
 from spectre.cpu.attention_backend import CpuAttentionBackend
 from spectre.cpu.linear import Linear, pack_linear
+from spectre.host import AttentionType, RotaryEmbedding, get_attn_backend, get_parallel
 
 _FAMILIES = ("Llama", "Qwen2", "Qwen3")
 

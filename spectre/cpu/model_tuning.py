@@ -4,13 +4,10 @@ import ctypes
 from typing import Any
 
 import torch
-from sglang.srt.layers.linear import LinearBase
-from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from sglang.srt.runtime_context import get_lora
 
 from spectre.cpu.linear import pack_linear
 from spectre.cpu.llama import LeanDecoder, is_llama_like
+from spectre.host import LinearBase, UnquantizedLinearMethod, VocabParallelEmbedding, get_lora
 
 
 class PackedMethod:

@@ -4,11 +4,9 @@ import os
 from typing import Any
 
 import torch
-from sglang.srt.platforms.cpu import CpuDeviceMixin
-from sglang.srt.platforms.device_mixin import PlatformEnum
-from sglang.srt.platforms.interface import PlatformCapabilities, SRTPlatform
 
 from spectre.cpu.startup import shorten_imports
+from spectre.host import CpuDeviceMixin, PlatformCapabilities, PlatformEnum, SRTPlatform
 
 ATTENTION_BACKEND = "spectre_cpu"
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from spectre.protocol import Link
-from spectre.transport import Event, EventKind
+from spectre.link.events import Event, EventKind, Link
 
 PEER_BYTES = 32 * 2**20
 TOTAL_BYTES = 256 * 2**20

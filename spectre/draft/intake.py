@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from spectre.draft.sequences import Sequence, Store, Target
-from spectre.protocol import Ask, Notice
+from spectre.link.protocol import Ask, Notice
 
 # Up to this many tokens without KV are fed as decode rows. A longer gap is a prefill, which nobody awaits.
 _CATCH_UP_TOKENS = 40

@@ -7,7 +7,7 @@ import heapq
 from spectre.draft.engine import Feeds, Step
 from spectre.draft.outcomes import other_outcomes
 from spectre.draft.sequences import Sequence, Store, Target
-from spectre.protocol import Ask, Draft, Reply
+from spectre.link.protocol import Ask, Draft, Reply
 from spectre.settings import MAX_WIDTH
 
 _TOP_TOKENS = 8

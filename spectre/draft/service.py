@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from spectre import protocol
 from spectre.draft.engine import Engine
 from spectre.draft.inbox import Inbox
 from spectre.draft.intake import apply_ask
@@ -14,9 +13,10 @@ from spectre.draft.job import Job
 from spectre.draft.priority import Valve
 from spectre.draft.sequences import Limits, Store, Target
 from spectre.draft.stepper import Stepper
-from spectre.protocol import MAX_BRANCHES, Ask, Hello, Link, Notice, Welcome
+from spectre.link import protocol
+from spectre.link.events import Event, Link
+from spectre.link.protocol import MAX_BRANCHES, Ask, Hello, Notice, Welcome
 from spectre.settings import MAX_WIDTH, Settings
-from spectre.transport import Event
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from spectre.other_vendor import keep_plugin
+from spectre.plugin.other_vendor import keep_plugin
 from spectre.repeated_flags import Gather
 from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, Settings, SettingsError, flag_of
 
@@ -95,8 +95,7 @@ def read_flags(server_args: Any, _cls: type, args: argparse.Namespace, *rest: An
 
 
 def build_server_args(given: Mapping[str, Any], sglang_args: Mapping[str, Any]) -> Any:
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.server_args import ServerArgs
+    from spectre.host import ServerArgs, load_plugins
 
     keep_plugin()  # The program may have set SGLANG_PLATFORM after Python started.
     load_plugins()

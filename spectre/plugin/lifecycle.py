@@ -9,16 +9,21 @@ from collections.abc import Callable
 from typing import Any
 
 import zmq
-from sglang.srt.managers.io_struct import SetInternalStateReq, SetInternalStateReqOutput
-from sglang.srt.mem_cache.allocation_sizing import get_alloc_reserve_per_decode
-from sglang.srt.runtime_context import get_model, get_parallel, get_serving
 
-from spectre.plugin.draft_role import DraftRole
+from spectre.host import (
+    SetInternalStateReq,
+    SetInternalStateReqOutput,
+    get_alloc_reserve_per_decode,
+    get_model,
+    get_parallel,
+    get_serving,
+)
+from spectre.link.protocol import fingerprint
+from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
-from spectre.plugin.plain_features import allow_prefill_only
-from spectre.plugin.target_role import TargetRole
-from spectre.protocol import fingerprint
+from spectre.plugin.target.plain_features import allow_prefill_only
+from spectre.plugin.target.role import TargetRole
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +138,7 @@ def announce_leaving(_result: None, handler: Any, *args: Any, **kwargs: Any) -> 
 def _tokenizer_of(scheduler: Any) -> Any:
     if scheduler.tokenizer is not None:
         return scheduler.tokenizer
-    from sglang.srt.utils.hf_transformers_utils import get_tokenizer
+    from spectre.host import get_tokenizer
 
     # Under --skip-tokenizer-init the handshake still has to compare vocabularies.
     model = get_model()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from sglang.srt.utils import is_pin_memory_available
+
+from spectre.host import is_pin_memory_available
 
 
 class Uploads:

@@ -7,11 +7,9 @@ import logging
 import socket
 from typing import Any
 
-from sglang.srt.arg_groups.overrides import model_config_of, resolving_view
-from sglang.srt.environ import envs
-
-from spectre.endpoints import is_loopback
-from spectre.keys import KeyFileError, load_drafter_keys, load_target_keys
+from spectre.host import envs, model_config_of, resolving_view
+from spectre.link.endpoints import is_loopback
+from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
 from spectre.settings import MAX_WIDTH, Settings, SettingsError
 
 logger = logging.getLogger(__name__)
@@ -28,8 +26,7 @@ def check_given(args: Any, settings: Settings) -> None:
 
 
 def check_resolved(server_args: Any, settings: Settings) -> None:
-    from sglang.srt.mem_cache.kv_cache_builder import uses_ssm_state
-    from sglang.srt.platforms import current_platform
+    from spectre.host import current_platform, uses_ssm_state
 
     args, model = resolving_view(server_args), model_config_of(server_args)
     _check_features(args, settings)

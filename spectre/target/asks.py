@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from spectre.protocol import MAX_FEED_TOKENS, Entry
+from spectre.link.protocol import MAX_FEED_TOKENS, Entry
 from spectre.target.drafter import Drafter
 from spectre.target.sequence import Sequence
 

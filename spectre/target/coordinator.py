@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from spectre.protocol import Ask, Entry, Link
+from spectre.link.events import Link
+from spectre.link.protocol import Ask, Entry
 from spectre.settings import MAX_BATCH_SIZE, Settings
 from spectre.target import causes
 from spectre.target.asks import build_entries

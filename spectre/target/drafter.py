@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from spectre.protocol import Reply, Welcome
+from spectre.link.protocol import Reply, Welcome
 from spectre.target.breaker import REST_SECONDS, Breaker
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
 from spectre.target.speed import Shape, Speed, context_band

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from spectre import protocol
-from spectre.protocol import Hello, Link, Notice, Reply, Welcome
+from spectre.link import protocol
+from spectre.link.events import Event, EventKind, Link
+from spectre.link.protocol import Hello, Notice, Reply, Welcome
 from spectre.target.breaker import Breaker
 from spectre.target.causes import DRAFTER_FULL, NO_DRAFTER
 from spectre.target.drafter import Drafter
 from spectre.target.sequence import SHORTEST_CONTEXT, Sequence
 from spectre.target.state_log import StateLog
 from spectre.target.totals import Totals
-from spectre.transport import Event, EventKind
 
 HELLO_SECONDS = 1.0
 _RETRY_ROUNDS = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from spectre.protocol import MAX_BRANCHES
+from spectre.link.protocol import MAX_BRANCHES
 from spectre.target.acceptance import Acceptance
 from spectre.target.costs import CostTable
 

@@ -3,8 +3,8 @@
 import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
-from spectre import transport
 from spectre.cpu.platform import CpuPlatform
+from spectre.link import transport
 from tests.graphs.recording import Graph, as_kernel
 
 

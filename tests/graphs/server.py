@@ -3,12 +3,13 @@
 import runpy
 
 import spectre.cpu
+from spectre.host.sglang_0_5 import CPU_HOOKS
 
 spectre.cpu.PLATFORM_CLASS = "tests.graphs.platform:GraphPlatform"
 
 
 def _undo_cpu_defaults():
-    from spectre.cpu import defaults, hooks
+    from spectre.cpu import defaults
 
     declare = defaults.declare_resolution
 
@@ -16,9 +17,9 @@ def _undo_cpu_defaults():
         declare(server_args, source, **settings)
 
     defaults.declare_resolution = declare_with_graphs
-    for target, (_, hook) in list(hooks._HOOKS.items()):
-        if hook in (hooks._narrow_weights, hooks._refuse_weight_update):
-            del hooks._HOOKS[target]
+    for target, (_, name) in list(CPU_HOOKS.items()):
+        if name in ("hooks:narrow_weights", "hooks:refuse_weight_update"):
+            del CPU_HOOKS[target]
 
 
 def _prepare_when_it_is_a_scheduler():

@@ -1,7 +1,5 @@
 """The architectures that people run on a CPU, as SGLang implements them."""
 
-from sglang.srt.models.llama import LlamaForCausalLM
-from sglang.srt.models.qwen2 import Qwen2ForCausalLM
-from sglang.srt.models.qwen3 import Qwen3ForCausalLM
+from spectre.host import LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 
 EntryClass = [LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM]

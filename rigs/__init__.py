@@ -1,0 +1,1 @@
+"""Real servers on tiny generated models, for the tests and the benchmarks."""

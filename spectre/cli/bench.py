@@ -1,0 +1,166 @@
+"""`spectre bench`: measure a running server, or launch systems and compare them."""
+
+import argparse
+import functools
+import itertools
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from spectre.bench import data, options
+from spectre.bench.client import Load
+from spectre.bench.compare import group_by_case
+from spectre.bench.endpoint import BenchError, Endpoint
+from spectre.bench.fleet import Deployment, Fleet, RunningFleet
+from spectre.bench.metrics import Prices
+from spectre.bench.options import non_negative, positive_int
+from spectre.bench.prompt_limit import prompt_limit
+from spectre.bench.report import print_report
+from spectre.bench.results import Results
+from spectre.bench.sweep import Cell, Method, run_sweep
+from spectre.bench.systems import KINDS, Conditions, System
+from spectre.launch import passthrough
+from spectre.repeated_flags import Gather
+
+DEFAULT_SYSTEMS = ["plain", "auto"]
+Plan = tuple[Fleet, list[System], data.PromptLimit | None, dict[str, Any]]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    data.add_arguments(parser)
+    parser.add_argument("--print-requests", action="store_true", help="print them as JSON lines and stop")
+    parser.add_argument("--seed", type=int, default=0, help="for the prompts, arrivals and sampling")
+    parser.add_argument("--context-length", type=positive_int, help="fit prompts to this many tokens")
+    parser.add_argument(
+        "--systems",
+        nargs="+",
+        action=Gather,
+        metavar="SYSTEM",
+        help=f"what to launch, from {', '.join(KINDS)}. Add a width as in ordinary:6. "
+        f"An -all system also gets the drafter's devices (default: {' '.join(DEFAULT_SYSTEMS)})",
+    )
+    options.add_launch_arguments(parser)
+
+    add = parser.add_argument_group("a running server; its key is read from OPENAI_API_KEY").add_argument
+    add("--base-url", metavar="URL", help="measure this OpenAI-compatible server and launch nothing")
+    add("--baseline-url", metavar="URL", help="a plain-decoding server to compare it with")
+    add("--draft-url", metavar="URL", help="its drafter, for --draft-qps")
+    add("--model", help="the model to ask for (default: the first that the server lists)")
+    add("--devices", type=positive_int, help="how many it uses, drafters included (default: ask SGLang)")
+
+    add = parser.add_argument_group("load").add_argument
+    add_list = functools.partial(add, nargs="+", action=Gather)
+    add_list("--concurrency", type=positive_int, help="requests in flight (default: 1; all with a rate)")
+    add_list("--request-rate", type=non_negative, default=[0], help="Poisson arrivals a second")
+    add("--temperature", type=non_negative, default=0.0)
+    add("--ignore-eos", action="store_true", help="always generate --max-tokens")
+    add_list("--draft-qps", type=non_negative, default=[0], help="the drafter's own requests a second")
+    add("--repeats", type=positive_int, default=1)
+    add("--warmup-tokens", type=non_negative, default=Method.warmup_tokens, help="(default: %(default)s)")
+    add(
+        "--prefix-cache",
+        choices=("flush", "prime", "keep"),
+        help="empty it before each run, or fill it with the prompts (default: flush; keep with --base-url)",
+    )
+
+    add = parser.add_argument_group("report").add_argument
+    for flag, whose in (("--price", "target's"), ("--draft-price", "drafter's")):
+        help_text = f"the {whose} prices per million input and output tokens"
+        add(flag, type=non_negative, nargs=2, default=(0, 0), metavar=("IN", "OUT"), help=help_text)
+    add("--output", type=Path, metavar="FILE.json", help="the plot goes beside it (default: named by time)")
+    add("--resume", action="store_true", help="skip the runs that --output already holds")
+
+
+def _count_devices(endpoint: Endpoint) -> int | None:
+    """GPUs, drafters included. SGLang does not report how many cores it has."""
+    info = endpoint.server_info()
+    if "tp_size" not in info or info.get("device") == "cpu":
+        return None
+    drafters = {d["address"] for state in endpoint.spectre_states() for d in state.get("drafters", [])}
+    return info["tp_size"] * info.get("dp_size", 1) + len(drafters)
+
+
+def _plan_running(args: argparse.Namespace) -> Plan:
+    if args.systems:
+        raise BenchError("--systems launches servers and --base-url measures a running one; give one of them")
+    if any(args.draft_qps) and not args.draft_url:
+        raise BenchError("--draft-qps needs --draft-url")
+    target = Endpoint.discover(args.base_url, args.model)
+    drafter = Endpoint.discover(args.draft_url) if args.draft_url else None
+    deployments = {}
+    if args.baseline_url:
+        baseline = Endpoint.discover(args.baseline_url, args.model)
+        deployments["plain"] = Deployment(baseline, None, _count_devices(baseline))
+    deployments["server"] = Deployment(target, drafter, args.devices or _count_devices(target))
+    context = args.context_length or target.context_tokens
+    limit = prompt_limit(args.target or target.model, context) if context else None
+    setup = {"base_url": target.url, "target": target.model, "sglang": target.server_info().get("version")}
+    return RunningFleet(deployments), [System(kind) for kind in deployments], limit, setup
+
+
+def _plan_launched(args: argparse.Namespace) -> Plan:
+    if args.baseline_url or args.draft_url:
+        raise BenchError("--baseline-url and --draft-url need --base-url")
+    systems = list(dict.fromkeys(map(System.parse, args.systems or DEFAULT_SYSTEMS)))
+    unlimited = args.num_prompts if any(args.request_rate) else 1
+    setup = options.setup_from(args, max(args.concurrency or [unlimited]))
+    context = args.context_length or passthrough.count_of(setup.target_flags, "--context-length", default=0)
+    limit = prompt_limit(setup.target, context or None)
+    return options.fleet_from(args, setup), systems, limit, options.describe(setup)
+
+
+def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workload) -> list[Cell]:
+    concurrencies = args.concurrency or [len(workload.requests) if any(args.request_rate) else 1]
+    if max(concurrencies) > len(workload.requests):
+        raise BenchError(
+            f"concurrency {max(concurrencies)} needs at least as many prompts, and there are "
+            f"{len(workload.requests)}; raise --num-prompts or choose a larger data set"
+        )
+    cells = []
+    for repeat, concurrency, rate, system in itertools.product(
+        range(args.repeats), dict.fromkeys(concurrencies), dict.fromkeys(args.request_rate), systems
+    ):
+        load = Load(concurrency, rate or None, args.temperature, args.seed, args.ignore_eos)
+        has_drafter = system.is_spectre or system.kind == "server"
+        for qps in dict.fromkeys(args.draft_qps) if has_drafter else [0]:
+            cells.append(Cell(system, workload, load, Conditions(native_qps=qps), repeat))
+    return cells
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.print_requests:
+        limit = prompt_limit(args.target, args.context_length) if args.context_length else None
+        for request in data.load_from_arguments(args, seed=args.seed, fit=limit).requests:
+            print(
+                json.dumps({"id": request.id, "messages": request.messages, "max_tokens": request.max_tokens})
+            )
+        return 0
+    if args.resume and not args.output:
+        raise BenchError("--resume needs --output")
+    fleet, systems, limit, setup = (_plan_running if args.base_url else _plan_launched)(args)
+    cells = _cells(args, systems, data.load_from_arguments(args, seed=args.seed, fit=limit))
+    method = Method(
+        prefix_cache=args.prefix_cache or ("keep" if args.base_url else "flush"),
+        warmup_tokens=int(args.warmup_tokens),
+        prices=Prices(*args.price),
+        draft_prices=Prices(*args.draft_price),
+    )
+    path = args.output or Path(time.strftime("spectre-bench-%Y%m%d-%H%M%S.json"))
+    results = Results.open(path, "bench", setup | asdict(method), method.notes(), args.resume)
+    progress = Console(stderr=True, highlight=False, soft_wrap=True)
+    try:
+        failures = run_sweep([(cell, results) for cell in cells], fleet, method, progress)
+    finally:
+        if results.cells:
+            # Imported late: matplotlib is slow to load, and most early exits never need it.
+            from spectre.bench.plots import plot_throughput
+
+            console = Console()
+            print_report(results, console if console.is_terminal else Console(width=160))
+            plot_throughput(group_by_case(results.cells), path.with_suffix(".png"))
+            print(f"Saved {path} and {path.with_suffix('.png')}")
+    return 1 if failures or any(cell["metrics"]["failed"] for cell in results.cells) else 0

@@ -1,0 +1,181 @@
+"""Every name of SGLang 0.5 that SPECTRE imports, hooks or reaches into. tests/host pins each."""
+
+VERSION = "0.5.23"
+
+# A module, below sglang -> what `spectre.host` hands out from it
+IMPORTS = {
+    "srt.arg_groups": "choices",
+    "srt.arg_groups.overrides": "declare_resolution model_config_of resolving_view",
+    "srt.arg_groups.resolution_hooks": "register_resolution_hook",
+    "srt.constants": "HEALTH_CHECK_RID_PREFIX",
+    "srt.constrained.base_grammar_backend": "BaseGrammarObject GrammarMask",
+    "srt.environ": "envs",
+    "srt.layers.attention.attention_registry": "register_attention_backend",
+    "srt.layers.attention.base_attn_backend": "AttentionBackend",
+    "srt.layers.linear": "LinearBase",
+    "srt.layers.quantization.unquant": "UnquantizedLinearMethod",
+    "srt.layers.radix_attention": "AttentionType",
+    "srt.layers.rotary_embedding.base": "RotaryEmbedding",
+    "srt.layers.sampler": "apply_custom_logit_processor",
+    "srt.layers.vocab_parallel_embedding": "VocabParallelEmbedding",
+    "srt.managers.io_struct": "SetInternalStateReq SetInternalStateReqOutput",
+    "srt.managers.overlap_utils": "FutureMap",
+    "srt.managers.schedule_batch": "Req ReqKvInfo ScheduleBatch",
+    "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
+    "srt.managers.utils": "GenerationBatchResult",
+    "srt.mem_cache.allocation": "get_last_loc_torch",
+    "srt.mem_cache.allocation_sizing": "get_alloc_page_size get_alloc_reserve_per_decode",
+    "srt.mem_cache.common": "evict_from_tree_cache",
+    "srt.mem_cache.kv_cache_builder": "uses_ssm_state",
+    "srt.model_executor.forward_batch_info": "CaptureHiddenMode ForwardMode",
+    "srt.model_executor.forward_context": "get_attn_backend",
+    "srt.model_executor.model_runner_components.attention_backend_setup": "build_attention_backends",
+    "srt.model_executor.runner.eager_runner": "EagerRunner",
+    "srt.models.llama": "LlamaForCausalLM",
+    "srt.models.qwen2": "Qwen2ForCausalLM",
+    "srt.models.qwen3": "Qwen3ForCausalLM",
+    "srt.platforms": "current_platform",
+    "srt.platforms.cpu": "CpuDeviceMixin",
+    "srt.platforms.device_mixin": "PlatformEnum",
+    "srt.platforms.interface": "PlatformCapabilities SRTPlatform",
+    "srt.plugins": "load_plugins",
+    "srt.plugins.hook_registry": "HookRegistry HookType",
+    "srt.runtime_context": "get_exec get_lora get_model get_parallel get_serving get_spec",
+    "srt.server_args": "ServerArgs",
+    "srt.speculative.base_spec_worker": "BaseSpecWorker",
+    "srt.speculative.dflash_info": "DFlashVerifyInput",
+    "srt.speculative.spec_info": "SpeculativeAlgorithm",
+    "srt.speculative.spec_registry": "CustomSpecAlgo",
+    "srt.speculative.spec_utils": "generate_token_bitmask",
+    "srt.utils": "is_pin_memory_available",
+    "srt.utils.hf_transformers_utils": "get_tokenizer",
+}
+
+BEFORE, AFTER, AROUND, REPLACE = "BEFORE", "AFTER", "AROUND", "REPLACE"
+_SCHEDULER = "managers.scheduler.Scheduler"
+_TOKENIZER = "managers.tokenizer_manager"
+
+# SGLang's name, below sglang.srt -> (kind, our name, below spectre.plugin)
+Hooks = dict[str, tuple[str, str]]
+
+LAUNCH: Hooks = {
+    "server_args.ServerArgs.add_cli_args": (AFTER, "flags:add_flags"),
+    "server_args.ServerArgs.from_cli_args": (AFTER, "flags:read_flags"),
+    "utils.server_args_config_parser.ConfigArgumentMerger.merge_config_with_args": (
+        AFTER,
+        "flags:prefer_command_line",
+    ),
+    "runtime_context.publish": (BEFORE, "hooks:attach_role"),
+}
+_BOTH_SCHEDULERS: Hooks = {
+    f"{_SCHEDULER}.__init__": (AFTER, "lifecycle:start"),
+    f"{_SCHEDULER}.get_next_batch_to_run": (BEFORE, "lifecycle:take_turn"),
+    f"{_SCHEDULER}._record_scheduler_state_for_paused_engine": (AFTER, "lifecycle:housekeep"),
+    f"{_SCHEDULER}.get_internal_state": (AFTER, "lifecycle:add_status"),
+    f"{_SCHEDULER}.set_internal_state": (AROUND, "lifecycle:retune"),
+}
+# By SPECTRE's role, then by SGLang's name for the process.
+BY_ROLE: dict[str, dict[str, Hooks]] = {
+    "target": {
+        "launcher": {
+            "arg_groups.model_override_base._forces_eagle_topk_one": (
+                AFTER,
+                "target.algorithm:drafts_chains",
+            ),
+            "arg_groups.cuda_graph_hook.generate_decode_cuda_graph_batch_sizes": (
+                AROUND,
+                "target.graph_budget:list_plain_batch_sizes",
+            ),
+            "arg_groups.memory_hook.reserve_for_graph_mb": (AFTER, "target.graph_budget:reserve_for_widths"),
+        },
+        "scheduler": {
+            **_BOTH_SCHEDULERS,
+            "model_executor.runner.base_cuda_graph_runner.get_batch_sizes_to_capture": (
+                AFTER,
+                "target.graph_budget:limit_wide_graphs",
+            ),
+            "model_executor.model_runner.ModelRunner.init_decode_cuda_graph": (
+                AROUND,
+                "target.worker:recapture_every_width",
+            ),
+            "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner.get_spec_info": (
+                AFTER,
+                "target.verify:input_for_capture",
+            ),
+            "speculative.spec_info.create_dummy_verify_input": (AFTER, "target.verify:input_for_warm_up"),
+            "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": (
+                AFTER,
+                "target.verify:widen_rows",
+            ),
+            "mem_cache.common.release_kv_cache": (BEFORE, "lifecycle:close_request"),
+            "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+            "._resolve_spec_v2_tokens": (AFTER, "target.finishing:cut_runs"),
+            "managers.scheduler_components.output_streamer._GenerationStreamAccumulator.accept": (
+                AROUND,
+                "target.detokenizing:hold_unsettled",
+            ),
+            "managers.schedule_batch.Req._check_str_based_finish": (
+                BEFORE,
+                "target.detokenizing:search_at_last_token",
+            ),
+            "speculative.spec_sampling_mask.validate_spec_sampling_mask_request": (
+                AROUND,
+                "target.plain_features:allow_sampling_masks",
+            ),
+            "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter.update_spec_metrics": (
+                AFTER,
+                "target.stock_metrics:correct_accept_rate",
+            ),
+        },
+        "detokenizer": {
+            "managers.detokenizer_manager.find_printable_text": (
+                AFTER,
+                "target.detokenizing:whole_characters",
+            ),
+        },
+        "tokenizer": {
+            f"{_TOKENIZER}.TokenizerManager._calculate_spec_decoding_metrics": (
+                AFTER,
+                "target.stock_metrics:correct_proposed_drafts",
+            ),
+        },
+    },
+    "draft": {
+        "scheduler": {
+            **_BOTH_SCHEDULERS,
+            f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:forget_flushed"),
+            f"{_SCHEDULER}.maybe_sleep_on_idle": (AROUND, "lifecycle:sleep_unless_busy"),
+            "mem_cache.unified_radix_cache.UnifiedRadixCache.session_records": (
+                AFTER,
+                "lifecycle:add_records",
+            ),
+        },
+        "tokenizer": {f"{_TOKENIZER}.SignalHandler.sigterm_handler": (AFTER, "lifecycle:announce_leaving")},
+    },
+}
+
+# SGLang's name, below sglang -> (kind, our name, below spectre.cpu)
+CPU_HOOKS: Hooks = {
+    "srt.configs.model_config.ModelConfig._parse_quant_hf_config": (
+        AROUND,
+        "startup:read_quantization_from_cache",
+    ),
+    "srt.utils.numa_utils.init_threads_binding": (REPLACE, "threads:set_rank_threads"),
+    # On AMX and ARM hosts this calls into the CPU build of sgl_kernel.
+    "srt.distributed.bootstrap._init_cpu_threads_env": (REPLACE, "hooks:skip"),
+    "srt.model_loader.loader._initialize_model": (AFTER, "hooks:narrow_weights"),
+    "srt.model_executor.model_runner_components.weight_updater._unsupported_derived_weight_cache_error": (
+        REPLACE,
+        "hooks:refuse_weight_update",
+    ),
+    "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (
+        REPLACE,
+        "hooks:copy_kv_with_torch",
+    ),
+    "srt.mem_cache.allocation.assign_req_to_token_pool_func": (REPLACE, "kernels:assign_request_slots"),
+    # SGLang picks the torch version by the attention backend's name.
+    "srt.mem_cache.allocation.get_last_loc": (REPLACE, "hooks:last_slots"),
+    "kernels.ops.sampling.murmur_hash.murmur_hash32": (REPLACE, "kernels:murmur_hash32"),
+    # It would send matrix products to Triton kernels.
+    "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": (REPLACE, "hooks:skip"),
+}

@@ -1,0 +1,1 @@
+"""What joins a target and a drafter: messages, sockets, addresses and keys."""

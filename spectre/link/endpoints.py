@@ -1,0 +1,177 @@
+"""From hosts and ports to ZMQ endpoints: where a drafter listens, and where a target finds it."""
+
+import contextlib
+import hashlib
+import ipaddress
+import logging
+import os
+import socket
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from spectre.link.transport import LinkError
+
+logger = logging.getLogger(__name__)
+
+Address = tuple[str, int]
+# Called as resolve(host, port, type=SOCK_STREAM); answers like socket.getaddrinfo.
+Resolver = Callable[..., Sequence[tuple[Any, ...]]]
+
+_MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its terminator.
+
+
+def is_loopback(host: str) -> bool:
+    """Whether `host` is `localhost` or a loopback address. No name is looked up."""
+    ip = _literal_ip(host)
+    return ip is not None and ipaddress.ip_address(ip).is_loopback
+
+
+def bind_endpoints(host: str, port: int) -> list[str]:
+    """TCP comes first, so that a port in use fails before a live drafter's IPC socket is replaced."""
+    if not 0 < port < 65536:
+        raise LinkError(f"SPECTRE cannot listen on port {port}; choose a --spectre-zmq-port from 1 to 65535")
+    ip = _literal_ip(host) or next(iter(_look_up(socket.getaddrinfo, host, port)), None)
+    if ip is None:
+        raise LinkError(
+            f"SPECTRE cannot resolve {host!r}; set --spectre-zmq-addr to an address of this machine"
+        )
+    endpoints = [f"tcp://{_display(ip, port)}"]
+    if is_loopback(ip):
+        path = _ipc_path(ip, port)
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700)
+        if _is_private(path.parent):
+            endpoints.append(f"ipc://{path}")
+        else:
+            logger.warning("SPECTRE uses TCP only, as %s is not a folder private to this user", path.parent)
+    return endpoints
+
+
+class Directory:
+    """The endpoints of a target's drafters, kept current by a background thread."""
+
+    def __init__(
+        self, addresses: Sequence[Address], resolve: Resolver = socket.getaddrinfo, interval: float = 2.0
+    ) -> None:
+        self._addresses = list(dict.fromkeys((host, port) for host, port in addresses))
+        self._resolve = resolve
+        self._interval = interval
+        self._answers: dict[Address, list[str]] = {}
+        # Replaced whole, so that readers need no lock.
+        self._entries = self._list_entries()
+        self._unresolved = self._list_unresolved()
+        self._closed = threading.Event()
+        threading.Thread(target=self._follow, name="spectre-directory", daemon=True).start()
+
+    def current(self) -> dict[str, str]:
+        """Map each drafter's "host:port" to the endpoint to connect to. Never blocks."""
+        return dict(self._entries)
+
+    def unresolved(self) -> list[str]:
+        """The "name:port" of each name that has not resolved yet."""
+        return list(self._unresolved)
+
+    def close(self) -> None:
+        """Stop following. A look-up cannot be interrupted, so this does not wait for the thread."""
+        self._closed.set()
+
+    def _follow(self) -> None:
+        names = [address for address in self._addresses if _literal_ip(address[0]) is None]
+        while True:
+            for name in names:
+                if self._closed.is_set():
+                    return
+                ips = _look_up(self._resolve, *name)
+                if ips and ips != self._answers.get(name):
+                    self._answers[name] = ips
+                    self._entries = self._list_entries()
+                    self._unresolved = self._list_unresolved()
+            if self._closed.wait(self._interval):
+                return
+            self._entries = self._list_entries()
+
+    def _list_unresolved(self) -> list[str]:
+        return [
+            _display(host, port)
+            for host, port in self._addresses
+            if _literal_ip(host) is None and (host, port) not in self._answers
+        ]
+
+    def _list_entries(self) -> dict[str, str]:
+        # Keyed by address, so that a drafter named twice is one entry.
+        displays: dict[Address, str] = {}
+        for host, port in self._addresses:
+            if literal := _literal_ip(host):
+                displays.setdefault((literal, port), _display(host.strip("[]"), port))
+            for ip in self._answers.get((host, port), ()):
+                displays.setdefault((ip, port), _display(ip, port))
+        return {display: _connect_endpoint(*address) for address, display in displays.items()}
+
+
+def _literal_ip(host: str) -> str | None:
+    if host.lower() == "localhost":
+        return "127.0.0.1"
+    try:
+        ip = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+    return str(getattr(ip, "ipv4_mapped", None) or ip)
+
+
+def _look_up(resolve: Resolver, host: str, port: int) -> list[str]:
+    """The addresses of a name, IPv4 first; none if the look-up fails."""
+    try:
+        answers = resolve(host, port, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        return []
+    ips = {ip for answer in answers if (ip := _literal_ip(answer[4][0]))}
+    return sorted(ips, key=lambda ip: (":" in ip, ip))
+
+
+def _display(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _connect_endpoint(ip: str, port: int) -> str:
+    if is_loopback(ip):
+        path = _ipc_path(ip, port)
+        if _is_private(path.parent) and _has_listener(path):
+            return f"ipc://{path}"
+    return f"tcp://{_display(ip, port)}"
+
+
+def _ipc_path(ip: str, port: int) -> Path:
+    # Hosts and containers may share a temporary folder while each has a loopback of its own.
+    scope = [ip]
+    with contextlib.suppress(OSError):
+        scope.append(os.readlink("/proc/self/ns/net"))
+        scope.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+    digest = hashlib.sha256(" ".join(scope).encode()).hexdigest()[:12]
+    name = Path(f"spectre-{os.geteuid()}", f"{port}-{digest}.sock")
+    path = tempfile.gettempdir() / name
+    return path if len(bytes(path)) <= _MAX_SOCKET_PATH_BYTES else "/tmp" / name
+
+
+def _is_private(folder: Path) -> bool:
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _has_listener(path: Path) -> bool:
+    """A killed drafter leaves its file behind, so only a connection can tell."""
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            probe.connect(str(path))
+    except BlockingIOError:
+        return True  # Its backlog is full: paused, but there.
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""The messages between a target and a drafter, and their limits. docs/protocol.md is the reference."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Union
+
+import msgspec
+from msgspec import Meta
+
+from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
+
+VERSION = 1
+MAX_FRAME_BYTES = 2 * 2**20
+MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
+MAX_FANOUT = 32
+MAX_BRANCHES = 128
+
+_VERSION_BYTE = bytes([VERSION])
+
+_Number = Annotated[int, Meta(ge=0, lt=2**53)]
+_Size = Annotated[int, Meta(ge=1, lt=2**31)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Seconds = Annotated[float, Meta(gt=0, le=3600)]
+_Fingerprint = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+_Numbers = Annotated[list[_Number], Meta(max_length=MAX_BATCH_SIZE)]
+
+# (sequence, start, committed tokens from start on, drafts under test)
+Entry = tuple[int, int, list[int], list[int]]
+# (sequence, position of the first token, tokens)
+Draft = tuple[int, int, list[int]]
+
+
+class RemoteError(Exception):
+    """The peer sent something unusable. The message never quotes it."""
+
+
+class VersionError(RemoteError):
+    """The peer speaks another version of the protocol."""
+
+
+class Hello(msgspec.Struct, frozen=True, tag="hello"):
+    """Target to drafter, once a second: the handshake, the breaker's probe, and the cure for a lost close."""
+
+    tokenizer: _Fingerprint
+    round: _Number
+    sequences: _Numbers
+
+
+class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
+    """Drafter to target: the answer to a Hello, and unasked when the drafter starts to leave."""
+
+    tokenizer: _Fingerprint
+    vocab_size: _Size
+    max_length: _Size
+    occupancy: _Share = 0.0
+    native_load: _Share = 0.0
+    leaving: bool = False
+
+
+class Ask(msgspec.Struct, frozen=True, tag="ask"):
+    """Target to drafter. With depth 0 it only feeds and closes sequences, and gets no Reply."""
+
+    round: _Number
+    entries: list[Entry]
+    depth: Annotated[int, Meta(ge=0, le=MAX_WIDTH)] = 0
+    fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
+    closed: _Numbers = []
+
+
+class Reply(msgspec.Struct, frozen=True, tag="reply"):
+    """Drafter to target: one for each Ask with a depth, empty if a newer Ask superseded it."""
+
+    round: _Number
+    drafts: list[Draft]
+    # (rows, steps, seconds) for each run of equal draft steps
+    timings: Annotated[list[tuple[_Size, _Size, _Seconds]], Meta(max_length=MAX_WIDTH)] = []
+    fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
+    superseded: bool = False
+    shared: bool = False  # The drafter has requests of its own just now.
+
+
+class Notice(msgspec.Struct, frozen=True, tag="notice"):
+    """Drafter to target: sequences whose standing changed."""
+
+    ready: _Numbers = []
+    prefilling: _Numbers = []
+    refused: _Numbers = []
+    # (sequence, tokens held): send the rest again
+    missing: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
+
+
+Message = Hello | Welcome | Ask | Reply | Notice
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def encode(message: Message) -> bytes:
+    return _VERSION_BYTE + _encoder.encode(message)
+
+
+class Decoder:
+    """Decodes frames for one model. Token ids are range-checked here, so none can reach an embedding."""
+
+    def __init__(self, vocab_size: int) -> None:
+        token = Annotated[int, Meta(ge=0, lt=vocab_size)]
+        chain = _bounded(token, MAX_WIDTH)
+        entries = _bounded(tuple[_Number, _Number, _bounded(token, MAX_FEED_TOKENS), chain], MAX_BATCH_SIZE)  # type: ignore[misc,valid-type]
+        drafts = _bounded(tuple[_Number, _Number, chain], MAX_BATCH_SIZE + MAX_BRANCHES)  # type: ignore[valid-type]
+        ask = msgspec.defstruct("Ask", [("entries", entries)], bases=(Ask,), tag="ask")
+        reply = msgspec.defstruct("Reply", [("drafts", drafts)], bases=(Reply,), tag="reply")
+        self._decoder = msgspec.msgpack.Decoder(Union[Hello, Welcome, Notice, ask, reply])  # noqa: UP007
+
+    def decode(self, frame: bytes) -> Message:
+        if not 1 < len(frame) <= MAX_FRAME_BYTES:
+            raise RemoteError("a frame of impossible size")
+        if frame[0] != VERSION:
+            raise VersionError(f"protocol version {frame[0]}, where this side speaks {VERSION}")
+        try:
+            return self._decoder.decode(memoryview(frame)[1:])
+        except (ValueError, RecursionError, msgspec.MsgspecError):
+            raise RemoteError("a malformed frame") from None
+
+
+def _bounded(item: Any, length: int) -> Any:
+    return Annotated[list[item], Meta(max_length=length)]
+
+
+def fingerprint(vocabulary: Mapping[str, int]) -> str:
+    """Identifies a tokenizer by its tokens and their ids, so padding of the embedding does not count."""
+    return hashlib.sha256(_encoder.encode(sorted(vocabulary.items()))).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The drafter's role, where it touches SGLang."""

@@ -1,0 +1,159 @@
+"""Runs draft forwards on the server's own model."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from spectre.draft.engine import Feeds, Step
+from spectre.host import ForwardMode, ScheduleBatch
+from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.rows import DraftRows
+from spectre.plugin.stopwatch import seconds_between, stamp
+from spectre.plugin.uploads import aligned_rows
+from spectre.settings import MAX_WIDTH
+
+
+def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, ...]:
+    """The best tokens and, with `top`, that many and their chances. Ids from `token_count` are padding."""
+    if token_count < logits.shape[1]:
+        logits = logits[:, :token_count]
+    if not top:
+        return (logits.argmax(dim=-1),)
+    chances, tokens = logits.softmax(dim=-1).nan_to_num_().topk(top)
+    return tokens[:, 0], tokens, chances
+
+
+class DraftEngine(DraftRows):
+    """Every call ends with a wait for the device, so nothing of ours is in flight afterwards."""
+
+    def __init__(self, scheduler: Any, needs: NativeNeeds, token_count: int) -> None:
+        super().__init__(scheduler, needs)
+        self._token_count = token_count
+        self._device_module = scheduler.device_module
+        self._last_column = self._pool.req_to_token.shape[1] - 1
+        self._step_batch = self._new_batch(ForwardMode.DECODE)
+        self.eager_steps = 0  # that replayed no graph
+
+    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
+        with self._on_forward_stream():
+            stamps = [stamp(self._device_module)]
+            tokens = self._uploads.to_device(np.array(feeds.tokens, dtype=np.int64))
+            best, *ranked = self._step(next(self._step_batches(feeds.rows, feeds.positions, 1)), tokens, top)
+            columns = [best]
+            stamps.append(stamp(self._device_module))
+            chain = self._continue(feeds, lanes, best)
+            while len(columns) < MAX_WIDTH:
+                # One step ahead keeps the device busy. Any further, a newer ask would wait longer, and
+                # FlashInfer would overwrite a plan that the device has yet to read.
+                stamps[-2].synchronize()
+                if not goes_on(len(columns)):
+                    break
+                columns.append(next(chain))
+                stamps.append(stamp(self._device_module))
+            on_host = iter(torch.cat(columns).tolist())
+            tops = [part.tolist() for part in ranked] or [[], []]
+        steps = []
+        for column, (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
+            steps.append(
+                Step(list(itertools.islice(on_host, len(column))), *tops, seconds_between(start, end))
+            )
+            tops = [[], []]
+        return steps
+
+    def _continue(self, feeds: Feeds, lanes: list[int], best: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Launches a step each time that it is advanced. Its input never leaves the device."""
+        rows, positions = [feeds.rows[lane] for lane in lanes], [feeds.positions[lane] + 1 for lane in lanes]
+        best = best[self._uploads.to_device(np.array(lanes, dtype=np.int64))]
+        for batch in self._step_batches(rows, positions, MAX_WIDTH - 1):
+            (best,) = self._step(batch, best, 0)
+            yield best
+
+    def _step_batches(self, rows: list[int], positions: list[int], steps: int) -> Iterator[ScheduleBatch]:
+        """The batch of each of `steps` steps in turn, from one transfer."""
+        count, batch = len(rows), self._step_batch
+        table = aligned_rows(1 + steps, count)
+        table[0, :count] = rows
+        # Steps past the end of the context are never asked for.
+        table[1:, :count] = np.minimum(np.add.outer(range(steps), positions), self._last_column)
+        table[1:] += 1
+        on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)
+        slots = self._pool.req_to_token[on_device[0], on_device[1:] - 1].to(torch.int64)
+        batch.req_pool_indices, batch.req_pool_indices_cpu = on_device[0, :count], on_host[0]
+        for step, total in enumerate(table[1:, :count].sum(axis=1).tolist()):
+            batch.out_cache_loc = slots[step, :count]
+            batch.seq_lens = batch.orig_seq_lens = on_device[1 + step, :count]
+            batch.seq_lens_cpu, batch.seq_lens_sum = on_host[1 + step], total
+            yield batch
+
+    def _step(self, batch: ScheduleBatch, tokens: torch.Tensor, top: int) -> tuple[torch.Tensor, ...]:
+        batch.input_ids = tokens
+        result = self._launch(batch)
+        self.eager_steps += not result.can_run_cuda_graph
+        return rank_tokens(result.logits_output.next_token_logits, self._token_count, top)
+
+    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+        with self._on_forward_stream():
+            start = stamp(self._device_module)
+            self._launch(self._prefill_batch(chunks))
+            end = stamp(self._device_module)
+        end.synchronize()
+        return seconds_between(start, end)
+
+    def _prefill_batch(self, chunks: list[tuple[int, int, list[int]]]) -> ScheduleBatch:
+        ends = aligned_rows(2, len(chunks))
+        on_host = ends[:, : len(chunks)]
+        on_host.T[:] = [(row, start + len(tokens)) for row, start, tokens in chunks]
+        rows, lengths = self._uploads.to_device(ends)[:, : len(chunks)]
+        table = self._pool.req_to_token
+        slots = torch.cat([table[row, start : start + len(tokens)] for row, start, tokens in chunks])
+        counts = [len(tokens) for _, _, tokens in chunks]
+        return self._new_batch(
+            ForwardMode.EXTEND,
+            input_ids=self._uploads.to_device(np.concatenate([chunk[2] for chunk in chunks], dtype=np.int64)),
+            out_cache_loc=slots.to(torch.int64),
+            req_pool_indices=rows,
+            req_pool_indices_cpu=torch.from_numpy(on_host[0]),
+            seq_lens=lengths,
+            orig_seq_lens=lengths,
+            seq_lens_cpu=torch.from_numpy(on_host[1]),
+            seq_lens_sum=int(on_host[1].sum()),
+            prefix_lens=[start for _, start, _ in chunks],
+            extend_lens=counts,
+            extend_logprob_start_lens=counts,
+            extend_num_tokens=sum(counts),
+        )
+
+    def _new_batch(self, mode: ForwardMode, **fields: Any) -> ScheduleBatch:
+        scheduler = self._scheduler
+        return ScheduleBatch(
+            reqs=[],
+            req_to_token_pool=self._pool,
+            token_to_kv_pool_allocator=self._allocator,
+            tree_cache=scheduler.tree_cache,
+            model_config=scheduler.model_config,
+            device=scheduler.device,
+            spec_algorithm=scheduler.spec_algorithm,
+            forward_mode=mode,
+            **fields,
+        )
+
+    def _on_forward_stream(self) -> contextlib.AbstractContextManager[Any]:
+        scheduler = self._scheduler
+        if not scheduler.enable_overlap:
+            return contextlib.nullcontext()
+        # Graph buffers are shared with the native batch in flight, so queue up behind it.
+        scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
+        return scheduler.forward_stream_ctx
+
+    def _launch(self, batch: ScheduleBatch) -> Any:
+        worker = self._scheduler.tp_worker
+        result = worker.forward_batch_generation(batch, is_verify=True)
+        # Left set, the next eager native batch would take our finished event for its own fence.
+        worker.model_runner.shared_read_done_event = None
+        return result

@@ -1,0 +1,147 @@
+"""Joins the drafter's policy to SGLang's scheduler loop."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import math
+import time
+from dataclasses import asdict, replace
+from typing import Any
+
+from spectre.draft.sequences import Limits
+from spectre.draft.service import Service
+from spectre.link.endpoints import bind_endpoints
+from spectre.link.keys import load_drafter_keys
+from spectre.link.transport import Router
+from spectre.plugin.containment import Containment
+from spectre.plugin.draft.engine import DraftEngine
+from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_WARNING_SECONDS = 60.0
+_NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-size 1 brings them back"
+
+
+class DraftRole:
+    def __init__(self, scheduler: Any, settings: Settings, tokenizer: str, token_count: int) -> None:
+        self._scheduler = scheduler
+        self._settings = settings
+        limits = _limits(scheduler, settings)
+        vocab_size = scheduler.model_config.vocab_size
+        self._needs = NativeNeeds(scheduler)
+        self.engine = DraftEngine(scheduler, self._needs, min(token_count, vocab_size))
+        self.switched_off = [] if self.engine.can_fork else [_NO_BRANCHES]
+        keys = load_drafter_keys(settings.keys) if settings.keys else None
+        self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
+        atexit.register(self.link.close)
+        self.service = Service(
+            settings, self.engine, limits, self.link, time.monotonic, tokenizer, vocab_size
+        )
+        self.contained = Containment(self.service.drop_everything, "targets will send their sequences again")
+        self._logged_failures = 0
+        self._next_warning = 0.0
+        logger.info(
+            "SPECTRE drafter listens on %s:%d (%s), for up to %d sequences and %d tokens",
+            *(settings.zmq_addr, settings.zmq_port, "encrypted" if keys else "unencrypted"),
+            *(limits.sequences, limits.tokens),
+        )
+
+    @property
+    def is_busy(self) -> bool:
+        return self.service.has_work
+
+    def take_turn(self, running_batch: Any, last_batch: Any) -> None:
+        """Runs a burst of draft work, then makes sure that the next native batch has its memory."""
+        if self._scheduler.weight_updater.offload_tags:
+            # The model's memory is released. Asks go unanswered, which opens the targets' breakers.
+            self.service.discard_messages()
+            return
+        needs, store = self._needs, self.service.store
+        native_present = needs.update(running_batch, last_batch)
+        with self.contained:
+            self.service.run(native_present)
+        while native_present and self.engine.records and min(needs.spare_rows(), needs.spare_tokens()) < 0:
+            if not store.give_way():
+                break
+
+    def housekeep(self) -> None:
+        failures, now = self.link.counters()["auth_failures"], time.monotonic()
+        if failures > self._logged_failures and now >= self._next_warning:
+            # A refused target keeps trying, so this cannot be said for each attempt.
+            self._logged_failures, self._next_warning = failures, now + _WARNING_SECONDS
+            logger.warning(
+                "SPECTRE refused a connection that is not authorised; "
+                "give both sides --spectre-keys from one spectre keygen"
+            )
+
+    def forget_flushed(self) -> None:
+        self.engine.forget_rows()
+        self.service.drop_everything()
+
+    def retune(self, changes: dict[str, Any]) -> None:
+        if changes.pop("leaving", False) and not self.service.leaving:
+            self.service.leave()
+        if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps"}:
+            raise ValueError(f"a drafter has no setting {min(unknown)}")
+        self._settings = replace(self._settings, **{name: int(value) for name, value in changes.items()})  # type: ignore[arg-type]
+        self.service.valve.retune(self._settings)
+
+    def status(self) -> dict[str, Any]:
+        service = self.service
+        store, stepper = service.store, service.stepper
+        return {
+            "role": "draft",
+            "leaving": service.leaving,
+            "sequences": store.sequences,
+            "kv_tokens": store.tokens_held,
+            "rows": len(self.engine.records),
+            "switched_off": self.switched_off,
+            "native_load": service.valve.native_load,
+            "limits": {"sequences": store.limits.sequences, "kv_tokens": store.limits.tokens},
+            "targets": [
+                {
+                    "id": target.peer,
+                    "state": "up" if target.greeted else "refused",
+                    "reason": target.complaint,
+                    "sequences": len(target.sequences),
+                    "steps": target.steps,
+                    "rows": target.rows,
+                }
+                for target in store.targets.values()
+            ],
+            "totals": {
+                "steps": stepper.steps,
+                "eager_steps": self.engine.eager_steps,
+                "drafted_tokens": stepper.drafted_tokens,
+                "prefilled_tokens": stepper.prefilled_tokens,
+                "busy_seconds": stepper.busy_seconds,
+                "valve_openings": service.valve.openings,
+                "longest_burst": service.valve.longest_burst,
+                "evicted_sequences": store.evictions,
+                "evicted_cache_tokens": self.engine.evicted_cache_tokens,
+                "internal_errors": self.contained.errors,
+                **asdict(service.faults),
+            },
+            "link": self.link.counters(),
+        }
+
+
+def _limits(scheduler: Any, settings: Settings) -> Limits:
+    block = math.lcm(32, scheduler.page_size)
+    rows = scheduler.req_to_token_pool.size
+    # A step beyond the largest graph would run eagerly. Without graphs, backends size buffers by the pool.
+    graph_rows = getattr(scheduler.tp_worker.model_runner.decode_cuda_graph_runner, "max_bs", rows)
+    tokens = int(scheduler.max_total_num_tokens * settings.kv_share) // block * block
+    chunk = scheduler.chunked_prefill_size or 0
+    return Limits(
+        sequences=min(settings.max_batch_size, max(1, rows * 3 // 4)),
+        tokens=max(tokens, 1),
+        length=max(min(scheduler.model_config.context_len // block * block, tokens), 1),
+        step_rows=min(rows, graph_rows),
+        chunk=chunk if chunk > 0 else scheduler.max_prefill_tokens,
+        block=block,
+        page=scheduler.page_size,
+    )

@@ -1,0 +1,1 @@
+"""The target's role, where it touches SGLang."""

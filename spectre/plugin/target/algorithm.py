@@ -1,0 +1,58 @@
+"""SPECTRE as one of SGLang's speculative algorithms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from spectre.host import CustomSpecAlgo, SpeculativeAlgorithm
+from spectre.plugin.flags import ALGORITHM
+from spectre.plugin.target.graph_budget import widest_of
+from spectre.settings import Settings
+
+# SGLang captures a graph for each batch size up to this, and a verify graph is several times a decode's.
+_DEFAULT_RUNNING_REQUESTS = 256
+
+
+class SpectreAlgorithm(CustomSpecAlgo):
+    def has_draft_kv(self) -> bool:
+        return False
+
+    def carries_draft_hidden_states(self) -> bool:
+        return False
+
+    def need_topk(self) -> bool:
+        return False
+
+    def get_platform_worker_cls(self) -> None:
+        return None
+
+    def create_future_map(self, device: Any, req_to_token_pool: Any, *args: Any, **kwargs: Any) -> Any:
+        from spectre.plugin.target.carry import CarriedLengths
+
+        return CarriedLengths(device, self, req_to_token_pool, *args, **kwargs)
+
+    def handle_server_args(self, server_args: Any) -> None:
+        settings = getattr(server_args, "_spectre", None) or Settings("target")
+        width = widest_of(server_args, settings)
+        server_args.speculative_num_draft_tokens = width
+        server_args.speculative_num_steps = width - 1
+        server_args.speculative_eagle_topk = server_args.speculative_eagle_topk or 1
+        if server_args.max_running_requests is None:
+            server_args.max_running_requests = _DEFAULT_RUNNING_REQUESTS
+
+
+def drafts_chains(result: bool, algorithm: str) -> bool:
+    """SGLang picks the attention backend before it asks us, and keeps Blackwell's best from trees."""
+    return result or str(algorithm).upper() == ALGORITHM
+
+
+def register_algorithm() -> None:
+    SpeculativeAlgorithm.register(ALGORITHM, supports_overlap=True, spec_class=SpectreAlgorithm)(
+        _worker_class
+    )
+
+
+def _worker_class(server_args: Any) -> type:
+    from spectre.plugin.target.worker import SpectreWorker
+
+    return SpectreWorker

@@ -1,0 +1,70 @@
+"""Which graphs a target captures, and the memory that is set aside for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from spectre.host import model_config_of, resolving_view
+from spectre.plugin.flags import settings_of
+from spectre.settings import Settings
+
+# SGLang's own allowance for each row of its largest graph: logits and activations.
+_MB_PER_ROW = 2
+# Triton and FlashInfer keep an index of every row's whole context, for each width.
+_INDEX_BYTES = 8
+
+
+def widest_of(args: Any, settings: Settings) -> int:
+    steps = args.speculative_num_steps
+    return args.speculative_num_draft_tokens or (steps + 1 if steps else settings.default_width)
+
+
+def captured_widths(widest: int, settings: Settings) -> list[int]:
+    """Each needs graphs of its own, so `auto` gets only one between plain decoding and its cap."""
+    return sorted({1, widest // 2 if settings.mode == "auto" else 1, widest})
+
+
+def batch_sizes(sizes: list[int], width: int, widths: list[int]) -> list[int]:
+    """The narrowest verify serves every batch. A wider one stops at as many rows: it seldom pays beyond."""
+    most_rows = sizes[-1] * widths[1]
+    last = next((size for size in sizes if size * width >= most_rows), sizes[-1])
+    return [size for size in sizes if size <= last]
+
+
+def limit_wide_graphs(
+    result: tuple[list[int], list[int]], runner: Any, captured_req_width: int = 1, **_: Any
+) -> tuple[list[int], list[int]]:
+    """SGLang sizes its logits buffer from this too."""
+    settings = settings_of(runner.server_args)
+    assert settings is not None
+    widths = captured_widths(widest_of(runner.server_args, settings), settings)
+    sizes = batch_sizes(result[0], captured_req_width, widths)
+    return sizes, [size for size in result[1] if size in sizes]
+
+
+def list_plain_batch_sizes(original: Callable[..., list[int]], server_args: Any, max_bs: int) -> list[int]:
+    """SGLang's list for speculation is half as long again, and we would capture it for every width."""
+    if _target_settings(server_args) is not None:
+        padding_off = resolving_view(server_args).disable_cuda_graph_padding
+        server_args = SimpleNamespace(speculative_algorithm=None, disable_cuda_graph_padding=padding_off)
+    return original(server_args, max_bs)
+
+
+def reserve_for_widths(megabytes: float, server_args: Any) -> float:
+    """SGLang reserves for one graph runner of one token a request."""
+    settings, args = _target_settings(server_args), resolving_view(server_args)
+    graphs = args.cuda_graph_config.decode
+    if settings is None or graphs.backend == "disabled":
+        return megabytes
+    widths, sizes = captured_widths(widest_of(args, settings), settings), sorted(graphs.bs)
+    rows = [batch_sizes(sizes, width, widths)[-1] * width for width in widths[1:]]
+    indices = sum(rows) * model_config_of(server_args).context_len * _INDEX_BYTES
+    return megabytes + _MB_PER_ROW * (max(rows) - sizes[-1]) + indices / 2**20
+
+
+def _target_settings(server_args: Any) -> Settings | None:
+    """One process may resolve the arguments of several servers."""
+    settings = settings_of(server_args)
+    return settings if settings is not None and settings.role == "target" else None

@@ -1,0 +1,221 @@
+"""Joins the target's policy to SGLang's requests and tensors, on rank 0."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from spectre.host import get_serving
+from spectre.link.endpoints import Directory
+from spectre.link.keys import load_target_keys
+from spectre.link.transport import Dealer
+from spectre.plugin.containment import Containment
+from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
+from spectre.plugin.target.connections import Connections
+from spectre.plugin.target.eligibility import Traffic, reason_to_go_without_drafts
+from spectre.settings import MODES, Settings
+from spectre.target.coordinator import Coordinator, Round
+from spectre.target.report import diagnose, report
+from spectre.target.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+_DIAGNOSIS_STEADY_SECONDS = 10.0
+_PAUSE_SECONDS = 0.1  # A longer gap between two rounds is no part of what a round costs.
+
+
+@dataclass
+class _InFlight:
+    """A forward whose tokens are on their way to the host. A prefill has no `round` or `counts`."""
+
+    sequences: list[Sequence | None]
+    round: Round | None
+    tokens: torch.Tensor
+    counts: torch.Tensor | None
+    copied: Stamp
+    # T_T runs from here to `copied`. After another round it takes in the host's work between the two.
+    started: Stamp | None = None
+    last_round_ended: Stamp | None = None
+
+    def verify_seconds(self) -> float:
+        assert self.round is not None and self.started is not None
+        host = seconds_between(self.last_round_ended or self.started, self.started) - self.round.waited
+        return seconds_between(self.started, self.copied) + (host if 0 < host < _PAUSE_SECONDS else 0.0)
+
+
+class TargetRole:
+    """Under overlap `req.output_ids` is a round behind, so each sequence keeps its own history."""
+
+    def __init__(self, scheduler: Any, settings: Settings, tokenizer: str) -> None:
+        self._worker = scheduler.draft_worker
+        self._device = scheduler.device_module
+        self._settings = settings
+        self._width = self._worker.widest
+        # Position and page tables end with the context, and `req.seqlen` may be a round behind.
+        self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
+        self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
+        widths, vocab_size = self._worker.widths.up_to(self._width), scheduler.model_config.vocab_size
+        self.coordinator = Coordinator(settings, widths, self.link, time.monotonic, tokenizer, vocab_size)
+        self._connections = Connections(
+            Directory(settings.drafter_addresses), self.link, self.coordinator.fleet
+        )
+        self.switched_off = self._worker.widths.switched_off + _switched_off_by_defaults(
+            scheduler.model_config
+        )
+        self.contained = Containment(self._recover, "the running requests go on without drafts")
+        self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
+        self._sequences: dict[Any, Sequence] = {}
+        self._without_drafts: Counter[str] = Counter()
+        self._in_flight: deque[_InFlight] = deque()
+        self._round = Round([], [])
+        self._rounds_with_room = 0
+        self._started: Stamp | None = None
+        self._last_round_ended: Stamp | None = None
+        self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
+        self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
+        self._diagnosed = 0.0
+        self._connections.refresh()
+
+    def take_turn(self, running_batch: Any, last_batch: Any) -> None:
+        if running_batch.is_empty():
+            self._settle(keep=len(self._in_flight) if last_batch else 0)
+            self.coordinator.tend()
+
+    def housekeep(self) -> None:
+        self._connections.refresh()
+        self.coordinator.tend()
+        diagnosis, now = diagnose(self.coordinator), time.monotonic()
+        if diagnosis != self._diagnosis:
+            self._diagnosis, self._diagnosed = diagnosis, now
+        elif diagnosis != self._logged_diagnosis and now - self._diagnosed > _DIAGNOSIS_STEADY_SECONDS:
+            self._logged_diagnosis = diagnosis
+            logger.info("SPECTRE speculation: %s", diagnosis)
+
+    def before_prefill(self, batch: Any) -> None:
+        self._rounds_with_room = 0
+        with self.contained:
+            self.coordinator.introduce([self._open(req) for req in batch.reqs if req not in self._sequences])
+
+    def after_prefill(self, batch: Any, tokens: torch.Tensor) -> None:
+        with self.contained:
+            # A request in the middle of a chunked prefill has sampled nothing real.
+            sequences = [None if req is batch.chunked_req else self._sequences.get(req) for req in batch.reqs]
+            self._launch(sequences, None, tokens)
+            self._settle(keep=8)
+
+    def before_verify(self, reqs: list[Any]) -> Round:
+        # A request that has just finished may still be in the batch.
+        sequences = [self._sequences.get(req) or Sequence([], 0, is_traffic=False) for req in reqs]
+        self._round = Round.without_drafts(sequences)
+        with self.contained:
+            self.coordinator.controller.limit_width(self._worker.widths.widest_at(len(reqs)))
+            # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
+            synchronous = self.coordinator.begin(len(reqs), self._has_room(reqs))
+            self._settle(keep=0 if synchronous else 1)
+            self._round = self.coordinator.prepare(sequences)
+        self._started = stamp(self._device)
+        return self._round
+
+    def after_verify(self, result: Any) -> None:
+        with self.contained:
+            width = self._round.width
+            self._forwards[width, bool(result.can_run_cuda_graph)] += 1
+            self._launch([], self._round, result.next_token_ids.view(-1, width), result.accept_lens)
+
+    def close(self, req: Any) -> None:
+        with self.contained:
+            if (sequence := self._sequences.pop(req, None)) is not None:
+                self.coordinator.close(sequence)
+
+    def retune(self, changes: dict[str, Any]) -> None:
+        settings, width = self._settings, int(changes.pop("width", self._width))
+        if "mode" in changes:
+            settings = replace(settings, mode=dict(enumerate(MODES)).get(changes.pop("mode"), "unknown"))
+        if "context_keep" in changes:
+            settings = replace(settings, context_keep=changes.pop("context_keep") or None)
+        if changes:
+            raise ValueError(f"a target has no setting {next(iter(changes))}")
+        self.coordinator.retune(settings, self._worker.widths.up_to(width))
+        self._settings, self._width = settings, width
+
+    def status(self) -> dict[str, Any]:
+        status = report(self.coordinator)
+        status["totals"]["internal_errors"] = self.contained.errors
+        status["drafters"] += [
+            {"address": name, "state": "unresolved", "breaker_open": False, "sequences": 0}
+            for name in self._connections.directory.unresolved()
+        ]
+        return status | {
+            "without_drafts": dict(self._without_drafts),
+            "switched_off": self.switched_off,
+            "replays": {str(width): n for (width, replayed), n in self._forwards.items() if replayed},
+            "eager_rounds": sum(n for (_, replayed), n in self._forwards.items() if not replayed),
+            "link": self.link.counters(),
+        }
+
+    def _has_room(self, reqs: list[Any]) -> bool:
+        """Requests join only through a prefill, and grow by at most a width a round."""
+        if self._rounds_with_room <= 0:
+            room = self._last_wide_length - max(req.seqlen for req in reqs)
+            self._rounds_with_room = room // self._worker.widest + 1
+        self._rounds_with_room -= 1
+        return self._rounds_with_room >= 0
+
+    def _open(self, req: Any) -> Sequence:
+        is_traffic = self._traffic.includes(req)
+        reason = reason_to_go_without_drafts(req)
+        if reason is None:
+            remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
+            sequence = Sequence([*req.origin_input_ids, *req.output_ids], remaining, is_traffic=is_traffic)
+        else:
+            if is_traffic:
+                self._without_drafts[reason] += 1
+            sequence = Sequence([], 0, reason, is_traffic)
+        self._sequences[req] = sequence
+        return sequence
+
+    def _launch(
+        self,
+        sequences: list[Sequence | None],
+        round_: Round | None,
+        tokens: torch.Tensor,
+        counts: torch.Tensor | None = None,
+    ) -> None:
+        tokens = tokens.to("cpu", non_blocking=True)
+        counts = None if counts is None else counts.to("cpu", non_blocking=True)
+        copied = stamp(self._device)
+        stamps = copied, self._started, self._last_round_ended
+        self._in_flight.append(_InFlight(sequences, round_, tokens, counts, *stamps))
+        self._last_round_ended = None if round_ is None else copied
+
+    def _settle(self, keep: int) -> None:
+        while len(self._in_flight) > keep:
+            done = self._in_flight.popleft()
+            done.copied.synchronize()
+            tokens = done.tokens.tolist()
+            if done.round is not None and done.counts is not None:
+                self.coordinator.commit(done.round, tokens, done.counts.tolist(), done.verify_seconds())
+            for sequence, token in zip(done.sequences, tokens, strict=False):
+                if sequence is not None:
+                    sequence.tokens.append(token)
+
+    def _recover(self) -> None:
+        """No history can be trusted any more, so every open request is forgotten before anything may fail."""
+        sequences, self._sequences = self._sequences.values(), {}
+        self._in_flight.clear()
+        for sequence in sequences:
+            self.coordinator.close(sequence)
+
+
+def _switched_off_by_defaults(model_config: Any) -> list[str]:
+    if model_config.get_default_sampling_params().get("repetition_penalty", 1) == 1:
+        return []
+    return [
+        "drafts for chat requests that keep the checkpoint's own repetition_penalty; "
+        "--sampling-defaults openai drops it"
+    ]

@@ -1,0 +1,90 @@
+"""The inputs of a round's forward, for serving, warm-up and graph capture."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from spectre.host import (
+    CaptureHiddenMode,
+    DFlashVerifyInput,
+    ForwardMode,
+    get_alloc_page_size,
+    get_alloc_reserve_per_decode,
+)
+
+NO_DRAFT = -1  # No sample equals it, so padding is never accepted.
+
+
+class ChainInput(DFlashVerifyInput):
+    """A causal chain per request, which FlashInfer, FA3 and Triton verify without a mask."""
+
+    tree_topk = 1
+
+    def __init__(self, width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None):
+        super().__init__(tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL)
+
+
+def lay_out(candidates: np.ndarray) -> np.ndarray:
+    """The tokens to feed, and the draft that each one's sample must equal, as one array for one transfer."""
+    planes = np.empty((2, *candidates.shape), dtype=np.int64)
+    np.maximum(candidates, 0, out=planes[0])
+    planes[1, :, :-1], planes[1, :, -1] = candidates[:, 1:], NO_DRAFT
+    return planes
+
+
+@functools.cache
+def _offsets(width: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(width, device=device)
+
+
+def prepare_verify(batch: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """Turns a decode batch into a verify of `tokens[:, 1:]`, and returns the positions.
+
+    The last token comes from the device, so no slip in our own history could change a reply.
+    """
+    width = tokens.shape[1]
+    tokens[:, 0] = batch.spec_info.bonus_tokens
+    columns = batch.seq_lens[:, None] + _offsets(width, tokens.device)
+    slots = batch.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], columns]
+    positions = columns.view(-1)
+    batch.out_cache_loc = slots.view(-1).to(torch.int64)
+    batch.input_ids = tokens.view(-1)
+    batch.spec_info = ChainInput(width, batch.input_ids, positions)
+    batch.forward_mode = ForwardMode.TARGET_VERIFY
+    if batch.seq_lens_cpu is not None:
+        # FlashInfer plans from host lengths that include the chain, and widens the device's itself.
+        lengths = batch.seq_lens_cpu.numpy() + width
+        batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(lengths), int(lengths.sum())
+    return positions
+
+
+def prepare_decode(batch: Any) -> torch.Tensor:
+    """Turns the batch into the very decode step that a plain server would run, and returns the positions."""
+    positions = batch.seq_lens
+    # They are unknown only just after a round with drafts, whose end the host has waited for anyway.
+    lengths = (positions.cpu() if batch.seq_lens_cpu is None else batch.seq_lens_cpu) + 1
+    batch.out_cache_loc = batch.req_to_token_pool.req_to_token[batch.req_pool_indices, positions].long()
+    batch.input_ids, batch.spec_info = batch.spec_info.bonus_tokens, None
+    batch.seq_lens = batch.orig_seq_lens = positions + 1
+    batch.seq_lens_cpu, batch.seq_lens_sum = lengths, int(lengths.sum())
+    return positions
+
+
+def input_for_capture(_result: Any, graph_runner: Any, *args: Any, **kwargs: Any) -> ChainInput | None:
+    width = graph_runner.captured_req_width
+    return ChainInput(width) if width > 1 else None
+
+
+def input_for_warm_up(
+    _result: Any, spec_algorithm: Any, custom_mask: Any, num_tokens_per_req: int, *args: Any, **kwargs: Any
+) -> ChainInput:
+    return ChainInput(num_tokens_per_req)
+
+
+def widen_rows(extra: int) -> int:
+    """SGLang reserves two widths ahead, but leaves room for only one past the end of the context."""
+    return max(extra, get_alloc_reserve_per_decode() + get_alloc_page_size())

@@ -1,0 +1,131 @@
+"""The speculative worker that SGLang's scheduler calls for each batch, on every tensor-parallel rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from spectre.host import BaseSpecWorker, GenerationBatchResult, get_exec, get_parallel, get_spec
+from spectre.plugin.flags import settings_of
+from spectre.plugin.target.carry import Carry
+from spectre.plugin.target.graph_budget import captured_widths
+from spectre.plugin.target.sampling import build_grammar_mask, find_bonus, sample_chain
+from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
+from spectre.plugin.target.widths import Widths
+from spectre.plugin.uploads import Uploads
+from spectre.plugin.validation import check_sliding_window
+
+if TYPE_CHECKING:
+    from spectre.plugin.target.role import TargetRole
+
+
+class SpectreWorker(BaseSpecWorker):
+    """Rank 0 alone has a `role`. It decides each round and broadcasts it, so the ranks cannot disagree."""
+
+    def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
+        super().__init__()
+        self._target_worker = target_worker
+        self._draft_worker = None
+        self._runner = target_worker.model_runner
+        self._settings = settings_of(server_args)
+        self._group = get_parallel().tp_group
+        self._uploads = Uploads(self._runner.device)
+        check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
+        self.widest: int = get_spec().speculative_num_draft_tokens
+        self.role: TargetRole | None = None
+        # SGLang's gauges read these two.
+        self.speculative_num_draft_tokens = self.widest
+        self.speculative_num_steps = self.widest - 1
+
+    def init_cuda_graphs(self) -> None:
+        assert self._settings is not None
+        self.widths = Widths(self._runner, captured_widths(self.widest, self._settings))
+        self._runner._spectre_widths = self.widths
+
+    def forward_batch_generation(
+        self, batch: Any, on_publish: Callable[[torch.Tensor], None] | None = None, **_: Any
+    ) -> GenerationBatchResult:
+        result = self._run_round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
+        if on_publish is not None:
+            on_publish(result.new_seq_lens)
+        return result
+
+    def _prefill(self, batch: Any) -> GenerationBatchResult:
+        if self.role is not None:
+            self.role.before_prefill(batch)
+        result = self._target_worker.forward_batch_generation(batch)
+        if self._group.world_size > 1:
+            self._group.broadcast(result.next_token_ids, src=0)
+        if self.role is not None:
+            self.role.after_prefill(batch, result.next_token_ids)
+        result.new_seq_lens = batch.seq_lens
+        result.next_draft_input = Carry(result.next_token_ids.to(torch.int64), batch.seq_lens_cpu)
+        return result
+
+    def _run_round(self, batch: Any) -> GenerationBatchResult:
+        candidates = self._agree_on_candidates(batch)
+        width = candidates.shape[1]
+        self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
+        result = self._verify(batch, candidates) if width > 1 else self._decode(batch, candidates)
+        if self.role is not None:
+            self.role.after_verify(result)
+        result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
+        result.speculative_num_draft_tokens = width
+        return result
+
+    def _decode(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
+        result, sampled = self._sample(batch, candidates, prepare_decode(batch))
+        result.accept_lens = torch.ones_like(batch.seq_lens)
+        result.new_seq_lens = batch.seq_lens
+        result.next_draft_input = Carry(sampled.view(-1), batch.seq_lens_cpu)
+        return result
+
+    def _verify(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
+        planes = self._uploads.to_device(lay_out(candidates))
+        tokens, drafts = planes.unbind()
+        result, sampled = self._sample(batch, candidates, prepare_verify(batch, tokens))
+        bonus = find_bonus(sampled, drafts)
+        result.accept_lens = bonus.view(-1) + 1
+        result.new_seq_lens = batch.seq_lens + result.accept_lens
+        result.next_draft_input = Carry(sampled.gather(1, bonus).view(-1))
+        return result
+
+    def _sample(
+        self, batch: Any, candidates: np.ndarray, positions: torch.Tensor
+    ) -> tuple[GenerationBatchResult, torch.Tensor]:
+        width = candidates.shape[1]
+        with self.widths.using(width):
+            result = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        mask = build_grammar_mask(batch, torch.from_numpy(candidates)) if batch.has_grammar else None
+        sampled = sample_chain(self._runner.sampler, batch, result.logits_output, positions, width, mask)
+        if self._group.world_size > 1:
+            self._group.broadcast(sampled, src=0)
+        result.next_token_ids = sampled.view(-1)
+        # Made on the forward stream and read on others, so they must outlive this call.
+        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, batch.input_ids]
+        return result, sampled
+
+    def _agree_on_candidates(self, batch: Any) -> np.ndarray:
+        """[batch, width]: a place for the last token, the drafts, then padding."""
+        size, cells = len(batch.reqs), []
+        if self.role is not None:
+            round_ = self.role.before_verify(batch.reqs)
+            cells = [0, *[NO_DRAFT] * (round_.width - 1)] * size
+            for start, drafts in zip(range(1, len(cells) + 1, round_.width), round_.drafts, strict=True):
+                if drafts:
+                    cells[start : start + len(drafts)] = drafts
+        if self._group.world_size == 1:
+            return np.fromiter(cells, np.int64, len(cells)).reshape(size, -1)
+        # On the host group, since the width decides which graph each rank replays.
+        message = np.zeros(1 + size * self.widest, dtype=np.int64)
+        message[: 1 + len(cells)] = [len(cells), *cells]
+        torch.distributed.broadcast(torch.from_numpy(message), self._group.ranks[0], self._group.cpu_group)
+        return message[1 : 1 + message[0]].reshape(size, -1)
+
+
+def recapture_every_width(original: Callable[[Any], None], runner: Any) -> None:
+    with runner._spectre_widths.recapturing():
+        original(runner)

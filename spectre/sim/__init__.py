@@ -1,0 +1,1 @@
+"""Both policy cores on a virtual clock."""

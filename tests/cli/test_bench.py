@@ -1,0 +1,129 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from spectre.bench.prompt_limit import prompt_limit
+from spectre.bench.systems import Conditions, Setup, System
+from spectre.bench.throttle import throttled
+from spectre.cli import main
+from spectre.launch.machine import Placement
+from spectre.launch.servers import Server, ServerSpec, stop_servers
+from spectre.settings import MODES
+from tests.doubles.mock_launches import MockLaunches, wait_until
+from tests.doubles.mock_server import MockServer
+
+
+@pytest.fixture
+def launches(tmp_path, monkeypatch):
+    launches = MockLaunches(tmp_path, monkeypatch)
+    launches.flags += ["--target", str(tmp_path), "--draft", "small"]
+    return launches
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.json"
+
+
+def bench(output, *flags):
+    return ["bench", "--num-prompts", "2", "--max-tokens", "7", "--output", str(output), *flags]
+
+
+def saved(output):
+    return json.loads(output.read_text())["cells"]
+
+
+def test_a_running_server_is_compared_but_never_changed(output, monkeypatch, capsys):
+    with MockServer(role="target", api_key="secret") as target, MockServer(word="other") as plain:
+        flags = ["--base-url", f"{target.url}/v1/", "--baseline-url", plain.url, "--price", "1", "2"]
+        monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+        assert main(bench(output, *flags)) == 1
+        assert "OPENAI_API_KEY" in capsys.readouterr().err
+        monkeypatch.setenv("OPENAI_API_KEY", "secret")
+        assert main(bench(output, *flags)) == 0
+    assert {path for path, _ in target.requests} == {"/v1/chat/completions"}
+    assert [(c["system"], c["metrics"]["devices"]) for c in saved(output)] == [("plain", 2), ("server", 3)]
+    assert saved(output)[1]["metrics"]["accepted_length"] == 3
+    assert "0/2" in capsys.readouterr().out
+    assert "secret" not in output.read_text()
+    assert output.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_modes_share_one_pair_and_interleave_and_resume(launches, output):
+    flags = [*launches.flags, "--repeats", "2", "--systems", "plain", "parallel", "ordinary:6"]
+    assert main(bench(output, *flags)) == 0
+    launches.assert_all_stopped()
+    assert [cell["system"] for cell in saved(output)] == ["plain", "parallel", "ordinary:6"] * 2
+    assert [cell["metrics"].get("accepted_length") for cell in saved(output)] == [None, 2, 3] * 2
+    assert len(launches.events("start")) == 3
+    retunes = [event["settings"] for event in launches.events("retune") if event["role"] == "target"]
+    assert [(MODES[s["spectre_mode"]], s["spectre_width"]) for s in retunes] == [
+        ("parallel", 4),
+        ("ordinary", 6),
+    ] * 2
+
+    llama = ["--llama-server", str(launches.llama_server), "--llama-target", "large.gguf"]
+    assert main(bench(output, *flags, "llama", *llama, "--resume")) == 0
+    assert [cell["system"] for cell in saved(output)[6:]] == ["llama"] * 2
+    assert len(launches.events("start")) == 4
+    assert main(bench(output, *flags, "--resume", "--draft", "another")) == 1
+    assert len(saved(output)) == 8
+
+
+def test_a_system_that_cannot_start_costs_only_its_own_runs(launches, output, capsys):
+    llama = ["--llama-server", str(launches.llama_server), "--llama-target", "broken"]
+    assert main(bench(output, *launches.flags, *llama, "--systems", "llama", "plain-all")) == 1
+    assert "no such model" in capsys.readouterr().err
+    assert [cell["system"] for cell in saved(output)] == ["plain-all"]
+
+
+def test_an_interrupted_sweep_keeps_what_it_finished(launches, output):
+    flags = bench(output, *launches.flags, "--systems", "plain", "--repeats", "1000")
+    process = subprocess.Popen([sys.executable, "-m", "spectre", *flags], stdout=subprocess.PIPE, text=True)
+    try:
+        wait_until(output.exists)
+    finally:
+        process.send_signal(signal.SIGTERM)
+    assert "decode tok/s" in process.communicate(timeout=60)[0]
+    assert process.returncode == 130
+    assert 0 < len(saved(output)) < 1000
+    launches.assert_all_stopped()
+
+
+def test_gpu_systems_get_equal_limits_and_a_restart_for_an_uncaptured_width():
+    setup = Setup("large", "small", ("0", "1"), (0,), max_running_requests=128, eagle3_model="head")
+
+    def command(name):
+        return " ".join(setup.servers(System.parse(name), Conditions())[0].command)
+
+    for name in ("plain", "plain-all", "hybrid", "standalone", "eagle3"):
+        assert "--max-running-requests 128" in command(name)
+    assert command("hybrid") == command("auto") != command("hybrid:6")
+    assert "--dp-size 2" in command("plain-all")
+    assert "EAGLE3 --speculative-draft-model-path head" in command("eagle3")
+
+
+def test_the_prompt_limit_comes_from_the_model_folder(tmp_path):
+    assert prompt_limit(str(tmp_path), None) is None
+    (tmp_path / "config.json").write_text('{"max_position_embeddings": 512}')
+    limit = prompt_limit(str(tmp_path), None)
+    assert limit.count_tokens([{"role": "user", "content": "word " * 600}]) > limit.context_tokens == 512
+
+
+def test_a_throttled_server_runs_only_part_of_the_time(tmp_path):
+    server = Server(ServerSpec("sleeper", ("sleep", "60"), 0, Placement()), tmp_path)
+    process, states = psutil.Process(server.process.pid), []
+    try:
+        with throttled(server, slowdown=4):
+            for _ in range(200):
+                time.sleep(0.002)
+                states.append(process.status())
+        assert 0.4 < states.count(psutil.STATUS_STOPPED) / len(states) < 0.95
+        wait_until(lambda: process.status() != psutil.STATUS_STOPPED, 2)
+    finally:
+        stop_servers([server])

@@ -1,0 +1,108 @@
+"""Toy targets and drafters, joined in memory."""
+
+from spectre.draft.sequences import Limits
+from spectre.link import protocol
+from spectre.link.events import EventKind
+from spectre.settings import Settings
+from spectre.sim.drafter import DrafterNode
+from spectre.sim.network import TOKENIZER, Network, Node, Wire
+from spectre.sim.target import TargetNode
+from tests.doubles.toy_engine import VOCAB, ToyEngine, reference, target_model
+
+_DECODER = protocol.Decoder(VOCAB)
+
+
+class ToyTarget(TargetNode):
+    def start(self, prompt, count):
+        return self.submit([prompt], count, 0.02)[0]
+
+    def generate(self, prompts, count):
+        """Runs the prompts to their end, checks every token, and returns tokens per second."""
+        sequences = [self.start(prompt, count) for prompt in prompts]
+        started = self.now
+        while self.running:
+            self.run_round()
+        for prompt, sequence in zip(prompts, sequences, strict=True):
+            assert sequence.tokens[len(prompt) :] == reference(prompt, count)
+        return len(prompts) * (count - 1) / (self.now - started)
+
+
+class ScriptedTarget(Node):
+    """Says to one drafter what a test tells it to, starting with a Hello."""
+
+    def __init__(self, drafter):
+        super().__init__(drafter.network)
+        self.drafter, self.round = drafter, 0
+        self.hello()
+        drafter.service.read()
+        (self.welcome,) = self.heard()
+
+    def say(self, message, after=0.0):
+        frame = message if isinstance(message, bytes) else protocol.encode(message)
+        self.drafter.post(self.drafter.now + after, EventKind.MESSAGE, self.name, frame)
+
+    def hello(self, sequences=(), after=0.0):
+        self.say(protocol.Hello(TOKENIZER, self.round, list(sequences)), after)
+
+    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0):
+        self.round += 1
+        self.say(protocol.Ask(self.round, entries, depth, fanout, list(closed)), after)
+
+    def disconnect(self):
+        self.drafter.post(self.drafter.now, EventKind.DOWN, self.name)
+
+    def heard(self):
+        """What the drafter has sent since the last call."""
+        events, self.inbox = sorted(self.inbox), []
+        return [_DECODER.decode(event.payload) for _, _, event in events]
+
+    def answers(self):
+        """The same, once the drafter has nothing left to do."""
+        for _ in range(1000):
+            self.drafter.service.run(native_present=False)
+            if not self.drafter.service.has_work:
+                return self.heard()
+        raise AssertionError("the drafter never finished")
+
+
+def scripted(targets=1, quality=1.0, rows=None, slots=2**22, **limits):
+    """A drafter with these limits, and its scripted targets."""
+    limits = Limits(**{"sequences": 48, "tokens": 10**6, "length": 4096, "step_rows": 64} | limits)
+    drafter = World().add_drafter(quality, limits=limits, rows=rows, slots=slots)
+    return drafter, *(ScriptedTarget(drafter) for _ in range(targets))
+
+
+def prompt_of(number, length):
+    return [(7 * number + position**2) % VOCAB for position in range(length)]
+
+
+def new_entries(numbers, length=1, tested=0):
+    """Entries that open these sequences, with right drafts under test."""
+    prompts = {number: prompt_of(number, length) for number in numbers}
+    return [(number, 0, prompt, reference(prompt, tested)) for number, prompt in prompts.items()]
+
+
+def right_drafts(entries, depth=4):
+    """What a perfect drafter answers to `new_entries`."""
+    return [(number, len(new + tested), reference(new + tested, depth)) for number, _, new, tested in entries]
+
+
+class World(Network):
+    def __init__(self, seed=0, wire=None):
+        super().__init__(VOCAB, wire or Wire(), seed)
+
+    def add_drafter(
+        self, quality=0.8, step_seconds=0.002, limits=None, tokenizer=TOKENIZER, rows=None, slots=2**22
+    ):
+        limits = limits or Limits(sequences=48, tokens=10**6, length=10**5, step_rows=64)
+        rows = rows or limits.sequences + limits.step_rows
+        return DrafterNode(
+            self, lambda node: ToyEngine(node, quality, step_seconds, limits, rows, slots), limits, tokenizer
+        )
+
+    def add_target(self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, **settings):
+        return ToyTarget(self, Settings("target", mode=mode, **settings), widths, target_model, verify)
+
+    def prompts(self, count, length=None):
+        lengths = [length or self.random.randint(1, 90) for _ in range(count)]
+        return [[self.random.randrange(VOCAB) for _ in range(size)] for size in lengths]

@@ -1,0 +1,55 @@
+"""A target written from docs/protocol.md, for asking a real drafter exactly what a test wants."""
+
+import zmq
+from msgspec import msgpack
+
+from rigs.traffic import prompt_of
+from tests.doubles.mock_drafter import frame
+
+
+class RawTarget:
+    def __init__(self, port):
+        self._socket = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.rcvtimeo = 60_000
+        self._socket.connect(f"tcp://127.0.0.1:{port}")
+        self._round = 0
+        # A drafter names its tokenizer even to a target that it refuses.
+        tokenizer = "0" * 16
+        for _ in range(2):
+            self._socket.send(frame("hello", tokenizer=tokenizer, round=0, sequences=[]))
+            tokenizer = self.receive("welcome")["tokenizer"]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._socket.close(0)
+
+    def receive(self, kind):
+        while (message := msgpack.decode(self._socket.recv()[1:]))["type"] != kind:
+            pass
+        return message
+
+    def ask(self, entries, **fields):
+        self._round += 1
+        self._socket.send(frame("ask", round=self._round, entries=entries, **fields))
+
+    def prefill(self, number, prompt):
+        self.ask([[number, 0, prompt, []]])
+        while number not in self.receive("notice")["ready"]:
+            pass
+
+
+def assert_branches_continue_as_the_drafter_would(drafter, port, lengths):
+    """A branch with wrong KV only lowers acceptance, so no check of replies could notice it."""
+    with RawTarget(port) as target:
+        for number, length in enumerate(lengths):
+            prompt = prompt_of(length, length)
+            tested = drafter.tokens(prompt, 3)
+            target.prefill(number, prompt)
+            target.ask([[number, length, [], tested]], depth=6, fanout=6)
+            drafts = target.receive("reply")["drafts"]
+            assert len(drafts) == 6 and len({position for _, position, _ in drafts}) > 1
+            prefixes = [(prompt + tested)[:position] + tokens[:1] for _, position, tokens in drafts]
+            expected = [reply["output_ids"] for reply in drafter.generate(prefixes, 5)]
+            assert [tokens[1:] for _, _, tokens in drafts] == expected

@@ -1,0 +1,125 @@
+"""Toy models for the simulator's in-memory network, which check every token and every KV slot."""
+
+import itertools
+import random
+
+from spectre.draft.engine import Step
+
+VOCAB = 97
+
+
+def target_model(context):
+    return (sum(context[-3:]) * 31 + context[-1] * 7 + 11) % VOCAB
+
+
+def reference(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(target_model(tokens))
+    return tokens[len(prompt) :]
+
+
+class ToyEngine:
+    """Keeps each slot's token as its KV, so a slot that is stale, shared wrongly or freed shows at once."""
+
+    def __init__(self, node, quality, step_seconds, limits, rows, slots):
+        self.node, self.quality, self.step_seconds = node, quality, step_seconds
+        self.step_rows, self.page = limits.step_rows, limits.page
+        self.max_rows, self.max_slots = rows, slots
+        self.rows, self.owned, self.kv = {}, {}, {}
+        self.numbers = itertools.count(1)
+        self.step_sizes = []
+        self.chains, self.chunks, self.freed = [], [], []  # an item for each call
+        self.parents, self.fork_calls = {}, {}
+        self.context_seconds = self.open_seconds = 0.0
+        self.prefill_seconds = lambda tokens: self.step_seconds
+
+    def spare_rows(self):
+        return self.max_rows - len(self.rows)
+
+    def open_row(self):
+        if not self.spare_rows():
+            return None
+        self.node.now += self.open_seconds
+        row = next(self.numbers)
+        self.rows[row], self.owned[row] = [], set()
+        return row
+
+    def grow_row(self, row, length):
+        slots = [next(self.numbers) for _ in range(length - len(self.rows[row]))]
+        if len(self.kv) + len(slots) > self.max_slots:
+            return False
+        self.kv.update(dict.fromkeys(slots))
+        self.rows[row] += slots
+        self.owned[row].update(slots)
+        return True
+
+    def fork_rows(self, forks, own):
+        page = self.page
+        ends = [-(-(length + own) // page) * page for _, length in forks]
+        slots = sum(ends) - sum(length // page * page for _, length in forks)
+        if len(forks) > self.spare_rows() or len(self.kv) + slots > self.max_slots:
+            return None
+        rows = [self.open_row() for _ in forks]
+        for row, (parent, length), end in zip(rows, forks, ends, strict=True):
+            shared = length // page * page
+            self.rows[row], self.parents[row] = self.rows[parent][:shared], parent
+            assert self.grow_row(row, end)
+            for position in range(shared, length):
+                self.kv[self.rows[row][position]] = self.kv[self.rows[parent][position]]
+        self.fork_calls[rows[0]] = list(rows)
+        return rows
+
+    def free_rows(self, rows):
+        self.freed.append(len(rows))
+        if any(row in self.parents for row in rows):
+            assert rows == self.fork_calls.pop(rows[0]), "freed a part of a fork"
+        assert set(rows).isdisjoint(self.parents.values()), "freed a parent before its fork"
+        for row in rows:
+            del self.rows[row]
+            self.parents.pop(row, None)
+            for slot in self.owned.pop(row):
+                del self.kv[slot]
+
+    def prefill(self, chunks):
+        self.chunks.append([len(tokens) for _, _, tokens in chunks])
+        for row, start, tokens in chunks:
+            for position, token in enumerate(tokens, start):
+                self._write(row, position, token)
+        seconds = self.prefill_seconds(sum(self.chunks[-1]))
+        self.node.now += seconds
+        return seconds
+
+    def decode(self, feeds, top, lanes, goes_on):
+        steps = self.node.run_chain(self._forward, feeds, top, lanes, goes_on)
+        self.chains.append([len(step.best) for step in steps])
+        return steps
+
+    def _forward(self, feeds, top):
+        rows, positions, _ = feeds
+        assert 0 < len(rows) <= self.step_rows
+        self.step_sizes.append(len(rows))
+        for feed in zip(*feeds, strict=True):
+            self._write(*feed)
+        ranked = [
+            self._rank(row, position)[: max(top, 1)] for row, position in zip(rows, positions, strict=True)
+        ]
+        seconds = self.step_seconds * (1 + 0.01 * len(rows)) + self.context_seconds * max(positions)
+        chances = [[0.7, 0.2, *[0.01] * 6][:top] for _ in rows]
+        return Step([r[0] for r in ranked], ranked if top else [], chances if top else [], seconds)
+
+    def _write(self, row, position, token):
+        slot = self.rows[row][position]
+        assert slot in self.owned[row], "wrote into a shared prefix"
+        assert 0 <= token < VOCAB
+        self.kv[slot] = token
+
+    def _rank(self, row, position):
+        context = [self.kv[slot] for slot in self.rows[row][max(0, position - 7) : position + 1]]
+        assert None not in context, "read a slot that was never written"
+        right = target_model(context)
+        others = [(right + offset) % VOCAB for offset in range(1, 10)]
+        luck = random.Random(hash(tuple(context))).random()
+        if luck < self.quality:
+            return [right, *others]
+        return [others[0], right, *others[1:]] if self.quality and luck < (1 + self.quality) / 2 else others

@@ -1,0 +1,69 @@
+"""Random asks from several targets to a small, perfect drafter."""
+
+import random
+
+import pytest
+
+from spectre.link.protocol import Reply
+from tests.doubles.memory_fleet import scripted
+from tests.doubles.toy_engine import VOCAB, reference
+
+
+def continuation(draw, path):
+    """Right tokens, of which the last may be wrong."""
+    tokens = reference(path, draw.randint(0, 4))
+    return [*tokens[:-1], draw.randrange(VOCAB)] if tokens and draw.random() < 0.3 else tokens
+
+
+def ask_at_random(draw, target, texts):
+    """Returns the tokens that each sequence's drafts must follow."""
+    entries, paths = [], {}
+    for number in draw.sample(range(4), draw.randint(0, 3)):
+        text = texts.setdefault(number, [draw.randrange(VOCAB)])
+        start = draw.choice([0, len(text)])
+        text += continuation(draw, text)
+        tested = reference(text, draw.randint(0, 4))  # A target tests only what this drafter would draft.
+        entries.append((number, start, text[start:], tested))
+        paths[number] = text + tested
+    closed = [number for number in list(texts) if number not in paths and draw.random() < 0.2]
+    for number in closed:
+        del texts[number]
+    target.ask(entries, draw.choice([0, 1, 3, 6]), draw.choice([1, 2, 8]), closed)
+    return paths
+
+
+def count_right_drafts(reply, paths):
+    chains = set()
+    for number, position, tokens in reply.drafts:
+        guess = tokens[:1] if number in chains else []
+        assert guess or position == len(paths[number])
+        assert tokens == guess + reference(paths[number][:position] + guess, len(tokens) - len(guess))
+        chains.add(number)
+    return len(reply.drafts)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_draft_is_right_and_every_slot_counted(seed):
+    draw, tokens = random.Random(seed), (320, 4096)[seed % 2]
+    drafter, *targets = scripted(
+        3, sequences=8, tokens=tokens, step_rows=(4, 16, 64)[seed % 3], page=(1, 16)[seed // 6], rows=20
+    )
+    service, texts, asked, checked = drafter.service, {target: {} for target in targets}, {}, 0
+    for _ in range(250):
+        target = draw.choice(targets)
+        paths = ask_at_random(draw, target, texts[target])
+        asked[target, target.round] = paths
+        for _ in range(draw.randint(0, 4)):
+            service.read()
+            service.step(draw.randint(1, 4))
+            assert service.store.tokens_held == len(drafter.engine.kv) <= tokens
+            if draw.random() < 0.03:
+                service.store.give_way()
+    for target in targets:
+        for reply in target.answers():
+            if isinstance(reply, Reply):
+                checked += count_right_drafts(reply, asked[target, reply.round])
+        target.disconnect()
+    service.read()
+    assert checked > 20
+    assert not drafter.engine.rows and not service.store.tokens_held

@@ -1,0 +1,66 @@
+"""The main job with every forward from a graph. Cards and the CPU's recorded graphs share these checks."""
+
+import time
+from collections import Counter
+
+import torch
+
+from rigs.servers import assert_whole, together
+from rigs.traffic import prompt_of, stream
+
+
+class Judge:
+    """Transformers in float32 on the CPU. A token may fall `slack` short of the likeliest one's logit."""
+
+    def __init__(self, folder, slack):
+        from transformers import AutoModelForCausalLM
+
+        self._model, self._slack = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), slack
+
+    @torch.inference_mode()
+    def check(self, prompt, tokens):
+        logits = self._model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        shortfalls = logits.amax(dim=1) - logits[range(len(tokens)), tokens]
+        assert shortfalls.max() <= self._slack, f"wrong tokens: {tokens}"
+
+
+# Each is greedy in effect, but takes another way through a round.
+_KINDS = (
+    ({}, {}),
+    ({}, {"temperature": 1.0, "top_k": 1}),
+    ({"return_logprob": True, "top_logprobs_num": 2}, {}),
+    ({}, {}),
+    ({}, {"custom_params": {"spectre": False}}),
+)
+
+
+def stream_mixed_traffic(target, judge, streams, tokens, seed=0):
+    """Requests of many lengths and kinds join and leave, so batches are padded and graphs alternate."""
+
+    def run(index):
+        time.sleep(0.02 * index)
+        prompt, count = prompt_of(seed + index, 3 + 7 * index % 40), tokens + 5 * index % tokens
+        request, sampling = _KINDS[index % len(_KINDS)]
+        *_, last = stream(target, prompt, count, request, ignore_eos=True, **sampling)
+        assert len(last["output_ids"]) == count
+        return prompt, last["output_ids"]
+
+    for prompt, output in together(run, range(streams)):
+        judge.check(prompt, output)
+
+
+def serve_from_graphs(target, drafter, judge, *, streams, tokens, **settings):
+    """Returns the target's replays by width."""
+    target.retune(**settings)
+    target.await_drafters(1)
+    before, steps = target.status(), drafter.total("steps")
+    for count in (1, streams):
+        stream_mixed_traffic(target, judge, count, tokens)
+    after = target.status()
+    assert after["eager_rounds"] == after["totals"]["internal_errors"] == drafter.total("eager_steps") == 0
+    assert drafter.total("steps") > steps
+    assert after["totals"]["accepted_tokens"] > before["totals"]["accepted_tokens"]
+    assert_whole(drafter)
+    return {
+        int(width): count for width, count in (Counter(after["replays"]) - Counter(before["replays"])).items()
+    }

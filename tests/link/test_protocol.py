@@ -1,0 +1,132 @@
+"""The decoder accepts what the protocol allows, and raises only RemoteError for anything else."""
+
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import msgpack, structs
+
+from spectre.link import protocol
+from spectre.link.events import EventKind
+from spectre.link.protocol import Ask, Decoder, Hello, Notice, RemoteError, Reply, VersionError, Welcome
+from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
+from tests.doubles.memory_fleet import World
+from tests.doubles.mock_drafter import frame
+from tests.doubles.toy_engine import VOCAB
+
+QUICK = settings(derandomize=True, max_examples=400, deadline=None, database=None)
+DECODER = Decoder(VOCAB)
+EXAMPLES = [
+    Hello("0" * 16, 3, [1, 2]),
+    Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True),
+    Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9]),
+    Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2),
+    Notice([1], [2], [3], [(4, 0)]),
+]
+
+
+@pytest.mark.parametrize("message", EXAMPLES, ids=lambda message: type(message).__name__)
+def test_a_message_survives_the_wire_and_no_truncation_of_it_does(message):
+    encoded = protocol.encode(message)
+    assert structs.astuple(DECODER.decode(encoded)) == structs.astuple(message)
+    for length in range(len(encoded)):
+        with pytest.raises(RemoteError):
+            DECODER.decode(encoded[:length])
+
+
+def test_version_one_frames_stay_readable_with_fields_added():
+    message = DECODER.decode(frame("ask", round=1, entries=[[1, 0, [5], []]], later_field=1))
+    assert (message.round, message.entries, message.depth) == (1, [(1, 0, [5], [])], 0)
+    with pytest.raises(VersionError):
+        DECODER.decode(b"\x02" + frame("ask", round=1, entries=[])[1:])
+
+
+def test_the_largest_ask_fits_a_frame():
+    big, token = 2**53 - 1, 2**31 - 2
+    entries = [(big, big, [token] * 20, [token] * MAX_WIDTH)] * (MAX_BATCH_SIZE - 1)
+    entries.append((big, 0, [token] * protocol.MAX_FEED_TOKENS, []))
+    encoded = protocol.encode(Ask(big, entries, MAX_WIDTH, 1, [big] * MAX_BATCH_SIZE))
+    assert len(Decoder(2**31 - 1).decode(encoded).entries) == MAX_BATCH_SIZE
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [b"\x01\xdd\xff\xff\xff\xff", b"\x01\x82\xa4type\xa3ask\xa1x" + b"\x91" * 100_000, b"\x01" * 2**22],
+    ids=["claims 4e9 items", "deep nesting", "oversized"],
+)
+def test_absurd_frames_are_refused(payload):
+    with pytest.raises(RemoteError):
+        DECODER.decode(payload)
+
+
+@QUICK
+@given(st.sampled_from(EXAMPLES), st.lists(st.tuples(st.integers(0, 200), st.integers(0, 255)), max_size=4))
+def test_damaged_frames_never_yield_a_token_out_of_range(message, damage):
+    payload = bytearray(protocol.encode(message))
+    for position, byte in damage:
+        payload[position % len(payload)] = byte
+    with contextlib.suppress(RemoteError):
+        decoded = DECODER.decode(bytes(payload))
+        rows = getattr(decoded, "entries", []) + getattr(decoded, "drafts", [])
+        assert all(0 <= token < VOCAB for row in rows for tokens in row[2:] for token in tokens)
+
+
+small = st.integers(0, 6) | st.integers(0, 130) | st.just(2**53 - 1)
+numbers = st.lists(small, max_size=4)
+tokens = st.lists(st.integers(0, VOCAB - 1), max_size=MAX_WIDTH)
+asks = st.builds(
+    Ask,
+    st.just(0),
+    st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3) | small, tokens, tokens), max_size=4),
+    st.integers(0, MAX_WIDTH),
+    st.integers(1, 32),
+    numbers,
+)
+
+
+@QUICK
+@given(st.lists(st.tuples(asks, st.integers(0, 6)), max_size=12))
+def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script):
+    world = World()
+    drafter = world.add_drafter()
+    target = world.add_target("hybrid")
+    for round_, (ask, steps) in enumerate(script, 1):
+        drafter.post(
+            drafter.now, EventKind.MESSAGE, target.name, protocol.encode(structs.replace(ask, round=round_))
+        )
+        for _ in range(steps):
+            drafter.service.read()
+            drafter.service.step()
+    drafter.post(drafter.now, EventKind.DOWN, target.name)
+    drafter.service.read()
+    assert not drafter.engine.rows and not drafter.engine.kv
+
+
+timings = st.lists(st.tuples(st.integers(1, 2**30), st.integers(1, 9), st.floats(1e-300, 3600)), max_size=2)
+answers = (
+    st.builds(
+        Reply, small, st.lists(st.tuples(small, small, tokens), max_size=4), timings, st.integers(1, 32)
+    )
+    | st.builds(Notice, numbers, numbers, numbers, st.lists(st.tuples(small, small), max_size=2))
+    | st.builds(Welcome, st.just("0123456789abcdef"), st.integers(1, 200), st.integers(1, 200))
+)
+
+
+@settings(QUICK, max_examples=150)
+@given(st.sampled_from(["serial", "hybrid", "auto"]), st.lists(answers, max_size=12))
+def test_no_run_of_legal_answers_raises_in_a_target_or_changes_a_token(mode, script):
+    world = World()
+    drafter = world.add_drafter()
+    target = world.add_target(mode)
+    for index, answer in enumerate(script):
+        target.post(
+            target.now + 0.05 + 0.02 * index, EventKind.MESSAGE, drafter.name, protocol.encode(answer)
+        )
+    assert target.generate(world.prompts(3, 5), 40) > 0
+
+
+def test_the_fingerprint_depends_on_tokens_and_ids_alone():
+    assert protocol.fingerprint({"a": 0, "b": 1}) == protocol.fingerprint({"b": 1, "a": 0})
+    assert protocol.fingerprint({"a": 0, "b": 1}) != protocol.fingerprint({"a": 1, "b": 0})
+    assert msgpack.decode(protocol.encode(EXAMPLES[0])[1:])["type"] == "hello"

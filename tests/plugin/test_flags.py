@@ -1,0 +1,253 @@
+"""Flags and refusals, through SGLang's own parser."""
+
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import spectre
+from rigs.servers import free_port
+from spectre.link import keys
+
+ROOT = Path(__file__).parents[2]
+TARGET, DRAFT = "--speculative-algorithm SPECTRE", "--spectre-role draft"
+
+
+def parse(words):
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    load_plugins()
+    return prepare_server_args(words)
+
+
+@pytest.fixture
+def launch(models):
+    def resolve(flags):
+        ports = ["--port", str(free_port())]
+        ports += ["--spectre-zmq-port", str(free_port())] if TARGET in flags or DRAFT in flags else []
+        args = parse(["--model-path", str(models.target), *ports, *shlex.split(flags)])
+        args.resolve_once()
+        return args
+
+    return resolve
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (f"{TARGET} --spectre-mode quick", "--spectre-mode must be one of"),
+        ("--spectre-role boss", "target or draft"),
+        ("--spectre-mode auto", "needs --speculative-algorithm SPECTRE"),
+        (f"{TARGET} --spectre-context-keep 1.5", "--spectre-context-keep"),
+        (f"{TARGET} --spectre-max-batch-size many", "a whole number"),
+        (f"{TARGET} --spectre-drafters nowhere", "HOST:PORT"),
+        (f"{TARGET} --spectre-zmq-port 70000", "--spectre-zmq-port"),
+        (f"{TARGET} --spectre-keys /no/such/folder", "keygen"),
+        (f"{TARGET} --pp-size 2", "pipeline parallelism"),
+        (f"{TARGET} --tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
+        (f"{TARGET} --speculative-eagle-topk 2", "topk"),
+        (f"{TARGET} --speculative-num-draft-tokens 1", "from 2 to 16"),
+        (f"{TARGET} --enable-mixed-chunk", "--enable-mixed-chunk"),
+        (f"{TARGET} --enable-lora", "LoRA"),
+        (f"{TARGET} --disaggregation-mode decode", "disaggregation"),
+        (f"{TARGET} --attention-backend torch_native", "cannot verify"),
+        (f"{TARGET} --is-embedding", "does not generate text"),
+        (f"{DRAFT} --lora-paths a=b", "LoRA"),
+        (f"{DRAFT} --tp-size 2", "tensor parallelism"),
+        (f"{DRAFT} --speculative-algorithm NGRAM", "NGRAM"),
+        (f"{DRAFT} --spectre-max-draft-priority-steps -1", "--spectre-max-draft-priority-steps"),
+        (f"{DRAFT} --spectre-draft-priority --spectre-no-draft-priority", "contradicts"),
+        (f"{DRAFT} --spectre-zmq-addr 0.0.0.0", "spectre keygen"),
+    ],
+)
+def test_a_wrong_setting_stops_with_one_line(launch, flags, cause):
+    with pytest.raises(SystemExit) as stop:
+        launch(flags)
+    assert cause in stop.value.code and "\n" not in stop.value.code
+
+
+def test_what_the_flags_imply(launch):
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    for flags, width in ((TARGET, 8), (f"{TARGET} --spectre-mode hybrid", 4), ("--spectre-role target", 8)):
+        view = resolving_view(launch(flags))
+        assert (view.speculative_algorithm, view.speculative_num_draft_tokens) == ("SPECTRE", width)
+        assert not view.disable_overlap_schedule
+    drafter = launch(
+        f"{DRAFT} {TARGET} --spectre-no-draft-priority --spectre-zmq-addr 0.0.0.0 --spectre-insecure"
+    )
+    assert resolving_view(drafter).speculative_algorithm is None
+    assert not drafter._spectre.draft_priority
+    assert not hasattr(launch(""), "_spectre")
+
+
+@pytest.mark.parametrize("flag", ["--port", "--spectre-zmq-port"])
+def test_a_port_in_use(launch, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match=f"in use.*{flag}"):
+        launch(f"{DRAFT} {flag} {taken.getsockname()[1]}")
+
+
+def test_a_hook_that_did_not_take_names_the_supported_version(launch, monkeypatch):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    launch("")
+    monkeypatch.delattr(Scheduler, "maybe_sleep_on_idle")
+    with pytest.raises(SystemExit, match=r"maybe_sleep_on_idle.*sglang==0\.5\.23"):
+        launch(DRAFT)
+
+
+def test_the_real_command_ends_with_that_line(models):
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", models.target]
+    done = subprocess.run([*command, *TARGET.split(), "--pp-size", "2"], capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("SPECTRE: the target role does not support pipeline")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*-[dt]*t.yaml")), ids=lambda path: path.stem)
+def test_shipped_configs_parse(path):
+    ports = ["--port", str(free_port()), "--spectre-zmq-port", str(free_port())]
+    settings = parse(["--config", str(path), *ports])._spectre
+    assert settings.role == path.stem.rpartition("-")[2]
+    assert settings.mode == yaml.safe_load(path.read_text()).get("spectre-mode", "auto")
+
+
+@pytest.mark.parametrize("side", ["target", "drafter"])
+def test_the_kubernetes_arguments_parse(side, tmp_path):
+    keys.generate(tmp_path)
+    deployment = next(yaml.safe_load_all((ROOT / f"configs/kubernetes/{side}.yaml").read_text()))
+    words = deployment["spec"]["template"]["spec"]["containers"][0]["args"]
+    ports = ["--port", str(free_port()), "--spectre-zmq-port", str(free_port())]
+    settings = parse([*(word.replace("/keys", str(tmp_path / side)) for word in words), *ports])._spectre
+    assert side.startswith(settings.role) and settings.keys
+
+
+def test_the_python_helper_raises_instead_of_exiting(models):
+    with pytest.raises(spectre.SettingsError, match="--spectre-mode"):
+        spectre.server_args("target", mode="quick", model_path=str(models.target))
+
+
+def test_every_flag_is_documented():
+    from spectre.plugin.flags import _FLAGS
+    from spectre.settings import flag_of
+
+    manual = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in _FLAGS if f"`{flag_of(name)}" not in manual] == []
+
+
+@pytest.fixture
+def settings(tmp_path):
+    """Ours, from a command line and the lines of a --config file."""
+
+    def read(flags, config=""):
+        path = tmp_path / "server.yaml"
+        path.write_text(f"model-path: any\nport: {free_port()}\nspectre-zmq-port: {free_port()}\n{config}\n")
+        return parse(["--config", str(path), *shlex.split(flags)])._spectre
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("--spectre-drafters a:1 [::1]:2", ""),
+        ("--spectre-drafters a:1,[::1]:2", ""),
+        ("--spectre-drafters=a:1,[::1]:2,", ""),
+        ("--spectre-drafters a:1, [::1]:2", ""),
+        ("--spectre-drafters ' a:1 [::1]:2 '", ""),
+        ("--spectre-drafters a:1 --spectre-drafters [::1]:2 a:1", ""),
+        ("", "spectre-drafters: [a:1, '[::1]:2']"),
+        ("", "spectre-drafters: a:1, [::1]:2"),
+        ("", "spectre-drafters: |\n  a:1\n  [::1]:2"),
+    ],
+)
+def test_every_drafter_counts_however_it_is_listed(settings, flags, config):
+    assert settings(f"{TARGET} {flags}", config).drafter_addresses == [("a", 1), ("::1", 2)]
+
+
+@pytest.mark.parametrize("drafters", ["a:1, b:2", ["a:1,b:2"], ("a:1", " b:2", "a:1")])
+def test_python_lists_drafters_in_the_same_ways(drafters):
+    args = spectre.server_args("target", drafters=drafters, model_path="any")
+    assert args._spectre.drafter_addresses == [("a", 1), ("b", 2)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "priority", "insecure"),
+    [
+        ("", "spectre-draft-priority: false", False, False),
+        ("", "spectre-draft-priority: 'No'\nspectre-insecure: 'false'", False, False),
+        ("", "spectre-draft-priority: 0\nspectre-insecure: 1", False, True),
+        ("", "spectre-draft-priority: true\nspectre-insecure: true", True, True),
+        ("", "spectre-no-draft-priority: true\nspectre-insecure: false", False, False),
+        ("", "spectre-no-draft-priority: false", True, False),
+        ("--spectre-no-draft-priority", "spectre-draft-priority: false", False, False),
+        ("--spectre-draft-priority --spectre-insecure", "spectre-draft-priority: false", True, True),
+        ("--spectre-draft-priority=false --spectre-insecure=false", "spectre-insecure: true", False, False),
+    ],
+)
+def test_a_switch_can_be_set_either_way(settings, flags, config, priority, insecure):
+    read = settings(f"{DRAFT} {flags}", config)
+    assert (read.draft_priority, read.insecure) == (priority, insecure)
+
+
+def test_a_switch_that_is_off_needs_no_role():
+    assert not hasattr(parse(["--model-path", "any", "--spectre-insecure", "false"]), "_spectre")
+
+
+def test_words_may_have_any_case_and_keys_may_start_at_home(settings, tmp_path, monkeypatch):
+    keys.generate(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    read = settings("", "spectre-role: Target\nspectre-mode: 'HYBRID '\nspectre-keys: ~/target")
+    assert (read.role, read.mode, read.keys) == ("target", "hybrid", str(tmp_path / "target"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "cause"),
+    [
+        ("--spectre-keys ''", "", "--spectre-keys is empty"),
+        ("--spectre-keys ' '", "", "--spectre-keys is empty"),
+        ("--spectre-keys=", "", "--spectre-keys is empty"),
+        ("", "spectre-keys: ''", "--spectre-keys is empty"),
+        ("", "spectre-keys:", "--spectre-keys is empty"),
+        ("", "spectre-zmq-addr:", "--spectre-zmq-addr is empty"),
+        ("", "spectre-insecure:", "--spectre-insecure is empty"),
+        ("", "spectre-drafters:", "--spectre-drafters is empty"),
+        ("--spectre-drafters ,", "", "--spectre-drafters is empty"),
+        ("--spectre-drafters 'a:1;b:2'", "", "HOST:PORT"),
+        ("--spectre-drafters a:1b:2", "", "HOST:PORT"),
+        ("--spectre-zmq-addr a,b", "", "--spectre-zmq-addr must be"),
+        ("", "spectre-insecure: maybe", "--spectre-insecure must be true or false"),
+    ],
+)
+def test_an_empty_or_unclear_value_is_refused(settings, flags, config, cause):
+    with pytest.raises(SystemExit, match=cause):
+        settings(f"{TARGET} {flags}", config)
+
+
+def test_python_refuses_empty_keys():
+    with pytest.raises(spectre.SettingsError, match="--spectre-keys is empty"):
+        spectre.server_args("target", keys="", model_path="any")
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [
+        ("--spectre-drafters=c:3", "--port 1 --spectre-draft-priority true"),
+        ("--spectre-no-draft-priority", "--spectre-drafters a:1 b:2 --port 1"),
+        ("--port 2", "--spectre-drafters a:1 b:2 --port 1 --spectre-draft-priority true"),
+    ],
+)
+def test_the_command_line_replaces_what_the_file_says(tmp_path, typed, kept):
+    from sglang.srt.utils.server_args_config_parser import ConfigArgumentMerger
+
+    from spectre.plugin.flags import prefer_command_line
+
+    path = tmp_path / "server.yaml"
+    path.write_text("spectre-drafters: [a:1, b:2]\nport: 1\nspectre-draft-priority: true\n")
+    merger, words = ConfigArgumentMerger(), [*typed.split(), "--config", str(path)]
+    merged = prefer_command_line(merger.merge_config_with_args(words), merger, words)
+    assert merged == f"{kept} {typed}".split()

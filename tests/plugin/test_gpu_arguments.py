@@ -1,0 +1,106 @@
+"""What SGLang decides for a target before it starts, on cards that this machine only pretends to have."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+import spectre
+from rigs.servers import free_port
+from rigs.tiny_models import build_tiny_model
+
+
+def resolved(model, role="target", **flags):
+    args = spectre.server_args(role, model_path=str(model), zmq_port=free_port(), **flags)
+    args.resolve_once()
+    return args
+
+
+def plain(model, **flags):
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import ServerArgs
+
+    load_plugins()
+    return ServerArgs(model_path=str(model), **flags)
+
+
+@pytest.mark.parametrize("flags", [{}, {"page_size": 64, "speculative_eagle_topk": 1}], ids=["bare", "paged"])
+@pytest.mark.parametrize(("card", "backend"), [("sm100", "trtllm_mha"), ("hopper_with_cuda_12_3", "fa3")])
+def test_a_target_gets_plain_servings_attention_backend(models, card, backend, flags):
+    from sglang.srt.arg_groups import attention_hook, model_override_base
+
+    hardware = SimpleNamespace(
+        is_sm100=False, is_hopper_with_cuda_12_3=False, is_hip=False, has_flashinfer=True
+    )
+    setattr(hardware, f"is_{card}", True)
+    chosen = []
+
+    def handle_attention_backend_compatibility(args):
+        with (
+            mock.patch.object(model_override_base, "get_platform", lambda: hardware),
+            mock.patch.object(model_override_base, "current_platform", mock.Mock(is_out_of_tree=bool)),
+        ):
+            model = SimpleNamespace(hf_config=mock.Mock(architectures=[]), has_asymmetric_kv=False)
+            model.has_attention_sinks = False
+            chosen.append(model_override_base.get_default_attn_backend(args, False, model))
+
+    with mock.patch.object(
+        attention_hook, "handle_attention_backend_compatibility", handle_attention_backend_compatibility
+    ):
+        plain(models.target, page_size=flags.get("page_size")).resolve_once()
+        resolved(models.target, **flags)
+    assert chosen == [backend, backend]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_refused"),
+    [
+        ({"attention_backend": "flashinfer"}, True),
+        ({"attention_backend": "triton", "prefill_attention_backend": "flashinfer"}, True),
+        ({"attention_backend": "triton", "decode_attention_backend": "flashinfer"}, False),
+        ({"attention_backend": "triton"}, False),
+    ],
+)
+def test_flashinfer_may_not_verify_a_sliding_window(tmp_path, flags, is_refused):
+    model = build_tiny_model(tmp_path, seed=1, attention_chunk_size=32)
+    if is_refused:
+        with pytest.raises(spectre.SettingsError, match="use --attention-backend triton"):
+            resolved(model, **flags)
+    else:
+        assert resolved(model, **flags).speculative_algorithm == "SPECTRE"
+
+
+def test_a_window_that_shows_only_in_the_loaded_model_is_refused_too(models):
+    from sglang.srt.runtime_context import get_context
+
+    from spectre.plugin.target import worker
+
+    loaded = SimpleNamespace(model_runner=SimpleNamespace(sliding_window_size=4095, device="cpu"))
+    with (
+        get_context().override_server_args(attention_backend="flashinfer"),
+        mock.patch.object(worker, "get_parallel"),
+        pytest.raises(spectre.SettingsError, match="sliding-window"),
+    ):
+        worker.SpectreWorker(resolved(models.target), 0, 0, loaded)
+
+
+@pytest.mark.parametrize(("mode", "graphs", "rows"), [("auto", 92, 1024), ("hybrid", 72, 1024)])
+def test_graphs_are_few_and_their_memory_is_set_aside(models, mode, graphs, rows):
+    from sglang.srt.arg_groups import cuda_graph_hook, memory_hook
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    from spectre.plugin.target.graph_budget import batch_sizes, captured_widths
+
+    target, other = resolved(models.target, mode=mode), plain(models.target)
+    other.resolve_once()
+    sizes = cuda_graph_hook.generate_decode_cuda_graph_batch_sizes(target, 256)
+    assert sizes == cuda_graph_hook.generate_decode_cuda_graph_batch_sizes(other, 256)
+    widths = captured_widths(resolving_view(target).speculative_num_draft_tokens, target._spectre)
+    captured = [(size, width) for width in widths for size in batch_sizes(sizes, width, widths)]
+    assert len(captured) == graphs and max(size * width for size, width in captured) == rows
+    for args in (target, other):
+        decode = resolving_view(args).cuda_graph_config.decode
+        decode.backend, decode.bs, decode.max_bs = "full", sizes, 256
+    indices = (len(widths) - 1) * rows * 1024 * 8 / 2**20
+    extra = memory_hook.reserve_for_graph_mb(target) - memory_hook.reserve_for_graph_mb(other)
+    assert extra == 2 * (rows - 256) + indices

@@ -1,0 +1,158 @@
+"""Both roles' device code on a device with a queue, which a CPU's servers cannot show."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rigs.servers import free_port
+from spectre.draft.engine import Feeds
+from spectre.settings import Settings
+from tests.doubles.queued_device import QueuedDevice
+
+PREFILL, VERIFY, STEP, HOST = 0.2, 0.025, 0.002, 0.0005
+
+
+@pytest.fixture
+def device():
+    return QueuedDevice()
+
+
+@pytest.fixture
+def target(device):
+    from spectre.plugin.target import role as target_role
+
+    widths = mock.Mock(switched_off=[], up_to=lambda _: [1, 4], widest_at=lambda _: 4)
+    scheduler = SimpleNamespace(
+        draft_worker=SimpleNamespace(widest=4, widths=widths),
+        device_module=device,
+        model_config=SimpleNamespace(context_len=999, vocab_size=99, get_default_sampling_params=dict),
+    )
+    with mock.patch.object(target_role, "get_serving"):
+        role = target_role.TargetRole(scheduler, Settings("target", zmq_port=free_port()), "0" * 16)
+    with role.link:
+        yield role
+
+
+def new_request():
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    return Req("id", "", [1, 2, 3], SamplingParams(max_new_tokens=50))
+
+
+def prefill(target, device, req):
+    batch = SimpleNamespace(reqs=[req], chunked_req=None)
+    target.before_prefill(batch)
+    device.launch(PREFILL)
+    target.after_prefill(batch, torch.tensor([7]))
+
+
+def verify(target, device, reqs):
+    ones = torch.ones(len(reqs), dtype=torch.int64)
+    assert target.before_verify(reqs).width == 1
+    device.now += HOST
+    device.launch(VERIFY)
+    target.after_verify(SimpleNamespace(next_token_ids=ones, accept_lens=ones, can_run_cuda_graph=True))
+
+
+def drain(target):
+    target.take_turn(SimpleNamespace(is_empty=lambda: True), None)
+
+
+def test_a_verify_is_never_booked_the_time_of_the_prefill_before_it(target, device):
+    reqs = []
+    for _ in range(3):
+        reqs.append(new_request())
+        prefill(target, device, reqs[-1])
+        for _ in range(2):
+            verify(target, device, reqs)
+    drain(target)
+    assert target.status()["totals"]["verify_seconds"] == pytest.approx(6 * VERIFY)
+
+
+@pytest.mark.parametrize(("gap", "booked"), [(0.004, 0.004), (5.0, 0.0)], ids=["host work", "a pause"])
+def test_a_round_costs_the_host_work_that_idles_the_device(target, device, gap, booked):
+    req = new_request()
+    prefill(target, device, req)
+    verify(target, device, [req])
+    device.now = device.free_at + gap
+    verify(target, device, [req])
+    drain(target)
+    assert target.status()["totals"]["verify_seconds"] == pytest.approx(2 * VERIFY + HOST + booked)
+
+
+@pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "commit", "close"])
+def test_a_bug_anywhere_in_the_targets_policy_is_contained(target, device, broken):
+    req = new_request()
+    with mock.patch.object(target.coordinator, broken, side_effect=KeyError):
+        for _ in range(10):
+            prefill(target, device, new_request())
+        prefill(target, device, req)
+        for _ in range(3):
+            verify(target, device, [req])
+        for _ in range(10):
+            prefill(target, device, new_request())
+        target.close(req)
+    assert target.status()["totals"]["internal_errors"] > 0
+
+
+class HostReads(TorchFunctionMode):
+    def __init__(self, device):
+        self._device, self.count = device, 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("tolist", "item", "cpu"):
+            self.count += 1
+            self._device.now = max(self._device.now, self._device.free_at)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def drafter(device):
+    """Its model follows each token with the next id."""
+    from spectre.plugin.draft.engine import DraftEngine
+
+    def forward(batch, is_verify):
+        device.now += HOST
+        seen.idle.append(device.launch(STEP))
+        seen.ahead.append(device.free_at - device.now)
+        inputs = batch.input_ids, batch.req_pool_indices, batch.seq_lens, batch.out_cache_loc
+        seen.offsets |= {tensor.data_ptr() % 16 for tensor in inputs}
+        seen.slots.append(batch.out_cache_loc.numpy().tolist())
+        logits = torch.nn.functional.one_hot(batch.input_ids + 1, 99).float()
+        return SimpleNamespace(
+            can_run_cuda_graph=True, logits_output=SimpleNamespace(next_token_logits=logits)
+        )
+
+    seen = SimpleNamespace(idle=[], ahead=[], offsets=set(), slots=[])
+    scheduler = mock.Mock(page_size=1, device_module=device, forward_stream_ctx=contextlib.nullcontext())
+    scheduler.req_to_token_pool.req_to_token = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
+    scheduler.tp_worker.forward_batch_generation = forward
+    seen.engine = DraftEngine(scheduler, None, 99)
+    return seen
+
+
+FEEDS = Feeds(rows=[1, 1, 2, 2, 3], positions=[4, 5, 8, 9, 2], tokens=[10, 20, 30, 40, 50])
+
+
+def test_a_chain_keeps_the_device_busy_and_is_read_once(drafter, device):
+    with HostReads(device) as reads:
+        steps = drafter.engine.decode(FEEDS, 0, [1, 3, 4], lambda launched: launched < 4)
+    assert [step.best for step in steps] == [[11, 21, 31, 41, 51], [22, 42, 52], [23, 43, 53], [24, 44, 54]]
+    assert drafter.slots[1:] == [[106, 210, 303], [107, 211, 304], [108, 212, 305]]
+    assert reads.count == 1 and not any(drafter.idle[1:]) and max(drafter.ahead) < 2 * STEP
+    assert drafter.offsets == {0}
+
+
+def test_a_draft_forward_is_never_booked_the_native_batch_before_it(drafter, device):
+    device.launch(PREFILL)
+    with HostReads(device):
+        steps = drafter.engine.decode(FEEDS, 2, [1, 3, 4], lambda launched: launched < 3)
+    assert [step.seconds for step in steps] == pytest.approx([STEP] * 3)
+    device.launch(PREFILL)
+    assert drafter.engine.prefill([(1, 0, [5, 6]), (2, 0, [7]), (3, 0, [8])]) == pytest.approx(STEP)
+    assert drafter.offsets == {0}

@@ -1,0 +1,89 @@
+"""Two targets, one of them data-parallel, on two drafters."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from rigs.servers import Sglang, assert_whole, eventually, free_port
+from rigs.traffic import Traffic
+
+pytestmark = pytest.mark.server
+
+
+@pytest.fixture(scope="module")
+def fleet(models, plain):
+    ports = free_port(), free_port()
+    flags = ("--speculative-algorithm", "SPECTRE", "--spectre-mode", "hybrid")
+    flags += ("--spectre-drafters", *(f"localhost:{port}" for port in ports))
+    with contextlib.ExitStack() as stack:
+
+        def start(name, model, *flags):
+            return stack.enter_context(Sglang(name, model, models.logs, *flags))
+
+        targets = start("single", models.target, *flags), start("dp", models.target, *flags, "--dp-size", 2)
+        drafters = [
+            start(f"drafter-{port}", models.draft, "--spectre-role", "draft", "--spectre-zmq-port", port)
+            for port in ports
+        ]
+        for server in (*targets, *drafters):
+            server.ready()
+        yield SimpleNamespace(targets=targets, drafters=drafters)
+
+
+@contextlib.contextmanager
+def load(fleet, replies):
+    # The same prompts go to both, so sequences that were mixed up would look alike.
+    with Traffic(fleet.targets[0], replies, 16) as first, Traffic(fleet.targets[1], replies, 16) as second:
+        await_everyone(fleet)
+        yield first, second
+
+
+def await_everyone(fleet):
+    """Until each drafter works for all three ranks."""
+    for drafter in fleet.drafters:
+        eventually(lambda: sum(t["steps"] > 0 for t in drafter.status()["targets"]) == 3, 120)  # noqa: B023
+
+
+def terminate(drafter):
+    drafter.server.process.terminate()
+    eventually(lambda: "drafter is leaving" in drafter.log)
+    drafter.server.process.wait(60)
+    drafter.kill()
+
+
+def test_restarts_under_load_fail_no_request_and_change_no_token(fleet, replies):
+    """Each drafter is killed once and stopped gracefully once. One test, since each restart takes a while."""
+    for drafter, stop in zip(fleet.drafters, (Sglang.kill, terminate), strict=True):
+        with load(fleet, replies) as streams:
+            stop(drafter)
+            for traffic in streams:
+                traffic.await_drafts()
+        # Two cores would need minutes for SGLang's imports beside 32 streams, so those run first.
+        drafter.start()
+        eventually(lambda: "Load weight begin" in drafter.log, 300)  # noqa: B023
+        with Traffic(fleet.targets[0], replies, 32):
+            drafter.ready()
+            eventually(lambda: drafter.total("drafted_tokens") > 100)  # noqa: B023
+    assert all(": leaving (" in target.log for target in fleet.targets)
+    assert all(status["totals"]["accepted_tokens"] for status in fleet.targets[1].statuses())
+
+    survivor, victim = fleet.targets
+    with Traffic(survivor, replies, 16) as traffic:
+        with (
+            pytest.raises(AssertionError, match=r"Connection|Chunked"),
+            Traffic(victim, replies, 16) as doomed,
+        ):
+            await_everyone(fleet)
+            victim.kill()
+            doomed.advance()
+        traffic.await_drafts()
+    for drafter in fleet.drafters:
+        assert_whole(drafter)
+        assert len(drafter.status()["targets"]) == 1
+
+    with Traffic(survivor, replies, 16) as traffic:
+        terminate(fleet.drafters[0])
+        traffic.await_drafts()
+        fleet.drafters[1].kill()
+        traffic.advance(16)

@@ -1,0 +1,76 @@
+"""Both roles short of memory: pages of 16, forced retraction, a short drafter context, and overlap off."""
+
+import pytest
+
+from rigs.servers import Sglang, assert_whole, free_port, together
+from rigs.traffic import prompt_of
+
+pytestmark = pytest.mark.server
+
+
+@pytest.fixture(scope="module")
+def pair(models, plain):
+    flags = ("--page-size", 16, "--max-total-tokens", 2048, "--disable-overlap-schedule")
+    flags += ("--spectre-zmq-port", free_port())
+    env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "23"}
+    target_flags = ("--speculative-algorithm", "SPECTRE", "--enable-deterministic-inference")
+    draft_flags = ("--spectre-role", "draft", "--context-length", 128)
+    with (
+        Sglang("tight-target", models.target, models.logs, *flags, *target_flags, env=env) as target,
+        Sglang("tight-drafter", models.draft, models.logs, *flags, *draft_flags, env=env) as drafter,
+    ):
+        yield target.ready(), drafter.ready()
+
+
+@pytest.fixture(params=["ordinary", "parallel", "auto"])
+def target(request, pair):
+    target, drafter = pair
+    target.retune(mode=request.param, width=4, context_keep=0)
+    target.await_drafters(1)
+    yield target
+    assert target.total("internal_errors") == 0
+    assert_whole(drafter)
+
+
+def test_prompts_at_page_edges(plain, target):
+    for length in (15, 16, 17):
+        assert target.tokens(prompt_of(length, length), 70) == plain.tokens(prompt_of(length, length), 70)
+    target.flush()
+
+
+def test_retraction_on_both_servers(plain, target, pair):
+    drafter = pair[1]
+    prompts, own_prompts = [prompt_of(seed) for seed in range(64)], [prompt_of(s, 30) for s in range(24)]
+    count = 256 if target.status()["mode"] == "ordinary" else 64
+    jobs = [(target, prompts, count), (drafter, own_prompts, 90)]
+    got, own = together(lambda job: job[0].generate(*job[1:]), jobs)
+    for replies, expected in (
+        (got, plain.generate(prompts, count)),
+        (own, drafter.generate(own_prompts, 90)),
+    ):
+        assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
+        assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+@pytest.mark.parametrize("keep", [0, 0.5])
+def test_requests_longer_than_the_drafters_context(plain, target, keep):
+    target.retune(context_keep=keep)
+    with target.accepting_drafts():
+        for length in (500, 120):
+            assert target.tokens(prompt_of(length, length), 80) == plain.tokens(prompt_of(length, length), 80)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9}])
+def test_a_seeded_reply_is_plain_decodings_with_the_drafter_up_slow_or_gone(plain, target, pair, sampling):
+    def seeded(server, seed=42):
+        return server.tokens(prompt_of(1), 100, temperature=1, sampling_seed=seed, **sampling)
+
+    expected = seeded(plain)
+    assert expected != seeded(plain, 43)
+    assert seeded(target) == expected
+    assert together(lambda seed: seeded(target, seed), [42, None, 7])[0] == expected
+    if sampling:
+        with pair[1].paused():
+            assert seeded(target) == expected
+            target.await_drafters(0)
+            assert seeded(target) == expected

@@ -1,0 +1,85 @@
+"""A target and a drafter in memory, with the traffic and the costs that real servers have."""
+
+from spectre.cli.status import describe
+from spectre.draft.sequences import Limits
+from spectre.target.report import report
+from spectre.target.sequence import Sequence
+from tests.doubles.memory_fleet import World
+from tests.doubles.toy_engine import target_model
+
+
+class Pair:
+    def __init__(self, mode="auto", drafter=None, wire=None, **target):
+        self.world = World(wire=wire)
+        self.drafter = self.world.add_drafter(**(drafter or {}))
+        self.target = self.world.add_target(mode, **target)
+        self.coordinator = self.target.coordinator
+
+    def start(self, count, length=8, **kind):
+        sequence = Sequence(self.world.prompts(1, length)[0], count, **kind)
+        self.coordinator.introduce([sequence])
+        self.target.now += 0.02
+        sequence.tokens.append(target_model(sequence.tokens))
+        self.target.running.append(sequence)
+        return sequence
+
+    def start_undrafted(self, excuse, **kind):
+        """It keeps no length, so it stays in the batch until `finish`."""
+        sequence = Sequence([], 0, excuse=excuse, **kind)
+        self.coordinator.introduce([sequence])
+        sequence.tokens.append(1)
+        self.target.running.append(sequence)
+        return sequence
+
+    def run(self, rounds):
+        done = []
+        for _ in range(rounds):
+            batch = list(self.target.running)
+            if not batch:
+                break
+            done.append(self.target.run_round())
+            self.target.running = [s for s in batch if s.excuse or s in self.target.running]
+        return done
+
+    def finish(self):
+        while self.target.running:
+            self.coordinator.close(self.target.running.pop())
+
+    def serve(self, count, length=8, **kind):
+        """Runs one request alone, and returns how many of its tokens were accepted drafts."""
+        before = self.status["totals"]["accepted_tokens"]
+        self.start(count, length, **kind)
+        self.run(count)
+        return self.status["totals"]["accepted_tokens"] - before
+
+    def time_plain_rounds(self, batch):
+        """A fixed mode that always has drafts in time would only guess what they cost."""
+        for _ in range(batch):
+            self.start_undrafted("short", is_traffic=False)
+        self.run(3)
+        self.finish()
+
+    def slow_prefills(self, token_seconds):
+        node, prefill = self.drafter, self.drafter.engine.prefill
+
+        def slow(chunks):
+            node.now += token_seconds * sum(len(tokens) for _, _, tokens in chunks)
+            return prefill(chunks)
+
+        node.engine.prefill = slow
+
+    @property
+    def status(self):
+        return report(self.coordinator)
+
+    @property
+    def diagnosis(self):
+        return self.status["diagnosis"]
+
+    @property
+    def text(self):
+        return describe([self.status | {"without_drafts": {}}])
+
+
+def limits(sequences=48, step_rows=64):
+    return Limits(sequences=sequences, tokens=10**6, length=10**5, step_rows=step_rows)

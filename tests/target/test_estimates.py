@@ -1,0 +1,121 @@
+"""What one request does to the drafter must not be held against the requests after it."""
+
+import pytest
+
+from spectre.target.costs import CostTable
+from tests.target.rig import Pair
+
+
+def cpu_pair(mode="auto"):
+    """A 44 ms draft step and a 200 ms verify."""
+    pair = Pair(
+        mode, {"quality": 0.8, "step_seconds": 0.044}, verify=lambda batch, width: 0.19 + 0.01 * width
+    )
+    pair.slow_prefills(0.001)
+    return pair
+
+
+def step_seconds(pair):
+    return pair.status["live"]["draft_step_seconds"]
+
+
+def assert_short_requests_are_drafted(pair):
+    for _ in range(2):
+        assert pair.serve(24) >= 8
+    assert step_seconds(pair) == pytest.approx(0.046, rel=0.2)
+
+
+@pytest.mark.parametrize("mode", ["auto", "hybrid"])
+def test_a_long_prefill_is_no_draft_step_and_no_miss(mode):
+    pair = cpu_pair(mode)
+    pair.serve(100)
+    before = step_seconds(pair)
+    pair.slow_prefills(0.015)
+    pair.serve(60, length=1000)
+    assert pair.diagnosis in ("helping", "drafter prefilling")
+    assert step_seconds(pair) < 1.1 * before
+    assert pair.status["totals"]["timeouts"] == 0
+    pair.target.idle(1)
+    assert_short_requests_are_drafted(pair)
+
+
+def test_the_wait_behind_a_neighbours_prefill_is_forgotten_when_it_ends():
+    pair = cpu_pair()
+    pair.start(2000)
+    pair.run(40)
+    before = step_seconds(pair)
+    pair.slow_prefills(0.015)
+    pair.start(2000, length=400)
+    for _ in range(100):
+        pair.run(1)
+        assert step_seconds(pair) < 1.2 * before
+    assert all(pair.run(1)[0].sequences[i].ready for i in (0, 1))
+    assert pair.status["live"]["width"] > 1
+    assert pair.status["totals"]["breaker_trips"] == 0
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+def test_steps_at_a_long_context_do_not_price_short_ones(has_history):
+    pair = cpu_pair()
+    pair.drafter.engine.context_seconds = 1e-4
+    if has_history:
+        pair.serve(100)
+    pair.serve(120, length=1900)
+    assert step_seconds(pair) > 0.15
+    pair.target.idle(1)
+    assert_short_requests_are_drafted(pair)
+
+
+@pytest.mark.parametrize("what", ["steps", "link"])
+def test_the_first_request_after_a_slow_spell_gets_drafts_again(what):
+    pair = cpu_pair()
+    pair.serve(100)
+    slowed, name = (pair.drafter.engine, "step_seconds") if what == "steps" else (pair.world.wire, "delay")
+    usual = getattr(slowed, name)
+    setattr(slowed, name, 0.3)
+    pair.serve(270)
+    assert pair.status["live"]["width"] == 1
+    setattr(slowed, name, usual)
+    pair.target.idle(6)
+    assert_short_requests_are_drafted(pair)
+
+
+def test_a_cost_that_probes_never_measure_is_tried_again_in_the_end():
+    pair = Pair(drafter={"quality": 0.9}, verify=lambda batch, width: 0.02 + 0.001 * width, context_keep=1.0)
+    engine, decode, slow = pair.drafter.engine, pair.drafter.engine.decode, [True]
+
+    def stalls_at_eight_rows(rows, *feeds):
+        stalls = slow[0] and len(set(rows)) > 4
+        engine.step_seconds = 0.03 if stalls else 0.002
+        return decode(rows, *feeds)
+
+    engine.decode = stalls_at_eight_rows
+    for _ in range(8):
+        pair.start(20000, length=2100)
+    pair.run(200)
+    assert pair.status["live"]["width"] == 1
+    slow[0] = False
+    pair.run(1300)
+    assert pair.status["live"]["width"] == 4
+
+
+def test_a_drafter_that_dies_in_a_prefill_is_not_waited_for_round_after_round():
+    pair = Pair("ordinary")
+    pair.slow_prefills(0.0002)
+    pair.start(2000)
+    pair.run(20)
+    pair.start(2000, length=4000)
+    pair.run(3)
+    pair.drafter.paused, waited = True, pair.status["totals"]["draft_wait_seconds"]
+    pair.run(150)
+    assert pair.status["drafters"][0]["state"] == "unresponsive"
+    assert pair.status["totals"]["draft_wait_seconds"] - waited < 0.1
+
+
+def test_one_odd_sample_moves_a_settled_cost_little():
+    for odd in (0.001, 10.0):
+        costs = CostTable()
+        for seconds in (0.1, 0.1, 0.1, odd):
+            costs.observe(1, 1, seconds)
+        assert costs.seconds(1) == pytest.approx(0.1, rel=0.15)
+        assert costs.seconds(1) != 0.1
