@@ -85,6 +85,18 @@ def test_a_round_costs_the_host_work_that_idles_the_device(target, device, gap, 
     assert target.status()["totals"]["verify_seconds"] == pytest.approx(2 * VERIFY + HOST + booked)
 
 
+def test_the_round_after_a_prefill_does_not_look_cheaper_than_the_others(target, device):
+    reqs = [new_request(), new_request()]
+    prefill(target, device, reqs[0])
+    verify(target, device, reqs[:1])
+    device.now = device.free_at + 0.004
+    verify(target, device, reqs[:1])
+    prefill(target, device, reqs[1])
+    verify(target, device, reqs)
+    drain(target)
+    assert target.status()["totals"]["verify_seconds"] == pytest.approx(3 * VERIFY + HOST + 2 * 0.004)
+
+
 @pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "commit", "close"])
 def test_a_bug_anywhere_in_the_targets_policy_is_contained(target, device, broken):
     req = new_request()

@@ -42,11 +42,6 @@ class _InFlight:
     started: Stamp | None = None
     last_round_ended: Stamp | None = None
 
-    def verify_seconds(self) -> float:
-        assert self.round is not None and self.started is not None
-        host = seconds_between(self.last_round_ended or self.started, self.started) - self.round.waited
-        return seconds_between(self.started, self.copied) + (host if 0 < host < _PAUSE_SECONDS else 0.0)
-
 
 class TargetRole:
     """Under overlap `req.output_ids` is a round behind, so each sequence keeps its own history."""
@@ -76,6 +71,7 @@ class TargetRole:
         self._rounds_with_room = 0
         self._started: Stamp | None = None
         self._last_round_ended: Stamp | None = None
+        self._host_seconds = 0.0
         self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
         self._diagnosed = 0.0
@@ -199,10 +195,19 @@ class TargetRole:
             done.copied.synchronize()
             tokens = done.tokens.tolist()
             if done.round is not None and done.counts is not None:
-                self.coordinator.commit(done.round, tokens, done.counts.tolist(), done.verify_seconds())
+                self.coordinator.commit(done.round, tokens, done.counts.tolist(), self._time(done))
             for sequence, token in zip(done.sequences, tokens, strict=False):
                 if sequence is not None:
                     sequence.tokens.append(token)
+
+    def _time(self, done: _InFlight) -> float:
+        """After a prefill the host's usual share is assumed, or that round would pass for a cheaper kind."""
+        assert done.round is not None and done.started is not None
+        if done.last_round_ended is not None:
+            host = seconds_between(done.last_round_ended, done.started) - done.round.waited
+            if host < _PAUSE_SECONDS:
+                self._host_seconds = max(host, 0.0)
+        return seconds_between(done.started, done.copied) + self._host_seconds
 
     def _recover(self) -> None:
         """No history can be trusted any more, so every open request is forgotten before anything may fail."""
