@@ -28,6 +28,7 @@ COUNTERS = {
         "evicted_sequences": "Sequences dropped for native requests or for another target's share.",
         "evicted_cache_tokens": "Tokens of the server's own prefix cache evicted to make room for drafts.",
         "expired_sequences": "Sequences dropped because their target fell silent.",
+        "dropped_messages": "Messages dropped unread, because a target sent them faster than they were read.",
         "superseded_asks": "Asks dropped for a newer one.",
     },
     "both": {

@@ -102,6 +102,7 @@ def test_curve_across_hosts_through_a_partition(models, replies, network, tmp_pa
                     break
             else:
                 pytest.fail("the stranger was never counted")
+        eventually(lambda: drafter.log.count("refused a connection that is not authorised") == 1)
         for server in (target, drafter):
             shown = server.log + server.get("/metrics").text + server.get("/server_info").text
             assert not any(key in shown for key in encoded)

@@ -1,7 +1,9 @@
 """A target with a real drafter, through the OpenAI client."""
 
+import threading
 import time
 from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from scipy.stats import chi2_contingency
@@ -192,6 +194,34 @@ def test_what_drafts_evict_from_the_users_prefix_cache_is_counted(target, drafte
     target.tokens(prompt_of(2, 600), 30)
     assert drafter.total("evicted_cache_tokens") - evicted >= 400
     eventually(lambda: "sglang:spectre_evicted_cache_tokens_total" in drafter.get("/metrics").text)
+
+
+def test_the_verdict_follows_the_traffic(target, drafter, capsys):
+    def verdict():
+        assert main(["status", target.url]) == 0
+        return capsys.readouterr().out.splitlines()[1]
+
+    assert target.get("/health").ok and "not measured" in verdict()
+    target.tokens(prompt_of(1), 100, repetition_penalty=1.05)
+    assert "not helping: undrafted: penalties" in verdict() and "--sampling-defaults openai" in verdict()
+    with target.accepting_drafts():
+        target.tokens(prompt_of(1), 200)
+    assert "is helping" in verdict()
+
+
+def test_an_http_port_is_told_from_a_missing_drafter(shared, target, drafter):
+    def state():
+        (entry,) = [d for d in target.status()["drafters"] if d["address"].endswith(f":{shared.mock_port}")]
+        return entry["state"]
+
+    with ThreadingHTTPServer(("127.0.0.1", shared.mock_port), BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            eventually(lambda: state() == "wrong port")
+        finally:
+            server.shutdown()
+    assert "--spectre-zmq-port" in target.log.split("wrong port")[1].splitlines()[0]
+    eventually(lambda: state() == "down")
 
 
 def test_spectre_bench_measures_running_servers(plain, target, drafter, tmp_path):
