@@ -5,7 +5,7 @@ import shutil
 import pytest
 from zmq.utils import z85
 
-from spectre.cli import keygen as command
+from spectre.cli import keygen as keygen_command
 from spectre.link.keys import KeyFileError, generate, load_drafter_keys, load_target_keys
 
 
@@ -15,8 +15,8 @@ def contents(folder):
 
 def keygen(*arguments):
     parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.run(parser.parse_args([str(argument) for argument in arguments]))
+    keygen_command.add_arguments(parser)
+    return keygen_command.run(parser.parse_args([str(argument) for argument in arguments]))
 
 
 def test_each_folder_is_private_flat_and_holds_only_its_own_secret(tmp_path):

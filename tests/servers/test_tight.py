@@ -55,9 +55,14 @@ def test_retraction_on_both_servers(plain, target, pair):
 @pytest.mark.parametrize("keep", [0, 0.5])
 def test_requests_longer_than_the_drafters_context(plain, target, keep):
     target.retune(context_keep=keep)
+    # The first outgrows it on the way. With part of its context cut, a random drafter is seldom right.
     with target.accepting_drafts():
-        for length in (500, 120):
+        assert target.tokens(prompt_of(30, 30), 80) == plain.tokens(prompt_of(30, 30), 80)
+    for length in (500, 120):
+        in_time = target.total("lookaheads")
+        with target.slowed():
             assert target.tokens(prompt_of(length, length), 80) == plain.tokens(prompt_of(length, length), 80)
+        assert target.total("lookaheads") > in_time
 
 
 @pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9}])
