@@ -1,11 +1,10 @@
 """`auto` against plain decoding with a drafter that is ten times slower, absent or always wrong."""
 
 import sys
-from dataclasses import replace
 
 from benchmarks.experiment import Experiment, Inputs
 from benchmarks.runner import main
-from spectre.bench.sweep import Cell
+from spectre.bench.heats import Cell
 from spectre.bench.systems import Conditions
 
 FAULTS = (Conditions(slowdown=10), Conditions(drafter="absent"), Conditions(drafter="wrong"))
@@ -17,10 +16,9 @@ def plan(inputs: Inputs) -> list[Cell]:
         [(8, 512, 1), (128, 512, 64)] if inputs.profile.on_gpu else [(1, 48, 1)]
     ):
         workload = inputs.workload("gsm8k", prompts, tokens, concurrency)
+        cells += inputs.cells(["plain"], workload, concurrency)
         for fault in FAULTS:
-            plain, auto = inputs.cells(["plain", "auto"], workload, concurrency, conditions=fault)
-            # Each fault needs other servers, and a baseline from minutes earlier would measure drift.
-            cells += [replace(plain, conditions=auto.conditions), auto]
+            cells += inputs.cells(["auto"], workload, concurrency, conditions=fault)
     return cells
 
 

@@ -11,9 +11,9 @@ from spectre.bench import data
 from spectre.bench.client import Load
 from spectre.bench.compare import Row
 from spectre.bench.data import DataError, Request, Workload
+from spectre.bench.heats import Cell
 from spectre.bench.plots import plot_throughput
 from spectre.bench.report import SECTIONS, Column
-from spectre.bench.sweep import Cell
 from spectre.bench.systems import Conditions, System
 
 Cases = list[list[Row]]
@@ -119,7 +119,7 @@ def find(rows: Sequence[Row], system: str, **conditions: object) -> Row | None:
 
 
 def toughest(row: Row | None, rivals: Iterable[Row]) -> Row | None:
-    """The rival that `row` does worst against. Ratios pair repeats, so they drift less than mean speeds."""
+    """The rival that `row` does worst against. Ratios pair trials, so they drift less than mean speeds."""
     ratios = [(ratio.mean, rival) for rival in rivals if row and (ratio := row.ratio_to(rival))]
     return min(ratios, key=lambda pair: pair[0])[1] if ratios else None
 

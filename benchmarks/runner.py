@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rich.console import Console
@@ -15,9 +16,11 @@ from benchmarks.wrong_model import write_wrong_model
 from spectre.bench import options
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError
+from spectre.bench.heats import Cell, Job
+from spectre.bench.meter import Method
 from spectre.bench.report import print_report
 from spectre.bench.results import Results
-from spectre.bench.sweep import Cell, Method, run_sweep
+from spectre.bench.sweep import run_sweep
 from spectre.cli import OneLineParser, attach_flag_values, run_guarded
 
 RESULTS_FOLDER = Path(__file__).parent / "results"
@@ -39,10 +42,17 @@ def _parse(experiments: Sequence[Experiment], argv: Sequence[str]) -> argparse.N
     for dataset in DATASETS:
         add(f"--{dataset}", type=Path, metavar="PATH", help="(default: fetched from the hub if needed)")
     add("--systems", nargs="+", metavar="SYSTEM", help="run only these systems' cells")
+    add(
+        "--cells",
+        nargs="+",
+        metavar="GLOB",
+        help="run only these, named as by --dry-run, and their baselines",
+    )
     add("--repeats", type=options.positive_int, default=1)
+    add("--trials", type=options.positive_int, default=1, help="repeat each case until it has this many")
     add("--scale-prompts", type=options.non_negative, default=1.0, help="multiplies the number of prompts")
     add("--scale-tokens", type=options.non_negative, default=1.0, help="multiplies the output lengths")
-    add("--warmup-tokens", type=options.positive_int, help="how long auto may learn before each run")
+    add("--warmup-tokens", type=options.positive_int, help="how long auto may learn before its first trial")
     add("--full", action="store_true", help="add the cells that the cpu profile leaves out to save time")
     add("--seed", type=int, default=0)
     add("--results-dir", type=Path, default=RESULTS_FOLDER)
@@ -61,12 +71,23 @@ def results_path(folder: Path, name: str, profile: str) -> Path:
     return folder / (f"{name}.json" if profile == "cpu" else f"{name}-{profile}.json")
 
 
+def _chosen(cells: list[Cell], args: argparse.Namespace) -> list[Cell]:
+    cells = [cell for cell in cells if not args.systems or str(cell.system) in args.systems]
+    named = [cell for cell in cells if any(fnmatchcase(str(cell), glob) for glob in args.cells or ["*"])]
+    cases = [(cell.workload, cell.load) for cell in named]
+    return [c for c in cells if c in named or (c.system.kind == "plain" and (c.workload, c.load) in cases)]
+
+
 def _plan(experiment: Experiment, inputs: Inputs) -> list[Cell]:
-    chosen = inputs.args.systems
-    cells = [cell for cell in experiment.plan(inputs) if not chosen or str(cell.system) in chosen]
-    # Every other repeat runs backwards, so that a machine that slows down favours no system.
-    orders = [cells[::-1] if repeat % 2 else cells for repeat in range(inputs.args.repeats)]
-    return [replace(cell, repeat=repeat) for repeat, order in enumerate(orders) for cell in order]
+    args = inputs.args
+    cells = _chosen(experiment.plan(inputs), args)
+    # Every other repeat runs backwards, so that drift favours none of the systems that cannot take turns.
+    return [
+        replace(cell, repeat=repeat)
+        for repeat in range(max(args.repeats, args.trials))
+        for cell in (cells[::-1] if repeat % 2 else cells)
+        if repeat < args.repeats or repeat * len(cell.batches()) < args.trials
+    ]
 
 
 def _report(experiment: Experiment, results: Results, console: Console) -> None:
@@ -95,19 +116,23 @@ def _run(experiments: Sequence[Experiment], args: argparse.Namespace, scratch: P
     described = {"profile": args.profile, **options.describe(setup), **asdict(method)}
 
     outputs: list[tuple[Experiment, Results]] = []
-    jobs: list[tuple[Cell, Results]] = []
+    jobs: list[Job] = []
     for experiment in (experiment for experiment in experiments if experiment.name in args.only):
         path = results_path(args.results_dir, experiment.name, args.profile)
         results = Results.open(path, experiment.name, described, method.notes(), args.resume)
-        cells = [cell for cell in _plan(experiment, Inputs(args, profile)) if not results.has(cell.identity)]
+        planned = _plan(experiment, Inputs(args, profile))
+        cells = [cell for cell in planned if not results.has(cell.identity)]
         outputs.append((experiment, results))
-        jobs += [(cell, results) for cell in cells]
+        jobs += [(cell, results) for cell in planned]
         console.print(f"{experiment.name}: {len(cells)} cells to run")
         for cell in cells if args.dry_run else ():
             console.print(f"  {cell}")
+    for glob in args.cells or ():
+        if not any(fnmatchcase(str(cell), glob) for cell, _ in jobs):
+            raise BenchError(f"no cell matches {glob!r}; --dry-run without --cells lists them")
     if args.dry_run:
         return 0
-    if any(cell.conditions.drafter == "wrong" for cell, _ in jobs):
+    if any(cell.conditions.drafter == "wrong" and not results.has(cell.identity) for cell, results in jobs):
         write_wrong_model(setup.draft, wrong_draft)
     try:
         return 1 if run_sweep(jobs, options.fleet_from(args, setup), method, console) else 0

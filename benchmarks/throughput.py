@@ -6,7 +6,7 @@ import sys
 from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, fixed_settings, toughest
 from benchmarks.runner import main
 from spectre.bench.data import Workload
-from spectre.bench.sweep import Cell
+from spectre.bench.heats import Cell
 from spectre.bench.systems import AUTO_WIDTH
 from spectre.settings import MODES
 
@@ -51,7 +51,6 @@ def plan(inputs: Inputs) -> list[Cell]:
     cells = []
     for dataset, concurrency, temperature in grid if everything else CPU_CASES:
         rival = AUTO_WIDTH if inputs.profile.on_gpu else CPU_RIVAL_WIDTHS[concurrency]
-        # `auto` runs beside what it is compared with, so that drift matters least.
         systems = ["plain", "auto", f"ordinary:{rival}", *(mode for mode in MODES[::-1] if mode != "auto")]
         if everything or (dataset, concurrency, temperature) == ("gsm8k", 4, 0.0):
             # A tensor-parallel target cannot use just one more GPU.

@@ -46,6 +46,9 @@ class Reply:
     def decode_seconds(self) -> float:
         return self.chunk_times[-1] - self.chunk_times[0]
 
+    def shifted(self, seconds: float) -> "Reply":
+        return replace(self, sent=self.sent + seconds, chunk_times=[t + seconds for t in self.chunk_times])
+
 
 @dataclass(frozen=True)
 class NativeTraffic:
@@ -54,6 +57,7 @@ class NativeTraffic:
     endpoint: Endpoint
     qps: float
     max_tokens: int
+    trial: int = 0
 
 
 def filler_requests(max_tokens: int) -> Iterator[Request]:
@@ -110,7 +114,10 @@ async def _stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: R
 async def _send_native(
     session: aiohttp.ClientSession, native: NativeTraffic, seed: int, started: list[asyncio.Task[Reply]]
 ) -> None:
-    arrivals = random.Random(seed)
+    arrivals = random.Random(seed + (native.trial << 32))
+    if native.trial:
+        # A request at the start of every short trial would add to the rate.
+        await asyncio.sleep(arrivals.expovariate(native.qps))
     for request in filler_requests(native.max_tokens):
         started.append(asyncio.create_task(_stream(session, native.endpoint, request, Load(ignore_eos=True))))
         await asyncio.sleep(arrivals.expovariate(native.qps))

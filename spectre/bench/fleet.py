@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.systems import LLAMA_KINDS, Conditions, Setup, System, drafter_settings, target_settings
@@ -15,6 +15,7 @@ from spectre.launch.servers import POLL_SECONDS, Server, ServerSpec, start_serve
 
 LINK_TIMEOUT_SECONDS = 60
 Need = tuple[System, Conditions]
+Stage = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,13 @@ class Deployment:
 
 
 class Fleet(Protocol):
-    def stage_of(self, system: System, conditions: Conditions) -> tuple[int, str]:
-        """Systems of one stage can be up together. Stages run in sorted order."""
+    keeps_plain_up: bool  # beside the systems of every stage
+
+    def stage_of(self, system: System, conditions: Conditions) -> Stage:
+        """Systems of one stage can be up together. Stages run in sorted order.
+
+        A plain server that stays up comes last, for the runs that no other system's heat included.
+        """
 
     def prepare(self, needs: Sequence[Need], on_wait: Callable[[Sequence[Server]], None]) -> None: ...
 
@@ -41,11 +47,13 @@ class Fleet(Protocol):
 class RunningFleet:
     """Someone else's servers: measured as they are, never retuned or stopped."""
 
+    keeps_plain_up = True
+
     def __init__(self, deployments: dict[str, Deployment]) -> None:
         self._deployments = deployments
 
-    def stage_of(self, system: System, conditions: Conditions) -> tuple[int, str]:
-        return 0, ""
+    def stage_of(self, system: System, conditions: Conditions) -> Stage:
+        return int(system.kind == "plain"), ""
 
     def prepare(self, needs: Sequence[Need], on_wait: Callable[[Sequence[Server]], None]) -> None:
         """They are already up."""
@@ -64,20 +72,23 @@ class LaunchedFleet:
     def __init__(self, setup: Setup, log_folder: Path, keep_plain_up: bool = True) -> None:
         self._setup = setup
         self._log_folder = log_folder
-        self._keep_plain_up = keep_plain_up and not setup.gpus
+        # An idle CPU server sleeps, but an idle GPU server holds the card's memory.
+        self.keeps_plain_up = keep_plain_up and not setup.gpus
         self._servers: dict[ServerSpec, Server] = {}
+        self._settings: dict[Endpoint, dict[str, Any]] = {}
 
-    def stage_of(self, system: System, conditions: Conditions) -> tuple[int, str]:
+    def stage_of(self, system: System, conditions: Conditions) -> Stage:
         command = " ".join(self._setup.servers(system, conditions)[0].command)
         rank = ("real", "absent", "wrong").index(conditions.drafter)
         if system.is_spectre:
             usual = self._setup.servers(System("auto"), conditions)[0]
             return rank, "" if command == " ".join(usual.command) else command
         if system.kind == "plain":
-            return (rank if self._keep_plain_up else -1), ""
+            return (4 if self.keeps_plain_up else -1), ""
         return 3, f"{system.kind} {command}"
 
     def prepare(self, needs: Sequence[Need], on_wait: Callable[[Sequence[Server]], None]) -> None:
+        self._settings.clear()
         wanted = list(dict.fromkeys(spec for need in needs for spec in self._setup.servers(*need)))
         unwanted = [spec for spec, s in self._servers.items() if spec not in wanted or not s.is_running()]
         stop_servers([self._servers.pop(spec) for spec in unwanted])
@@ -91,9 +102,9 @@ class LaunchedFleet:
         target, *others = (self._endpoint(server.spec) for server in servers)
         drafter = others[0] if others else None
         if drafter:
-            drafter.retune(drafter_settings(conditions))
+            self._retune(drafter, drafter_settings(conditions))
         if system.is_spectre:
-            target.retune(target_settings(system, conditions))
+            self._retune(target, target_settings(system, conditions))
         if drafter:
             _await_link(target)
         devices = len(frozenset().union(*(server.spec.placement.devices for server in servers)))
@@ -109,6 +120,12 @@ class LaunchedFleet:
 
     def close(self) -> None:
         stop_servers([self._servers.pop(spec) for spec in list(self._servers)])
+
+    def _retune(self, endpoint: Endpoint, settings: dict[str, Any]) -> None:
+        """Only on a change, or after `prepare`, since it makes `auto` forget what it has learned."""
+        if self._settings.pop(endpoint, None) != settings:
+            endpoint.retune(settings)
+        self._settings[endpoint] = settings
 
     @staticmethod
     def _endpoint(spec: ServerSpec) -> Endpoint:

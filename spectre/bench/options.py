@@ -46,7 +46,7 @@ def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
     add("--llama-draft", metavar="GGUF", help="the small model for llama.cpp")
     add_flags("--llama-args", help="further flags for llama-server")
     add("--port", type=positive_int, default=Setup.port, help="the first of ten ports (default: %(default)s)")
-    add("--one-at-a-time", action="store_true", help="on a CPU, save memory by not keeping plain up too")
+    add("--one-at-a-time", action="store_true", help="on a CPU, save memory by measuring plain apart")
     add("--log-dir", type=Path, help="where server logs go (default: a temporary folder)")
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from spectre.bench.compare import DECODE_RATE, Row, group_by_case
+from spectre.bench.compare import DECODE_RATE, FEWEST_TRIALS, Row, group_by_case
 from spectre.bench.metrics import ROUND_KINDS
 from spectre.bench.results import Results
 
@@ -16,6 +16,15 @@ Column = tuple[str, Callable[[Row], object]]
 METHOD = (
     "Decode tok/s is the tokens after each request's first, over the time in which any request was past its "
     "first. Ranges are over repeats, or over prompts where there is one repeat."
+)
+TRIALS = (
+    "Systems that were up together took turns at the same prompts, a batch at a time, in alternating order. "
+    "Their ratio is the median over those trials, with a distribution-free confidence interval (CI). "
+    f"That needs {FEWEST_TRIALS} trials or more, from more prompts or repeats."
+)
+APART = (
+    "Systems that were measured apart were not up together, so their ratio includes any drift in the "
+    "machine's speed. To have them take turns, run both yourself and give --base-url and --baseline-url."
 )
 
 
@@ -112,12 +121,18 @@ def grids(results: Results, sections: Sequence[Sequence[Column]]) -> Iterator[Gr
                 yield table
 
 
+def _pairing_notes(results: Results) -> list[str]:
+    rows = [row for case in group_by_case(results.cells) for row in case]
+    ratios = [ratio for row in rows if (ratio := row.ratio_to(row.plain or row.first_variant))]
+    return [TRIALS] * any(r.trials for r in ratios) + [APART] * any(r.apart for r in ratios)
+
+
 def footnotes(results: Results) -> list[str]:
     hardware, versions = results.document["hardware"], results.document["versions"]
     gpus = f"{len(hardware['gpus'])} × {hardware['gpus'][0]}, " if hardware["gpus"] else ""
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     machine = f"{gpus}{hardware['cores']} cores of {hardware['cpu']}, {hardware['memory_gb']} GB; {software}."
-    return [METHOD, *results.document["notes"], f"Run from: {machine}"]
+    return [METHOD, *_pairing_notes(results), *results.document["notes"], f"Run from: {machine}"]
 
 
 def print_report(results: Results, console: Console, sections: Sequence[Sequence[Column]] = SECTIONS) -> None:

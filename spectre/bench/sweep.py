@@ -1,196 +1,112 @@
-"""Runs cells, each one system under one load, and saves every one as it finishes."""
+"""Runs heats. Their systems take turns at short trials, so that a machine's drift falls on all alike."""
 
-import hashlib
+import contextlib
 import itertools
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from spectre.bench import metrics
-from spectre.bench.client import Load, NativeTraffic, Reply, filler_requests, send_all
-from spectre.bench.data import Request, Workload
-from spectre.bench.endpoint import BenchError, Endpoint
-from spectre.bench.fleet import Deployment, Fleet
-from spectre.bench.metrics import Metrics, Prices
-from spectre.bench.results import Results
-from spectre.bench.systems import Conditions, System
+from spectre.bench.endpoint import BenchError
+from spectre.bench.fleet import Fleet, Need
+from spectre.bench.heats import Cell, Heat, Job, plan_heats
+from spectre.bench.meter import Meter, Method, Trial
 from spectre.launch.servers import LaunchError, Server
 
-BRIEF_WARMUP_TOKENS = 4
-CAPACITY_REQUESTS = 6
-CACHE_NOTES = {
-    "flush": "Each SGLang server's prefix cache was flushed before every run.",
-    "prime": "Before every run each prompt was put in the server's prefix cache, identically for every "
-    "system, so first-token times leave out the target's prefill. A drafter's prefill counts as decoding.",
-    "keep": "Prefix caches were left alone, so later runs may have found their prompts cached.",
-}
+
+def _cells_left(heats: Sequence[Heat]) -> list[Cell]:
+    return [cell for heat in heats for lineup in heat.lineups() for cell in lineup]
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+class _Sweep:
+    def __init__(self, fleet: Fleet, method: Method, progress: Progress, requests: int) -> None:
+        self._fleet, self._meter, self._progress = fleet, Meter(method), progress
+        self._bar = progress.add_task("", total=requests)
+        self._failed: set[Need] = set()  # in the repeat under way
+        self.failures = 0
+
+    def run_stage(self, heats: Sequence[Heat]) -> None:
+        needs = list(dict.fromkeys(cell.need for cell in _cells_left(heats)))
+        try:
+            for heat in heats:
+                self._run_heat(heat, needs)
+        except LaunchError as error:
+            skipped = sum(not heat.results.has(cell.identity) for heat in heats for cell in heat.cells)
+            self.failures += skipped
+            self._say(f"skipping {skipped} runs: {error}")
+
+    def _run_heat(self, heat: Heat, needs: Sequence[Need]) -> None:
+        warm: set[Need] = set()
+        for lineup in heat.lineups():
+            # Also after a failure, so that a server that died costs one repeat and a restart.
+            if self._failed or not warm:
+                self._fleet.prepare(needs, self._show_starting)
+                self._failed, warm = set(), set()
+            for cell in (cell for cell in lineup if cell.need not in warm):
+                with self._attempt(cell), self._fleet.deploy(*cell.need) as deployment:
+                    self._meter.warm_up(cell, deployment)
+                    warm.add(cell.need)
+            self._save(heat, lineup, self._take_turns(lineup, heat.in_trials))
+
+    def _take_turns(self, lineup: list[Cell], in_trials: bool) -> dict[Need, list[Trial]]:
+        trials: dict[Need, list[Trial]] = {cell.need: [] for cell in lineup}
+        batches = lineup[0].batches() if in_trials else [lineup[0].workload.requests]
+        for number, batch in enumerate(batches, lineup[0].repeat * len(batches)):
+            for cell in self._unfailed(lineup[::-1] if number % 2 else lineup):
+                with self._attempt(cell), self._fleet.deploy(*cell.need) as deployment:
+                    trial = self._meter.run_trial(cell, deployment, batch, number, self._count_reply)
+                    trials[cell.need].append(trial)
+        return trials
+
+    def _save(self, heat: Heat, lineup: list[Cell], trials: dict[Need, list[Trial]]) -> None:
+        records = []
+        for cell in self._unfailed(lineup):
+            with self._attempt(cell):
+                records.append(self._meter.record(cell, trials[cell.need]))
+                self._say(f"{cell}: {_headline_of(records[-1])}")
+        if records:
+            heat.results.add_heat(records)
+
+    def _unfailed(self, cells: list[Cell]) -> list[Cell]:
+        return [cell for cell in cells if cell.need not in self._failed]
+
+    @contextlib.contextmanager
+    def _attempt(self, cell: Cell) -> Iterator[None]:
+        self._progress.update(self._bar, description=escape(str(cell)))
+        try:
+            yield
+        except BenchError as error:
+            self.failures += 1
+            self._failed.add(cell.need)
+            self._say(f"{cell}: {error}")
+
+    def _count_reply(self) -> None:
+        self._progress.advance(self._bar)
+
+    def _show_starting(self, waiting: Sequence[Server]) -> None:
+        self._progress.update(self._bar, description="starting " + ", ".join(s.spec.name for s in waiting))
+
+    def _say(self, text: str) -> None:
+        self._progress.console.print(text, markup=False)
 
 
-@dataclass(frozen=True)
-class Cell:
-    system: System
-    workload: Workload
-    load: Load
-    conditions: Conditions = field(default_factory=Conditions)
-    repeat: int = 0
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        prompts = [(list(request.messages), request.max_tokens) for request in self.workload.requests]
-        return {
-            "system": str(self.system),
-            "variant": str(self.conditions),
-            "conditions": asdict(self.conditions),
-            "workload": self.workload.name,
-            "requests_digest": _digest(prompts),
-            "load": asdict(self.load),
-            "repeat": self.repeat,
-        }
-
-    def __str__(self) -> str:
-        parts = [self.workload.name, f"concurrency {self.load.concurrency}", self.system, self.conditions]
-        return ", ".join(filter(None, map(str, parts)))
-
-
-@dataclass(frozen=True)
-class Method:
-    prefix_cache: Literal["flush", "prime", "keep"] = "flush"
-    warmup_tokens: int = 32
-    native_tokens: int = 16
-    prices: Prices = field(default_factory=Prices)
-    draft_prices: Prices = field(default_factory=Prices)
-
-    def warmup_tokens_for(self, system: System) -> int:
-        """Retuning makes `auto` forget its costs, so it gets time to learn them again."""
-        learns = system.kind in ("auto", "server")
-        return self.warmup_tokens if learns else min(self.warmup_tokens, BRIEF_WARMUP_TOKENS)
-
-    def notes(self) -> list[str]:
-        return [
-            CACHE_NOTES[self.prefix_cache],
-            f"An untimed warm-up preceded every run, of up to {self.warmup_tokens} tokens a request.",
-        ]
-
-
-def _succeeded(replies: list[Reply]) -> list[Reply]:
-    if all(reply.error for reply in replies):
-        raise BenchError(f"every request failed: {replies[0].error}")
-    return replies
-
-
-class Meter:
-    """Measures one cell at a time."""
-
-    def __init__(self, method: Method) -> None:
-        self._method = method
-        self._drafter_alone: Metrics = {}
-
-    def measure(self, cell: Cell, deployment: Deployment, on_reply: Callable[[], None]) -> dict[str, Any]:
-        target, method = deployment.target, self._method
-        native = self._native_traffic(cell.conditions, deployment.drafter)
-        self._warm_up(cell, deployment)
-        before = target.spectre_states()
-        replies, native_replies = send_all(target, cell.workload.requests, cell.load, native, on_reply)
-        figures = metrics.client_metrics(
-            _succeeded(replies), native_replies, deployment.devices, method.prices, method.draft_prices
-        )
-        figures |= metrics.speculation_metrics(before, target.spectre_states())
-        if cell.conditions.native_share:
-            figures |= self._drafter_alone
-        return {
-            **cell.identity,
-            "skipped_rows": dict(cell.workload.skipped),
-            "shortened_rows": cell.workload.shortened,
-            "metrics": figures,
-            "requests": metrics.request_records(replies),
-        }
-
-    def _warm_up(self, cell: Cell, deployment: Deployment) -> None:
-        target, load = deployment.target, replace(cell.load, rate=None)
-        tokens = self._method.warmup_tokens_for(cell.system)
-        source: Sequence[Request] = cell.workload.requests
-        if self._method.prefix_cache == "prime":
-            # Again for every cell: a cached prompt costs one step, and an evicted one is restored.
-            _succeeded(send_all(target, [Request(r.id, r.messages, 1) for r in source], load)[0])
-        else:
-            source = list(itertools.islice(filler_requests(tokens), min(len(source), load.concurrency)))
-        if tokens:
-            warmup = [
-                Request(r.id, r.messages, min(tokens, r.max_tokens)) for r in source[: load.concurrency]
-            ]
-            _succeeded(send_all(target, warmup, load)[0])
-        if self._method.prefix_cache == "flush" and deployment.can_flush:
-            target.flush_cache()
-
-    def _native_traffic(self, conditions: Conditions, drafter: Endpoint | None) -> NativeTraffic | None:
-        if drafter is None or not (conditions.native_qps or conditions.native_share):
-            return None
-        qps = conditions.native_qps or conditions.native_share * self._capacity(drafter)
-        return NativeTraffic(drafter, qps, self._method.native_tokens)
-
-    def _capacity(self, drafter: Endpoint) -> float:
-        """The requests a second that the drafter serves one after another, with no drafting to do."""
-        if not self._drafter_alone:
-            requests = list(
-                itertools.islice(filler_requests(self._method.native_tokens), CAPACITY_REQUESTS + 1)
-            )
-            replies = _succeeded(send_all(drafter, requests, Load(ignore_eos=True))[0][1:])
-            busy = [reply.chunk_times[-1] - reply.sent for reply in replies if not reply.error]
-            self._drafter_alone = metrics.latency_metrics(replies, "native_alone_")
-            self._drafter_alone["native_capacity_qps"] = len(busy) / sum(busy)
-        return self._drafter_alone["native_capacity_qps"] or 0.0
-
-
-def run_sweep(jobs: Sequence[tuple[Cell, Results]], fleet: Fleet, method: Method, console: Console) -> int:
+def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Console) -> int:
     """Measure the cells that their results lack, and return how many failed. The rest still run."""
-
-    def stage_of(job: tuple[Cell, Results]) -> tuple[int, str]:
-        return fleet.stage_of(job[0].system, job[0].conditions)
-
-    # The sort is stable, so systems stay interleaved within a stage.
-    pending = sorted((job for job in jobs if not job[1].has(job[0].identity)), key=stage_of)
-    meter, failures = Meter(method), 0
+    heats = plan_heats(jobs, fleet)
+    joined = {id(cell) for heat in heats for cell in _cells_left([heat]) if heat.baselines}
+    # A baseline's own heat is left with nothing to do once the baseline has run in another.
+    planned = [c for heat in heats for c in _cells_left([heat]) if heat.baselines or id(c) not in joined]
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests", TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, refresh_per_second=1) as progress:
-        bar = progress.add_task("", total=sum(len(cell.workload.requests) for cell, _ in pending))
-
-        def show_starting(waiting: Sequence[Server]) -> None:
-            progress.update(bar, description="starting " + ", ".join(s.spec.name for s in waiting))
-
+        sweep = _Sweep(fleet, method, progress, sum(len(cell.workload.requests) for cell in planned))
         try:
-            for _, members in itertools.groupby(pending, key=stage_of):
-                stage = list(members)
-                needs = list(dict.fromkeys((cell.system, cell.conditions) for cell, _ in stage))
-                for index, (cell, results) in enumerate(stage):
-                    try:
-                        # For every cell, so that a server that died costs one cell and a restart.
-                        fleet.prepare(needs, show_starting)
-                        progress.update(bar, description=escape(str(cell)))
-                        with fleet.deploy(cell.system, cell.conditions) as deployment:
-                            record = meter.measure(cell, deployment, lambda: progress.advance(bar))
-                    except LaunchError as error:
-                        failures += len(stage) - index
-                        console.print(f"skipping {len(stage) - index} runs: {error}", markup=False)
-                        break
-                    except BenchError as error:
-                        failures += 1
-                        console.print(f"{cell}: {error}", markup=False)
-                    else:
-                        results.add(record)
-                        console.print(f"{cell}: {_headline_of(record)}", markup=False)
+            for _, stage in itertools.groupby(heats, key=lambda heat: heat.stage):
+                sweep.run_stage(list(stage))
         finally:
             fleet.close()
-    return failures
+    return sweep.failures
 
 
 def _headline_of(record: dict[str, Any]) -> str:

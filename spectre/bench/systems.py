@@ -10,7 +10,7 @@ from spectre.launch.servers import ServerSpec, sglang_spec
 from spectre.settings import MODES
 
 LLAMA_KINDS = ("llama", "llama-draft", "llama-all", "llama-draft-all")
-KINDS = ("plain", *MODES, "plain-all", "standalone", "eagle3", *LLAMA_KINDS)
+KINDS = ("plain", *MODES, "plain-all", "plain-twin", "standalone", "eagle3", *LLAMA_KINDS)
 DEFAULT_WIDTH = 4
 AUTO_WIDTH = 8
 LLAMA_CONTEXT_TOKENS = 8192
@@ -18,7 +18,10 @@ LLAMA_CONTEXT_TOKENS = 8192
 
 @dataclass(frozen=True)
 class System:
-    """A kind ending in `-all` also gets the devices that a drafter would use."""
+    """A kind ending in `-all` also gets the devices that a drafter would use.
+
+    `plain-twin` is a second plain server, so its ratio to the first shows the measurement's own error.
+    """
 
     kind: str
     chosen_width: int | None = None
@@ -38,7 +41,7 @@ class System:
 
     @property
     def speculates(self) -> bool:
-        return self.kind.removesuffix("-all") not in ("plain", "llama")
+        return self.kind.removesuffix("-all") not in ("plain", "plain-twin", "llama")
 
     @property
     def width(self) -> int:
@@ -107,7 +110,8 @@ class Setup:
         if system.kind in LLAMA_KINDS:
             return (self._llama_server(system, target_place),)
         flags = self._stock_flags(system, target_place)
-        return (sglang_spec(system.kind, self.target, self.port + 2, target_place, flags),)
+        port = self.port + (2 if system.kind == "plain" else 4)
+        return (sglang_spec(system.kind, self.target, port, target_place, flags),)
 
     def _common_flags(self) -> list[str]:
         # Left unset, SGLang's own speculation caps itself at 48 running requests.

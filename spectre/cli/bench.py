@@ -16,12 +16,14 @@ from spectre.bench.client import Load
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment, Fleet, RunningFleet
+from spectre.bench.heats import Cell
+from spectre.bench.meter import Method
 from spectre.bench.metrics import Prices
 from spectre.bench.options import non_negative, positive_int
 from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.report import print_report
 from spectre.bench.results import Results
-from spectre.bench.sweep import Cell, Method, run_sweep
+from spectre.bench.sweep import run_sweep
 from spectre.bench.systems import KINDS, Conditions, System
 from spectre.launch import passthrough
 from spectre.repeated_flags import Gather
@@ -41,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=Gather,
         metavar="SYSTEM",
         help=f"what to launch, from {', '.join(KINDS)}. Add a width as in ordinary:6. "
-        f"An -all system also gets the drafter's devices (default: {' '.join(DEFAULT_SYSTEMS)})",
+        f"An -all system also gets the drafter's devices, and plain-twin shows the noise "
+        f"(default: {' '.join(DEFAULT_SYSTEMS)})",
     )
     options.add_launch_arguments(parser)
 
@@ -59,12 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=non_negative, default=0.0)
     add("--ignore-eos", action="store_true", help="always generate --max-tokens")
     add_list("--draft-qps", type=non_negative, default=[0], help="the drafter's own requests a second")
-    add("--repeats", type=positive_int, default=1)
+    add("--repeats", type=positive_int, default=1, help="passes over the prompts; each batch is one trial")
     add("--warmup-tokens", type=non_negative, default=Method.warmup_tokens, help="(default: %(default)s)")
     add(
         "--prefix-cache",
         choices=("flush", "prime", "keep"),
-        help="empty it before each run, or fill it with the prompts (default: flush; keep with --base-url)",
+        help="empty it before each trial, or fill it with the prompts (default: flush; keep with --base-url)",
     )
 
     add = parser.add_argument_group("report").add_argument

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import time
 import psutil
 import pytest
 
+from spectre.bench.compare import group_by_case
+from spectre.bench.meter import Meter
 from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.systems import Conditions, Setup, System
 from spectre.bench.throttle import throttled
@@ -62,24 +65,63 @@ def test_modes_share_one_pair_and_interleave_and_resume(launches, output):
     assert [cell["metrics"].get("accepted_length") for cell in saved(output)] == [None, 2, 3] * 2
     assert len(launches.events("start")) == 3
     retunes = [event["settings"] for event in launches.events("retune") if event["role"] == "target"]
-    assert [(MODES[s["spectre_mode"]], s["spectre_width"]) for s in retunes] == [
-        ("parallel", 4),
-        ("ordinary", 6),
-    ] * 2
+    # The warm-ups, then four trials each in alternating order, with no retuning between two of one mode.
+    a, b = ("parallel", 4), ("ordinary", 6)
+    assert [(MODES[s["spectre_mode"]], s["spectre_width"]) for s in retunes] == [a, b, a, b, a, b, a]
 
     llama = ["--llama-server", str(launches.llama_server), "--llama-target", "large.gguf"]
     assert main(bench(output, *flags, "llama", *llama, "--resume")) == 0
-    assert [cell["system"] for cell in saved(output)[6:]] == ["llama"] * 2
-    assert len(launches.events("start")) == 4
+    assert [cell["system"] for cell in saved(output)[6:]] == ["plain", "llama"] * 2
+    assert len(launches.events("start")) == 5
     assert main(bench(output, *flags, "--resume", "--draft", "another")) == 1
-    assert len(saved(output)) == 8
+    assert len(saved(output)) == 10
+
+
+def test_auto_keeps_what_it_learns_and_every_system_meets_a_live_baseline(launches, output, capsys):
+    systems = ["plain", "auto", "hybrid", "plain-twin"]
+    assert main(bench(output, *launches.flags, "--repeats", "3", "--systems", *systems)) == 0
+    retunes = [event["settings"] for event in launches.events("retune") if event["role"] == "target"]
+    assert [MODES[settings["spectre_mode"]] for settings in retunes] == ["auto", "hybrid"]
+    assert len(launches.events("start")) == 4
+    ((plain, *rows),) = group_by_case(saved(output))
+    assert [(row.ratio_to(plain).trials, row.matching_outputs()) for row in rows] == [(6, (6, 6))] * 3
+    assert "95% CI" in capsys.readouterr().out
+
+
+def test_a_baseline_that_is_not_kept_up_is_reported_as_apart(launches, output, capsys):
+    assert main(bench(output, *launches.flags, "--one-at-a-time")) == 0
+    assert [(cell["system"], len(cell["trials"])) for cell in saved(output)] == [("plain", 1), ("auto", 1)]
+    assert "measured apart)" in capsys.readouterr().out
+
+
+def test_a_server_that_dies_costs_one_repeat_and_is_warmed_up_again(launches, output, monkeypatch):
+    run_trial, warm_up, warmed = Meter.run_trial, Meter.warm_up, []
+
+    def dying(meter, cell, deployment, requests, number, on_reply):
+        if (cell.system.kind, number) == ("auto", 1):
+            drafter = launches.pids("draft")[0]
+            os.kill(drafter, signal.SIGKILL)
+            os.waitid(os.P_PID, drafter, os.WEXITED | os.WNOWAIT)
+        return run_trial(meter, cell, deployment, requests, number, on_reply)
+
+    def noted(meter, cell, deployment):
+        warmed.append(cell.system.kind)
+        warm_up(meter, cell, deployment)
+
+    monkeypatch.setattr(Meter, "run_trial", dying)
+    monkeypatch.setattr(Meter, "warm_up", noted)
+    assert main(bench(output, *launches.flags, "--repeats", "2")) == 1
+    assert [(c["system"], c["repeat"]) for c in saved(output)] == [("plain", 0), ("plain", 1), ("auto", 1)]
+    assert warmed == ["plain", "auto"] * 2
 
 
 def test_a_system_that_cannot_start_costs_only_its_own_runs(launches, output, capsys):
     llama = ["--llama-server", str(launches.llama_server), "--llama-target", "broken"]
-    assert main(bench(output, *launches.flags, *llama, "--systems", "llama", "plain-all")) == 1
+    assert main(bench(output, *launches.flags, *llama, "--systems", "plain", "llama", "plain-all")) == 1
     assert "no such model" in capsys.readouterr().err
-    assert [cell["system"] for cell in saved(output)] == ["plain-all"]
+    assert [cell["system"] for cell in saved(output)] == ["plain", "plain-all"]
+    assert main(bench(output, *launches.flags, *llama, "--systems", "plain", "llama")) == 1
+    assert [cell["system"] for cell in saved(output)] == ["plain"]
 
 
 def test_an_interrupted_sweep_keeps_what_it_finished(launches, output):
