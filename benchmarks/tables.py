@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.all import EXPERIMENTS
+from benchmarks import noise
+from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
 from benchmarks.experiment import Experiment
 from benchmarks.profiles import PROFILES
 from benchmarks.runner import RESULTS_FOLDER, results_path
@@ -14,6 +15,8 @@ from spectre.bench.endpoint import BenchError
 from spectre.bench.report import footnotes, grids, markdown
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
+
+EXPERIMENTS = [*ON_SHARED_SERVERS, noise.EXPERIMENT]
 
 
 def section(experiment: Experiment, results: Results, split: bool) -> str:
