@@ -80,8 +80,9 @@ def by_context() -> dict[int, dict[str, float]]:
     trace, results = Trace.load("gsm8k"), {}
     for context in CONTEXTS:
         target = build_pair(System("hybrid"), GPUS["TP1"], trace, 5e-5)
-        sequences = target.submit([trace.prompt(start, context) for start in trace.starts[:8]], 10**4, 0.0)
-        while not all(sequence.ready and sequence.sent >= context for sequence in sequences):
+        requests = target.submit([trace.prompt(start, context) for start in trace.starts[:8]], 10**4, 0.0)
+        placements = [target.coordinator.fleet.placements.of[request] for request in requests]
+        while not all(placement.ready and placement.sent >= context for placement in placements):
             target.run_round()
         seconds, sizes = [], []
         for _ in range(500):

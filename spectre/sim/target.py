@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from spectre.link.events import Event, EventKind
-from spectre.settings import Settings
+from spectre.settings import MAX_WIDTH, Settings
 from spectre.sim.drafter import DrafterNode
 from spectre.sim.network import TOKENIZER, Network, Node
-from spectre.target.coordinator import Coordinator, Round
-from spectre.target.sequence import Sequence
+from spectre.target.coordinator import Coordinator
+from spectre.target.fleet import Fleet
+from spectre.target.requests import Request
+from spectre.target.round import Proposal
 
 
 class TargetNode(Node):
@@ -24,10 +26,13 @@ class TargetNode(Node):
         verify: Callable[[int, int], float],
     ) -> None:
         super().__init__(network)
-        self.coordinator = Coordinator(settings, widths, self, self.clock, TOKENIZER, network.vocab_size)
+        self.coordinator = Coordinator(
+            settings, widths, Fleet(self, self.clock, TOKENIZER, network.vocab_size)
+        )
         self._model = model
         self._verify = verify
-        self.running: list[Sequence] = []
+        self.running: list[Request] = []
+        self.widest = MAX_WIDTH  # that it can verify just now
         self.widths: list[int] = []
         for drafter in network.drafters:
             self.coordinator.fleet.add(drafter.name, f"drafter-{drafter.name}")
@@ -52,35 +57,41 @@ class TargetNode(Node):
     def idle(self, seconds: float) -> None:
         for _ in range(20):
             self.now += seconds / 20
-            self.coordinator.tend()
+            self.coordinator.fleet.tend()
 
-    def submit(self, prompts: list[list[int]], count: int, prefill_seconds: float) -> list[Sequence]:
-        sequences = [Sequence(list(prompt), count) for prompt in prompts]
-        self.coordinator.introduce(sequences)
-        self.now += prefill_seconds
-        for sequence in sequences:
-            sequence.tokens.append(self._model(sequence.tokens[-3:]))
-        self.running += sequences
-        return sequences
+    def submit(self, prompts: list[list[int]], count: int, prefill_seconds: float) -> list[Request]:
+        requests = [self.coordinator.requests.open(None, list(prompt), count) for prompt in prompts]
+        return self.prefill(requests, prefill_seconds)
 
-    def run_round(self) -> Round:
-        coordinator = self.coordinator
-        coordinator.begin(len(self.running))
-        round_ = coordinator.prepare(list(self.running))
+    def prefill(self, requests: list[Request], seconds: float) -> list[Request]:
+        self.coordinator.introduce(requests)
+        self.now += seconds
+        self.coordinator.requests.start(requests, [self._model(request.tokens[-3:]) for request in requests])
+        self.running += requests
+        return requests
+
+    def run_round(self) -> Proposal:
+        self.coordinator.begin(len(self.running), self.widest)
+        proposal = self.coordinator.prepare(list(self.running))
+        samples = self._sample(proposal)
+        seconds = self._verify(len(self.running), proposal.width)
+        self.now += seconds
+        self.widths.append(proposal.width)
+        self.coordinator.commit(proposal, samples, list(map(len, samples)), seconds)
+        for request in [r for r in self.running if len(r.tokens) >= r.max_length]:
+            self.running.remove(request)
+            self.coordinator.close(request)
+        return proposal
+
+    def _sample(self, proposal: Proposal) -> list[list[int]]:
         samples = []
-        for sequence, drafts in zip(self.running, round_.drafts, strict=True):
-            if len(drafts) >= round_.width:
-                raise RuntimeError("a candidate does not fit the verify")
-            context = sequence.tokens[-3:]
+        for request, draft in zip(proposal.requests, proposal.drafts, strict=True):
+            drafts = draft.tokens
+            if len(drafts) >= proposal.width:
+                raise RuntimeError("a draft does not fit the verify")
+            context = request.tokens[-3:]
             sampled = [self._model(context)]
             while len(sampled) <= len(drafts) and sampled[-1] == drafts[len(sampled) - 1]:
                 sampled.append(self._model(context + sampled))
             samples.append(sampled)
-        seconds = self._verify(len(self.running), round_.width)
-        self.now += seconds
-        self.widths.append(round_.width)
-        coordinator.commit(round_, samples, list(map(len, samples)), seconds)
-        for sequence in [s for s in self.running if len(s.tokens) >= s.max_length]:
-            self.running.remove(sequence)
-            coordinator.close(sequence)
-        return round_
+        return samples

@@ -14,6 +14,3 @@ OVER_MAX_BATCH_SIZE = "max_batch_size"
 
 # Why a drafter's breaker may be open.
 WHILE_RESTING = (TOO_SLOW, PREFILLING, UNMEASURED)
-
-WORTHWHILE_GAIN = 1.05
-POOR_ACCEPTANCE = 0.3

@@ -1,26 +1,51 @@
 """What a target knows about one drafter: its state, its sequences and its unanswered asks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from spectre.link.protocol import Reply, Welcome
-from spectre.target.breaker import REST_SECONDS, Breaker
+from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
-from spectre.target.speed import Shape, Speed, context_band
+from spectre.target.policy.costs import Speed, context_band
+from spectre.target.policy.tuning import MAX_DEADLINE_SECONDS, MISSES_TO_OPEN, REST_ROUNDS, REST_SECONDS
+from spectre.target.requests import Request
 
-if TYPE_CHECKING:
-    from spectre.target.sequence import Sequence
-
-MAX_DEADLINE_SECONDS = 2.0
 _REMEMBERED_ASKS = 16
+NO_WELCOME = Welcome("", 0, 0)
+
+
+@dataclass(eq=False, slots=True)
+class Placement:
+    """A request's place on a drafter, which sees `tokens[:head] + tokens[head + skip:]`."""
+
+    request: Request
+    turned_away: str | None = None  # why there was no room for it, until a drafter takes it
+    retry_round: int = 0
+    drafter: "Drafter | None" = None
+    number: int = 0  # fresh each time that it is placed
+    ready: bool = False
+    sent: int = 0
+    head: int = 0
+    skip: int = 0
+    limit: int = 0  # the request's length at which the drafter is full
+
+    @property
+    def length(self) -> int:
+        return len(self.request.tokens) - self.skip
+
+    @property
+    def missed(self) -> int:
+        """Tokens that the drafter was not sent, beyond the one that any round adds."""
+        return max(len(self.request.tokens) - self.skip - self.sent - 1, 0)
+
+    def view(self, start: int, count: int) -> list[int]:
+        """Up to `count` tokens of the drafter's view, from `start`."""
+        tokens, stop, head, skip = self.request.tokens, start + count, self.head, self.skip
+        return tokens[start : min(stop, head)] + tokens[max(start, head) + skip : stop + skip]
 
 
 @dataclass
 class Pending:
-    round: int
     depth: int
     band: int
     sent: float
@@ -28,7 +53,6 @@ class Pending:
     deadline: float
     behind_prefill: bool
     for_traffic: bool
-    answered: bool = False
     missed: bool = False
     reply: Reply | None = None
 
@@ -38,33 +62,73 @@ class Pending:
         return self.sent + MAX_DEADLINE_SECONDS if self.behind_prefill else self.deadline
 
 
+class Breaker:
+    """Keeps a target from waiting on a drafter that has stopped answering."""
+
+    def __init__(self) -> None:
+        self.is_open, self._misses = False, 0
+        self._rounds_left, self._rest_ends = 0, 0.0
+
+    def record_reply(self) -> None:
+        if not self.is_open:
+            self._misses = 0
+
+    def record_miss(self, now: float) -> bool:
+        """Returns whether this miss opened the breaker."""
+        self._misses += 1
+        if self.is_open or self._misses < MISSES_TO_OPEN:
+            return False
+        self.is_open = True
+        self._rounds_left, self._rest_ends = REST_ROUNDS, now + REST_SECONDS
+        return True
+
+    def pass_round(self) -> bool:
+        """Returns whether the rest ended with this round, so that a probe is due."""
+        self._rounds_left -= 1
+        return self.is_open and self._rounds_left == 0
+
+    def record_probe_answer(self, now: float) -> None:
+        if self.is_open and (self._rounds_left <= 0 or now >= self._rest_ends):
+            self.is_open = False
+            # On probation: one more miss opens it again.
+            self._misses = MISSES_TO_OPEN - 1
+
+
 class Drafter:
     def __init__(self, peer: int, address: str) -> None:
-        self.peer = peer
-        self.address = address
-        self.connected = False
-        self.welcome: Welcome | None = None
+        self.peer, self.address = peer, address
+        self.connected, self.welcome, self.next_hello = False, NO_WELCOME, 0.0
         self.fault: str | None = None
-        self.is_shared = False
-        self.breaker = Breaker()
-        self.speed = Speed()
-        self.sequences: dict[int, Sequence] = {}
+        self.breaker, self.speed, self.is_shared = Breaker(), Speed(), False
+        self.sequences: dict[int, Placement] = {}
         self.prefilling: set[int] = set()
-        self.closed: list[int] = []
-        self.next_hello = 0.0
+        self.closed: list[int] = []  # and not yet told of it
         self.pending: dict[int, Pending] = {}
-        self.latest: Pending | None = None
+        self.awaited: Pending | None = None  # the latest ask, until it is answered
         self._last_arrival = 0.0
         self._excuse, self._excused_until = TOO_SLOW, 0.0
 
+    def release(self, placement: Placement) -> None:
+        del self.sequences[placement.number]
+        self.end_prefills([placement.number])
+        if placement.sent:
+            self.closed.append(placement.number)
+
+    def take_closed(self, count: int = MAX_BATCH_SIZE) -> list[int]:
+        taken, self.closed = self.closed[:count], self.closed[count:]
+        return taken
+
+    def find(self, numbers: Iterable[int]) -> list[Placement]:
+        return [self.sequences[number] for number in numbers if number in self.sequences]
+
     def count_ready(self) -> int:
-        return sum(sequence.ready for sequence in self.sequences.values())
+        return len([placement for placement in self.sequences.values() if placement.ready])
 
     @property
     def state(self) -> str:
         if self.fault is not None:
             return self.fault
-        if self.welcome is None:
+        if self.welcome is NO_WELCOME:
             return "connecting" if self.connected else "down"
         if self.welcome.leaving:
             return "leaving"
@@ -75,9 +139,7 @@ class Drafter:
         return self._excuse if now < self._excused_until else TOO_SLOW
 
     def review_contexts(self) -> None:
-        prefilling = self.prefilling
-        lengths = [len(s.tokens) - s.skip for number, s in self.sequences.items() if number not in prefilling]
-        if lengths:
+        if lengths := [p.length for number, p in self.sequences.items() if number not in self.prefilling]:
             self.speed.move_to(context_band(sum(lengths) // len(lengths)))
 
     def start_prefills(self, numbers: list[int]) -> None:
@@ -91,39 +153,33 @@ class Drafter:
         if not self.prefilling:
             self.speed.prefill_delay = 0.0
 
-    def record_ask(self, round_: int, now: float, shape: Shape, is_probe: bool) -> Pending:
-        latency, allowed = self.speed.expect(shape)
+    def record_ask(self, round_: int, now: float, shape: tuple[int, int, int], is_probe: bool) -> Pending:
+        """`shape` is its rows, its depth, and the rows of its first step."""
+        latency, allowed = self.speed.expect(*shape)
         # No round waits for a probe.
         if is_probe or not self.speed.steps:
             allowed = MAX_DEADLINE_SECONDS
         elif self.prefilling and any(p.deadline <= now < p.due for p in self.pending.values()):
             allowed = 0.0  # It is in a long chunk, or has died in one.
-        self.latest = self.pending[round_] = Pending(
-            round_,
-            shape.depth,
-            self.speed.band,
-            sent=now,
-            expected=now + latency,
-            deadline=now + min(allowed, MAX_DEADLINE_SECONDS),
-            behind_prefill=bool(self.prefilling),
-            for_traffic=any(sequence.is_traffic for sequence in self.sequences.values()),
-        )
+        deadline = now + min(allowed, MAX_DEADLINE_SECONDS)
+        traffic = any(placement.request.is_traffic for placement in self.sequences.values())
+        ask = Pending(shape[1], self.speed.band, now, now + latency, deadline, bool(self.prefilling), traffic)
+        self.awaited = self.pending[round_] = ask
         if is_probe:
             self.speed.count_probe()
         if len(self.pending) > _REMEMBERED_ASKS:
             # The oldest stay until their deadlines, or a silent drafter would never be seen to miss one.
             missed = (number for number, pending in self.pending.items() if pending.missed)
             del self.pending[next(missed, list(self.pending)[-2])]
-        return self.latest
+        return ask
 
     def record_miss(self, pending: Pending, now: float) -> bool:
         """Returns whether this miss opened the breaker."""
         pending.missed = True
         if not self.breaker.record_miss(now):
             return False
-        self._excuse = PREFILLING if pending.behind_prefill else TOO_SLOW
-        if not pending.for_traffic:
-            self._excuse = UNMEASURED
+        excuse = PREFILLING if pending.behind_prefill else TOO_SLOW
+        self._excuse = excuse if pending.for_traffic else UNMEASURED
         self._excused_until = now + REST_SECONDS + MAX_DEADLINE_SECONDS
         return True
 
@@ -132,20 +188,19 @@ class Drafter:
         pending = self.pending.pop(reply.round, None)
         if pending is None:
             return False
-        pending.answered, self.is_shared = True, reply.shared
+        self.is_shared = reply.shared
         if not pending.missed:
             self.breaker.record_reply()
         self._learn_speed(pending, reply, arrived)
-        if self.prefilling:
-            # In case a Notice was lost.
+        if self.prefilling:  # in case a Notice was lost
             self.end_prefills(number for number, _, _ in reply.drafts)
-        if pending is self.latest and not reply.superseded:
-            pending.reply = reply
+        if pending is self.awaited:
+            self.awaited, pending.reply = None, None if reply.superseded else reply
         return pending.reply is not None
 
     def forget_asks(self) -> None:
         self.pending.clear()
-        self.latest = None
+        self.awaited = None
 
     def _learn_speed(self, pending: Pending, reply: Reply, arrived: float) -> None:
         backlog, self._last_arrival = max(self._last_arrival - pending.sent, 0.0), arrived

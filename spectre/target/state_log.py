@@ -1,14 +1,12 @@
 """Logs each change in a drafter's state once, and says what to do about it."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from spectre.settings import Settings
-from spectre.target.sequence import SHORTEST_CONTEXT
+from spectre.target.placements import SHORTEST_CONTEXT
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from spectre.draft.sequences import Limits
 from spectre.link.events import EventKind
 from spectre.settings import MODES
 from spectre.sim.network import Wire
-from spectre.target.costs import CostTable
+from spectre.target.policy.costs import CostTable
 from spectre.target.report import diagnose
 from tests.doubles.memory_fleet import World
 from tests.doubles.toy_engine import reference
@@ -68,7 +68,7 @@ def test_a_finished_sequence_that_runs_one_more_round_gets_no_drafts():
     for _ in range(5):
         target.run_round()
     finished.max_length = len(finished.tokens)
-    assert [len(drafts) for drafts in target.run_round().drafts] == [0, 3]
+    assert [len(draft.tokens) for draft in target.run_round().drafts] == [0, 3]
 
 
 def speed(mode, batch=1, count=1500, target=None, **drafter):
@@ -87,8 +87,8 @@ def test_parallel_never_waits_while_drafting_hides_behind_the_verify():
 def test_hybrid_waits_at_batch_one_and_not_at_a_large_batch_with_a_good_drafter():
     _, alone = speed("hybrid", quality=0.6)
     _, crowd = speed("hybrid", batch=24, count=300, quality=0.99, step_seconds=0.003)
-    assert alone.coordinator.rounds["ordinary"] > alone.coordinator.rounds["parallel"] > 0
-    assert crowd.coordinator.rounds["parallel"] > 5 * crowd.coordinator.rounds["ordinary"]
+    assert alone.coordinator.remote.rounds["ordinary"] > alone.coordinator.remote.rounds["parallel"] > 0
+    assert crowd.coordinator.remote.rounds["parallel"] > 5 * crowd.coordinator.remote.rounds["ordinary"]
 
 
 def test_late_lookaheads_are_counted_apart_from_wrong_guesses():
@@ -100,7 +100,7 @@ def test_late_lookaheads_are_counted_apart_from_wrong_guesses():
 def test_branches_make_lookaheads_survive_more_often():
     hybrid_speed, hybrid = speed("hybrid", step_seconds=0.004)
     auto_speed, auto = speed("auto", step_seconds=0.004)
-    assert auto.coordinator.controller.plan.fanout > 1
+    assert auto.coordinator.policy.current.fanout > 1
     assert auto.coordinator.totals.rollbacks < 0.7 * hybrid.coordinator.totals.rollbacks
     assert auto_speed > hybrid_speed
 
@@ -115,7 +115,7 @@ def test_auto_asks_for_one_short_chain_only_while_the_drafter_has_users():
         drafter.service.valve.observe(drafter.now, has_users)
         for _ in range(rounds):
             target.run_round()
-        plan = target.coordinator.controller.plan
+        plan = target.coordinator.policy.current
         plans.append((plan.width, plan.fanout > 1))
     assert plans == [(8, True), (4, False), (8, True)]
 
@@ -199,10 +199,11 @@ def test_sequences_spread_stay_put_and_move_when_a_drafter_leaves():
     target = world.add_target("hybrid")
     for prompt in world.prompts(8):
         target.start(prompt, 400)
-    homes = [(sequence.drafter, sequence.number) for sequence in target.running]
+    placements = target.coordinator.fleet.placements.of
+    homes = [(p.drafter, p.number) for p in map(placements.get, target.running)]
     for _ in range(30):
         target.run_round()
-    assert [(sequence.drafter, sequence.number) for sequence in target.running] == homes
+    assert [(p.drafter, p.number) for p in map(placements.get, target.running)] == homes
     assert first.service.store.sequences == second.service.store.sequences == 4
     first.service.leave()
     for _ in range(10):
@@ -299,7 +300,7 @@ def test_auto_compresses_when_long_contexts_slow_the_drafter_unless_acceptance_s
     target.start(world.prompts(1, 4000)[0], 3000)
     keeps = []
     for _ in range(500):
-        keeps.append(target.coordinator.compression.keep)
+        keeps.append(target.coordinator.remote.compression.keep)
         drafter.engine.quality = 0.05 if hurts and keeps[-1] < 1 else 0.9
         target.run_round()
     compressed = sum(keep < 1 for keep in keeps)
@@ -330,13 +331,13 @@ def test_lookaheads_with_branches_show_that_a_drafter_is_useless():
     world.add_drafter(quality=0.0, step_seconds=0.004)
     target = world.add_target("auto")
     target.start(world.prompts(1)[0], 200)
-    rounds = [target.run_round() for _ in range(5)]
-    assert sum(round_.width == 1 and round_.fanout > 1 for round_ in rounds) == 3
+    rounds = [(target.run_round().width, target.coordinator.remote.fanout) for _ in range(5)]
+    assert sum(width == 1 and fanout > 1 for width, fanout in rounds) == 3
     # The one plain probe alone would leave it at 0.3.
-    assert target.coordinator.controller.acceptance.first < 0.15
+    assert target.coordinator.policy.acceptance.first < 0.15
     for _ in range(100):
         target.run_round()
-    assert target.coordinator.controller.acceptance.first < 0.05
+    assert target.coordinator.policy.acceptance.first < 0.05
     assert diagnose(target.coordinator) == "low acceptance"
 
 

@@ -3,9 +3,7 @@
 from spectre.cli.status import describe
 from spectre.draft.sequences import Limits
 from spectre.target.report import report
-from spectre.target.sequence import Sequence
 from tests.doubles.memory_fleet import World
-from tests.doubles.toy_engine import target_model
 
 
 class Pair:
@@ -16,20 +14,16 @@ class Pair:
         self.coordinator = self.target.coordinator
 
     def start(self, count, length=8, **kind):
-        sequence = Sequence(self.world.prompts(1, length)[0], count, **kind)
-        self.coordinator.introduce([sequence])
-        self.target.now += 0.02
-        sequence.tokens.append(target_model(sequence.tokens))
-        self.target.running.append(sequence)
-        return sequence
+        request = self.coordinator.requests.open(None, self.world.prompts(1, length)[0], count, **kind)
+        return self.target.prefill([request], 0.02)[0]
 
     def start_undrafted(self, excuse, **kind):
         """It keeps no length, so it stays in the batch until `finish`."""
-        sequence = Sequence([], 0, excuse=excuse, **kind)
-        self.coordinator.introduce([sequence])
-        sequence.tokens.append(1)
-        self.target.running.append(sequence)
-        return sequence
+        request = self.coordinator.requests.open(None, [], 0, excuse, **kind)
+        self.coordinator.introduce([request])
+        self.coordinator.requests.start([request], [1])
+        self.target.running.append(request)
+        return request
 
     def run(self, rounds):
         done = []
@@ -40,6 +34,9 @@ class Pair:
             done.append(self.target.run_round())
             self.target.running = [s for s in batch if s.excuse or s in self.target.running]
         return done
+
+    def placement(self, request):
+        return self.coordinator.fleet.placements.of[request]
 
     def finish(self):
         while self.target.running:

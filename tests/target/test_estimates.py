@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.target.costs import CostTable
+from spectre.target.policy.costs import CostTable
 from tests.target.rig import Pair
 
 
@@ -49,7 +49,7 @@ def test_the_wait_behind_a_neighbours_prefill_is_forgotten_when_it_ends():
     for _ in range(100):
         pair.run(1)
         assert step_seconds(pair) < 1.2 * before
-    assert all(pair.run(1)[0].sequences[i].ready for i in (0, 1))
+    assert all(pair.placement(pair.run(1)[0].requests[i]).ready for i in (0, 1))
     assert pair.status["live"]["width"] > 1
     assert pair.status["totals"]["breaker_trips"] == 0
 

@@ -1,26 +1,27 @@
 """The policy's parts, each against values worked out by hand."""
 
+from unittest import mock
+
 import pytest
 
 from spectre.link.protocol import Ask, Decoder, Welcome
-from spectre.target.acceptance import Acceptance
-from spectre.target.asks import build_entries
-from spectre.target.breaker import Breaker
-from spectre.target.compression import Compression
-from spectre.target.controller import Controller
-from spectre.target.costs import CostTable, bucket
-from spectre.target.drafter import Drafter
-from spectre.target.planner import Plan, Planner
-from spectre.target.sequence import DRAFT_HEADROOM, Sequence
-from spectre.target.speed import context_band
-from spectre.target.trials import Trials
+from spectre.target.drafter import Breaker, Drafter, Placement
+from spectre.target.fleet import Fleet
+from spectre.target.placements import DRAFT_HEADROOM, cut
+from spectre.target.policy.auto import Auto
+from spectre.target.policy.base import View
+from spectre.target.policy.compression import Compression
+from spectre.target.policy.costs import CostTable, bucket, context_band
+from spectre.target.policy.planner import Acceptance, Plan, Planner
+from spectre.target.requests import Request
+from spectre.target.round import Draft, Proposal, judge
 from tests.doubles.toy_engine import VOCAB
 from tests.target.rig import Pair
 
 
 def learn(acceptance, chance):
-    acceptance.observe_first(chance * 1e9, 1e9)
-    acceptance.observe_later(chance * 1e9, 1e9)
+    acceptance.observe(chance * 1e9, 1e9)
+    acceptance.observe(chance * 1e9, 1e9, is_later=True)
     return acceptance
 
 
@@ -61,11 +62,11 @@ def test_the_survival_of_branches_is_learned(survived):
 @pytest.mark.parametrize(("with_drafts", "width"), [(1, 1), (4, 2), (16, 4)])
 def test_a_verify_is_only_as_wide_as_the_drafts_at_hand_pay_for(with_drafts, width):
     """Width 2 adds 0.5 tokens a draft for 1 token's time, and width 4 another 0.375 for 2 more."""
-    controller = Controller("auto", (2, 4))
-    learn(controller.acceptance, 0.5)
-    settle(controller.verify, 16, {1: 0.1, 2: 0.11, 4: 0.13})
-    controller.batch, controller.plan = 16, Plan(4, rate=100.0)
-    assert controller.choose_width(3, with_drafts) == width
+    policy = Auto((2, 4))
+    learn(policy.acceptance, 0.5)
+    settle(policy.verify, 16, {1: 0.1, 2: 0.11, 4: 0.13})
+    policy.batch, policy.current = 16, Plan(4, rate=100.0)
+    assert policy.choose_width([3] * with_drafts + [0] * (16 - with_drafts)) == width
 
 
 @pytest.mark.parametrize(
@@ -73,27 +74,30 @@ def test_a_verify_is_only_as_wide_as_the_drafts_at_hand_pay_for(with_drafts, wid
 )
 def test_a_late_lookahead_is_awaited_if_that_beats_a_repair_and_pays(remaining, rate, waits):
     """A repair of two chains takes 3 · 2 · 5 ms, and the look-ahead saves it half the time."""
-    controller = Controller("auto", (4,))
-    learn(controller.acceptance, 0.8)
-    controller.plan = Plan(4, rate=rate)
-    controller.latency = lambda sequences, fanout, depth: 0.005 * sequences * fanout * depth
-    assert controller.waits_for_lookahead(2, 1.0, remaining) == waits
+    policy = Auto((4,))
+    learn(policy.acceptance, 0.8)
+    policy.current = Plan(4, rate=rate)
+    policy.latency = lambda sequences, fanout, depth: 0.005 * sequences * fanout * depth
+    assert policy.waits_for_lookahead(2, 1.0, remaining) == waits
 
 
 @pytest.mark.parametrize(("measured", "widest"), [(1, 2), (2, 4), (4, 8)])
 def test_a_plan_may_double_the_rows_measured(measured, widest):
-    trials = Trials(settle(CostTable(), 8, {measured: 0.1}), Acceptance())
-    assert trials.widest(8, range(1, 17)) == widest
+    policy = Auto(range(1, 17))
+    policy.batch = 8
+    settle(policy.verify, 8, {measured: 0.1})
+    assert policy.widest_known() == widest
 
 
 @pytest.mark.parametrize(("rival_rate", "tried_in"), [(95.0, [128, 256]), (85.0, [])])
 def test_only_a_close_rival_is_measured_again_and_seldom(rival_rate, tried_in):
-    trials = Trials(settle(CostTable(), 1, {2: 0.1, 4: 0.1}), learn(Acceptance(), 0.5))
-    rounds = []
+    policy, rounds = Auto((2, 4)), []
+    settle(policy.verify, 1, {2: 0.1, 4: 0.1})
+    learn(policy.acceptance, 0.5)
     for number in range(1, 300):
-        trials.pass_round()
-        trials.consider(1, Plan(2, rate=100.0), [Plan(4, rate=rival_rate)])
-        rounds += [number] * (trials.take() == 4)
+        policy.plan(View(batch=1, widest=4, drafted=0, drafters=[]))
+        policy.consider_trial(Plan(2, rate=100.0), [Plan(4, rate=rival_rate)])
+        rounds += [number] * (policy.choose_width([1]) == 4)
     assert rounds == tried_in
 
 
@@ -127,22 +131,42 @@ def test_compression_that_does_not_pay_is_tried_half_as_often_each_time():
     assert pauses == [8, 16, 32]
 
 
+@pytest.mark.parametrize(
+    ("length", "seconds", "keep"),
+    [(3, 0.25, 0.1), (2, 0.198, 1.0), (2, 0.194, 0.1), (1, 0.11, 1.0), (1, 0.09, 0.1)],
+)
+def test_compression_stays_only_if_it_commits_two_percent_more_tokens_a_second(length, seconds, keep):
+    """With the whole context, two tokens take 0.2 s."""
+    policy, compression = Auto((4,)), Compression(None, automatic=True)
+    settle(policy.verify, 1, {1: 0.1})
+    policy.gain_with_free_drafts = 2.0
+
+    def run_window(length, seconds):
+        proposal = Proposal([Request([], prompt_length=4000)], [Draft([1, 2, 3])], 4, waited=seconds - 0.05)
+        for _ in range(32):
+            compression.review(judge(proposal, [[1, 2, 3]], [length], 0.05), policy)
+        return compression.keep
+
+    assert run_window(2, 0.2) == 0.1
+    assert [run_window(length, seconds) for _ in range(2)] == [0.1, keep]
+
+
 def test_ids_that_only_the_target_has_never_reach_a_drafter():
     drafter = Drafter(0, "drafter")
     drafter.welcome = Welcome("0" * 16, vocab_size=10, max_length=100)
-    sequence = Sequence([9, 10], 5)
-    sequence.drafter = drafter
-    assert build_entries([(sequence, [12, 3])], vocab_size=16) == {drafter: [(0, 0, [9, 0], [0, 3])]}
+    link = mock.Mock()
+    Fleet(link, lambda: 0.0, "0" * 16, vocab_size=16).ask(drafter, [(0, 0, [9, 10], [12, 3])], 1, 1)
+    assert Decoder(16).decode(link.send.call_args.args[1]).entries == [(0, 0, [9, 0], [0, 3])]
 
 
 @pytest.mark.parametrize(
     ("keep", "room", "head", "tail"), [(1.0, 2000, 500, 500), (0.2, 2000, 100, 100), (1.0, 400, 150, 150)]
 )
 def test_a_drafter_sees_both_ends_in_whatever_pieces_they_travel(keep, room, head, tail):
-    sequence = Sequence(list(range(1000)), 10)
-    sequence.cut(keep, room + DRAFT_HEADROOM)
+    placement = Placement(Request(list(range(1000)), prompt_length=1000))
+    cut(placement, keep, room + DRAFT_HEADROOM)
     for piece in (7, 50, 1000):
-        seen = [token for start in range(0, 1000, piece) for token in sequence.view(start, piece)]
+        seen = [token for start in range(0, 1000, piece) for token in placement.view(start, piece)]
         assert seen == [*range(head), *range(1000 - tail, 1000)]
 
 

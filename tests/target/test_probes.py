@@ -39,7 +39,7 @@ def test_probes_go_on_when_their_sequences_finish():
     drafter.engine.step_sizes.clear()
     for _ in range(3):
         for sequence in target.running[:4]:
-            sequence.max_length = 0
+            target.coordinator.close(sequence)
         before = target.coordinator.totals.lookaheads
         run(target, 64)
         assert target.coordinator.totals.lookaheads >= before + 12
@@ -55,6 +55,6 @@ def test_auto_returns_to_wide_rounds_at_a_large_batch_without_a_miss(step_rows, 
     drafter.engine.step_sizes.clear()
     last = run(target, 130)[-1]
     assert target.widths[-20:].count(4) > 17
-    assert sum(map(bool, last.drafts)) > 64
+    assert sum(bool(draft.tokens) for draft in last.drafts) > 64
     assert max(drafter.engine.step_sizes) <= 256
     assert target.coordinator.totals.timeouts == target.coordinator.totals.breaker_trips == 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.target.planner import rollback_threshold
+from spectre.target.policy.paper import rollback_threshold
 from tests.target.rig import Pair
 
 
@@ -38,6 +38,8 @@ def test_hybrid_waits_exactly_when_r_is_above_r_star(quality, step, near):
         length, draft_step = live["accepted_length"], 1.16 * step + 0.0002 / 3
         r_star = length / (length - 1) * (1 - 0.03 / (0.03 + 3 * draft_step))
         assert live["r_star"] == pytest.approx(r_star, rel=0.03)
-        assert (round_.waited > 0) == (live["r"] > live["r_star"]) == all(round_.drafts) or not live["r"]
+        assert (round_.waited > 0) == (live["r"] > live["r_star"]) == all(
+            d.tokens for d in round_.drafts
+        ) or not live["r"]
         (waited_at if round_.waited else went_on_at).append(live["r"])
     assert near - 0.08 < max(went_on_at) <= min(waited_at) < near + 0.08

@@ -200,6 +200,15 @@ def test_the_batch_is_blamed_only_when_a_smaller_one_might_gain(mode):
     assert list(verdicts(lambda batch, width: 0.005 * batch * width)) == ["verify too costly"] * 2
 
 
+def test_a_slow_drafter_is_not_blamed_where_even_free_drafts_would_not_pay():
+    pair = Pair("ordinary", {"step_seconds": 0.01}, verify=lambda batch, width: 0.02 * width)
+    pair.time_plain_rounds(1)
+    pair.serve(300)
+    policy = pair.coordinator.policy
+    assert 1.05 * policy.gain < policy.gain_with_free_drafts == 1.0
+    assert pair.diagnosis == "verify too costly"
+
+
 def test_drafts_that_always_come_late_are_too_slow():
     pair = Pair("parallel", wire=Wire(delay=0.04))
     pair.serve(300)

@@ -19,9 +19,11 @@ from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
 from spectre.plugin.target.connections import Connections
 from spectre.plugin.target.eligibility import Traffic, reason_to_go_without_drafts
 from spectre.settings import MODES, Settings
-from spectre.target.coordinator import Coordinator, Round
+from spectre.target.coordinator import Coordinator
+from spectre.target.fleet import Fleet
 from spectre.target.report import diagnose, report
-from spectre.target.sequence import Sequence
+from spectre.target.requests import Request
+from spectre.target.round import NO_DRAFT, Proposal
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +33,10 @@ _PAUSE_SECONDS = 0.1  # A longer gap between two rounds is no part of what a rou
 
 @dataclass
 class _InFlight:
-    """A forward whose tokens are on their way to the host. A prefill has no `round` or `counts`."""
+    """A forward whose tokens are on their way to the host. A prefill has no `proposal` or `counts`."""
 
-    sequences: list[Sequence | None]
-    round: Round | None
+    prefilled: list[Request | None]
+    proposal: Proposal | None
     tokens: torch.Tensor
     counts: torch.Tensor | None
     copied: Stamp
@@ -43,13 +45,13 @@ class _InFlight:
     last_round_ended: Stamp | None = None
 
     def verify_seconds(self) -> float:
-        assert self.round is not None and self.started is not None
-        host = seconds_between(self.last_round_ended or self.started, self.started) - self.round.waited
+        assert self.proposal is not None and self.started is not None
+        host = seconds_between(self.last_round_ended or self.started, self.started) - self.proposal.waited
         return seconds_between(self.started, self.copied) + (host if 0 < host < _PAUSE_SECONDS else 0.0)
 
 
 class TargetRole:
-    """Under overlap `req.output_ids` is a round behind, so each sequence keeps its own history."""
+    """Under overlap `req.output_ids` is a round behind, so the core keeps its own history."""
 
     def __init__(self, scheduler: Any, settings: Settings, tokenizer: str) -> None:
         self._worker = scheduler.draft_worker
@@ -59,20 +61,18 @@ class TargetRole:
         # Position and page tables end with the context, and `req.seqlen` may be a round behind.
         self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
         self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
-        widths, vocab_size = self._worker.widths.up_to(self._width), scheduler.model_config.vocab_size
-        self.coordinator = Coordinator(settings, widths, self.link, time.monotonic, tokenizer, vocab_size)
-        self._connections = Connections(
-            Directory(settings.drafter_addresses), self.link, self.coordinator.fleet
-        )
+        fleet = Fleet(self.link, time.monotonic, tokenizer, scheduler.model_config.vocab_size)
+        self.coordinator = Coordinator(settings, self._worker.widths.up_to(self._width), fleet)
+        self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
         self.switched_off = self._worker.widths.switched_off + _switched_off_by_defaults(
             scheduler.model_config
         )
         self.contained = Containment(self._recover, "the running requests go on without drafts")
         self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
-        self._sequences: dict[Any, Sequence] = {}
+        self._requests = self.coordinator.requests
         self._without_drafts: Counter[str] = Counter()
         self._in_flight: deque[_InFlight] = deque()
-        self._round = Round([], [])
+        self._proposal = Proposal([], [])
         self._rounds_with_room = 0
         self._started: Stamp | None = None
         self._last_round_ended: Stamp | None = None
@@ -84,11 +84,11 @@ class TargetRole:
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         if running_batch.is_empty():
             self._settle(keep=len(self._in_flight) if last_batch else 0)
-            self.coordinator.tend()
+            self.coordinator.fleet.tend()
 
     def housekeep(self) -> None:
         self._connections.refresh()
-        self.coordinator.tend()
+        self.coordinator.fleet.tend()
         diagnosis, now = diagnose(self.coordinator), time.monotonic()
         if diagnosis != self._diagnosis:
             self._diagnosis, self._diagnosed = diagnosis, now
@@ -99,38 +99,40 @@ class TargetRole:
     def before_prefill(self, batch: Any) -> None:
         self._rounds_with_room = 0
         with self.contained:
-            self.coordinator.introduce([self._open(req) for req in batch.reqs if req not in self._sequences])
+            new = [req for req in batch.reqs if req not in self._requests.by_key]
+            self.coordinator.introduce([self._open(req) for req in new])
 
     def after_prefill(self, batch: Any, tokens: torch.Tensor) -> None:
         with self.contained:
             # A request in the middle of a chunked prefill has sampled nothing real.
-            sequences = [None if req is batch.chunked_req else self._sequences.get(req) for req in batch.reqs]
-            self._launch(sequences, None, tokens)
+            known = self._requests.by_key
+            self._launch(
+                [None if req is batch.chunked_req else known.get(req) for req in batch.reqs], None, tokens
+            )
             self._settle(keep=8)
 
-    def before_verify(self, reqs: list[Any]) -> Round:
+    def before_verify(self, reqs: list[Any]) -> Proposal:
         # A request that has just finished may still be in the batch.
-        sequences = [self._sequences.get(req) or Sequence([], 0, is_traffic=False) for req in reqs]
-        self._round = Round.without_drafts(sequences)
+        requests = [request or Request([]) for request in map(self._requests.by_key.get, reqs)]
+        self._proposal = Proposal(requests, [NO_DRAFT] * len(reqs))
         with self.contained:
-            self.coordinator.controller.limit_width(self._worker.widths.widest_at(len(reqs)))
+            widest = self._worker.widths.widest_at(len(reqs))
             # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
-            synchronous = self.coordinator.begin(len(reqs), self._has_room(reqs))
+            synchronous = self.coordinator.begin(len(reqs), widest, self._has_room(reqs))
             self._settle(keep=0 if synchronous else 1)
-            self._round = self.coordinator.prepare(sequences)
+            self._proposal = self.coordinator.prepare(requests)
         self._started = stamp(self._device)
-        return self._round
+        return self._proposal
 
     def after_verify(self, result: Any) -> None:
         with self.contained:
-            width = self._round.width
+            width = self._proposal.width
             self._forwards[width, bool(result.can_run_cuda_graph)] += 1
-            self._launch([], self._round, result.next_token_ids.view(-1, width), result.accept_lens)
+            self._launch([], self._proposal, result.next_token_ids.view(-1, width), result.accept_lens)
 
     def close(self, req: Any) -> None:
         with self.contained:
-            if (sequence := self._sequences.pop(req, None)) is not None:
-                self.coordinator.close(sequence)
+            self.coordinator.close(req)
 
     def retune(self, changes: dict[str, Any]) -> None:
         settings, width = self._settings, int(changes.pop("width", self._width))
@@ -166,23 +168,19 @@ class TargetRole:
         self._rounds_with_room -= 1
         return self._rounds_with_room >= 0
 
-    def _open(self, req: Any) -> Sequence:
+    def _open(self, req: Any) -> Request:
         is_traffic = self._traffic.includes(req)
-        reason = reason_to_go_without_drafts(req)
-        if reason is None:
-            remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
-            sequence = Sequence([*req.origin_input_ids, *req.output_ids], remaining, is_traffic=is_traffic)
-        else:
+        if (excuse := reason_to_go_without_drafts(req)) is not None:
             if is_traffic:
-                self._without_drafts[reason] += 1
-            sequence = Sequence([], 0, reason, is_traffic)
-        self._sequences[req] = sequence
-        return sequence
+                self._without_drafts[excuse] += 1
+            return self._requests.open(req, [], 0, excuse, is_traffic)
+        remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
+        return self._requests.open(req, [*req.origin_input_ids, *req.output_ids], remaining, None, is_traffic)
 
     def _launch(
         self,
-        sequences: list[Sequence | None],
-        round_: Round | None,
+        prefilled: list[Request | None],
+        proposal: Proposal | None,
         tokens: torch.Tensor,
         counts: torch.Tensor | None = None,
     ) -> None:
@@ -190,26 +188,23 @@ class TargetRole:
         counts = None if counts is None else counts.to("cpu", non_blocking=True)
         copied = stamp(self._device)
         stamps = copied, self._started, self._last_round_ended
-        self._in_flight.append(_InFlight(sequences, round_, tokens, counts, *stamps))
-        self._last_round_ended = None if round_ is None else copied
+        self._in_flight.append(_InFlight(prefilled, proposal, tokens, counts, *stamps))
+        self._last_round_ended = None if proposal is None else copied
 
     def _settle(self, keep: int) -> None:
         while len(self._in_flight) > keep:
             done = self._in_flight.popleft()
             done.copied.synchronize()
             tokens = done.tokens.tolist()
-            if done.round is not None and done.counts is not None:
-                self.coordinator.commit(done.round, tokens, done.counts.tolist(), done.verify_seconds())
-            for sequence, token in zip(done.sequences, tokens, strict=False):
-                if sequence is not None:
-                    sequence.tokens.append(token)
+            if done.proposal is not None and done.counts is not None:
+                self.coordinator.commit(done.proposal, tokens, done.counts.tolist(), done.verify_seconds())
+            else:
+                self._requests.start(done.prefilled, tokens)
 
     def _recover(self) -> None:
         """No history can be trusted any more, so every open request is forgotten before anything may fail."""
-        sequences, self._sequences = self._sequences.values(), {}
         self._in_flight.clear()
-        for sequence in sequences:
-            self.coordinator.close(sequence)
+        self.coordinator.close(*self._requests.by_key)
 
 
 def _switched_off_by_defaults(model_config: Any) -> list[str]:

@@ -112,11 +112,11 @@ class SpectreWorker(BaseSpecWorker):
         """[batch, width]: a place for the last token, the drafts, then padding."""
         size, cells = len(batch.reqs), []
         if self.role is not None:
-            round_ = self.role.before_verify(batch.reqs)
-            cells = [0, *[NO_DRAFT] * (round_.width - 1)] * size
-            for start, drafts in zip(range(1, len(cells) + 1, round_.width), round_.drafts, strict=True):
-                if drafts:
-                    cells[start : start + len(drafts)] = drafts
+            proposal = self.role.before_verify(batch.reqs)
+            cells = [0, *[NO_DRAFT] * (proposal.width - 1)] * size
+            for start, draft in zip(range(1, len(cells) + 1, proposal.width), proposal.drafts, strict=True):
+                if tokens := draft.tokens:
+                    cells[start : start + len(tokens)] = tokens
         if self._group.world_size == 1:
             return np.fromiter(cells, np.int64, len(cells)).reshape(size, -1)
         # On the host group, since the width decides which graph each rank replays.

@@ -1,0 +1,110 @@
+"""What a target counts: since its start, and for users' requests in about the last minute."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+
+from spectre.target import causes
+from spectre.target.policy.base import Policy
+from spectre.target.round import Verdict
+
+WINDOW_SECONDS = 60.0
+_SLICE_SECONDS = 5.0
+
+
+@dataclass
+class Totals:
+    """Status and metrics both read these names."""
+
+    sequence_rounds: int = 0
+    committed_tokens: int = 0
+    drafted_rounds: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    lookaheads: int = 0
+    rollbacks: int = 0
+    late_lookaheads: int = 0
+    timeouts: int = 0
+    stale_replies: int = 0
+    bad_messages: int = 0
+    breaker_trips: int = 0
+    refused_sequences: int = 0
+    draft_wait_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    longest_wait_seconds: float = 0.0
+
+    def observe(self, verdict: Verdict) -> None:
+        self.sequence_rounds += len(verdict.counts)
+        self.committed_tokens += len(verdict.counts) + verdict.accepted
+        self.drafted_rounds += verdict.drafted
+        self.drafted_tokens += verdict.proposed
+        self.accepted_tokens += verdict.accepted
+        self.verify_seconds += verdict.seconds
+
+
+@dataclass
+class Tally:
+    """Counts are of requests in rounds. Seconds are summed over the requests that spent them."""
+
+    held_back: Counter[str] = field(default_factory=Counter)
+    # The rest could have had drafts. They are counted by what limited the gain of their round.
+    served: Counter[str] = field(default_factory=Counter)
+    drafted: int = 0
+    accepted: int = 0
+    guesses: int = 0  # first drafts and probes
+    right_guesses: int = 0
+    seconds: float = 0.0
+    plain_seconds: float = 0.0  # that plain decoding would have needed for the same tokens
+    served_seconds: float = 0.0
+    served_plain_seconds: float = 0.0
+
+
+class Recent:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._slices: deque[tuple[float, Tally]] = deque(maxlen=round(WINDOW_SECONDS / _SLICE_SECONDS) + 1)
+
+    def total(self) -> Tally:
+        oldest = self._clock() - WINDOW_SECONDS
+        tallies, empty = [tally for started, tally in self._slices if started > oldest], Tally()
+        names = [f.name for f in fields(Tally)]
+        return Tally(*(sum((getattr(t, name) for t in tallies), getattr(empty, name)) for name in names))
+
+    def count_excuses(self, excuses: Iterable[str]) -> None:
+        self._present().held_back.update(causes.UNDRAFTED + excuse for excuse in excuses)
+
+    def count_guesses(self, tried: int, right: int) -> None:
+        tally = self._present()
+        tally.guesses += tried
+        tally.right_guesses += right
+
+    def observe(self, verdict: Verdict, policy: Policy) -> None:
+        proposal, counts, census = verdict.proposal, verdict.counts, verdict.proposal.census
+        if len(census.bystanders) == len(counts):
+            return
+        tally, traffic = self._present(), census.served + census.held_back.total()
+        if not traffic:
+            return
+        drafted = verdict.drafted - sum(bool(proposal.drafts[i].tokens) for i in census.bystanders)
+        accepted = verdict.accepted - sum(counts[i] - 1 for i in census.bystanders)
+        self.count_guesses(drafted, verdict.first_passed - sum(counts[i] > 1 for i in census.bystanders))
+        # Drafts that were planned for and did not come are late, whatever the estimates say.
+        limit = policy.limit
+        is_late = limit == causes.UNMEASURED and policy.current.width > 1 and not drafted
+        tally.served[causes.TOO_SLOW if is_late else limit] += census.served
+        tally.held_back.update(census.held_back)
+        tally.drafted += drafted
+        tally.accepted += accepted
+        # Both from the table, so that a stall is neither gain nor loss.
+        seconds = policy.verify.seconds(len(counts), proposal.width) + proposal.waited
+        plain_seconds = policy.verify.seconds(len(counts), 1)
+        tally.seconds += traffic * seconds
+        tally.plain_seconds += (traffic + accepted) * plain_seconds
+        tally.served_seconds += census.served * seconds
+        tally.served_plain_seconds += (census.served + accepted) * plain_seconds
+
+    def _present(self) -> Tally:
+        now = self._clock()
+        if not self._slices or now - self._slices[-1][0] >= _SLICE_SECONDS:
+            self._slices.append((now, Tally()))
+        return self._slices[-1][1]

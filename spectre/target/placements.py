@@ -1,0 +1,179 @@
+"""Which drafter holds each request, and what it has been sent. Only this file writes a `Placement`."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from spectre.link.protocol import MAX_FEED_TOKENS, Entry, Notice
+from spectre.settings import MAX_WIDTH
+from spectre.target import causes
+from spectre.target.drafter import Drafter, Placement
+from spectre.target.policy import tuning
+from spectre.target.requests import Request
+from spectre.target.round import Draft
+
+# A drafter holds the drafts under test and a look-ahead beyond the committed tokens.
+DRAFT_HEADROOM = 3 * MAX_WIDTH
+SHORTEST_CONTEXT = DRAFT_HEADROOM + 16
+_SHORT_DELTA = 20  # A frame has room for this much of every request, beside MAX_FEED_TOKENS.
+
+Work = Iterable[tuple[Placement | None, Draft]]  # each with its drafts under test
+
+
+class Placements:
+    def __init__(self) -> None:
+        self.of: dict[Request, Placement] = {}
+        self._rounds = self._changes = self._last_number = 0
+
+    @property
+    def epoch(self) -> tuple[int, int]:
+        """It changes when a survey of the placements is due."""
+        return self._changes, self._rounds // tuning.SURVEY_ROUNDS
+
+    def pass_round(self) -> None:
+        self._rounds += 1
+
+    def place(
+        self, requests: list[Request], usable: list[Drafter], room: int, keep_for: Callable[[int], float]
+    ) -> list[Placement]:
+        """Returns those that a usable drafter holds, after placing up to `room` more."""
+        active = []
+        for request in requests:
+            length = len(request.tokens)
+            if request.max_length - length < 2:
+                continue
+            placement = self.of.get(request) or self.of.setdefault(request, Placement(request))
+            if placement.drafter is None or length > placement.limit:
+                room += placement.drafter is not None
+                self.withdraw(placement)
+                if not usable or self._rounds < placement.retry_round:
+                    continue
+                if room <= 0:
+                    placement.turned_away = causes.OVER_MAX_BATCH_SIZE
+                    continue
+                room -= 1
+                self._assign(placement, _quickest(usable), keep_for(request.prompt_length))
+            active.append(placement)
+        return active if usable else []
+
+    def _assign(self, placement: Placement, drafter: Drafter, keep: float) -> None:
+        self._changes += 1
+        self._last_number += 1
+        placement.drafter, placement.number, placement.sent = drafter, self._last_number, 0
+        if placement.turned_away == causes.OVER_MAX_BATCH_SIZE:
+            placement.turned_away = None
+        cut(placement, keep, drafter.welcome.max_length)
+        drafter.sequences[placement.number] = placement
+
+    def withdraw(self, placement: Placement | None) -> None:
+        if placement is not None and (drafter := placement.drafter) is not None:
+            self._changes += 1
+            drafter.release(placement)
+            placement.drafter, placement.ready = None, False
+
+    def close(self, request: Request) -> None:
+        self.withdraw(self.of.pop(request, None))
+
+    def vacate(self, drafter: Drafter) -> None:
+        for placement in list(drafter.sequences.values()):
+            self.withdraw(placement)
+        drafter.forget_asks()
+
+    def mark(self, placements: Iterable[Placement], ready: bool) -> None:
+        for placement in placements:
+            placement.ready = ready
+
+    def take_notice(self, drafter: Drafter, notice: Notice) -> int:
+        """Returns how many requests it refused."""
+        self._changes += 1
+        drafter.start_prefills(notice.prefilling)
+        drafter.end_prefills(notice.ready + [number for number, _ in notice.missing])
+        for numbers, ready in ((notice.prefilling, False), (notice.ready, True)):
+            for placement in drafter.find(numbers):
+                placement.ready, placement.turned_away = ready, None
+        for number, length in notice.missing:
+            if short := drafter.sequences.get(number):
+                short.ready, short.sent = False, min(short.sent, length)
+        refused = drafter.find(dict.fromkeys(notice.refused))
+        for placement in refused:
+            placement.retry_round = self._rounds + tuning.RETRY_ROUNDS
+            placement.turned_away = causes.DRAFTER_FULL
+            self.withdraw(placement)
+        return len(refused)
+
+    def entries(self, work: Work) -> dict[Drafter, list[Entry]]:
+        """Groups what is new and the drafts under test by drafter, and marks the former as sent."""
+        groups: dict[Drafter, list[Entry]] = defaultdict(list)
+        budget = MAX_FEED_TOKENS
+        for placement, tested in work:
+            if placement is None or placement.drafter is None:
+                continue
+            sent, tokens = placement.sent, placement.request.tokens
+            start = sent + placement.skip
+            if sent > placement.head and len(tokens) - start <= _SHORT_DELTA:
+                delta = tokens[start:]
+            elif budget:
+                delta = placement.view(sent, budget)
+                budget -= len(delta)
+            else:
+                continue
+            placement.sent = sent + len(delta)
+            groups[placement.drafter].append((placement.number, sent, delta, tested.tokens))
+        return groups
+
+    def obstacle(self, request: Request, outage: str | None) -> str | None:
+        """What keeps it from drafts. `outage` is why no drafter can be asked just now."""
+        if request.excuse:
+            return causes.UNDRAFTED + request.excuse
+        if outage or (placement := self.of.get(request)) is None or placement.ready:
+            return outage
+        if placement.drafter is not None and placement.number in placement.drafter.prefilling:
+            return causes.PREFILLING
+        return placement.turned_away and causes.UNDRAFTED + placement.turned_away
+
+
+def cut(placement: Placement, keep: float, drafter_length: int) -> None:
+    """Chooses the drafter's view: the ends of the prompt, and never more than the drafter can hold."""
+    prompt, room = placement.request.prompt_length, drafter_length - DRAFT_HEADROOM
+    kept = min(prompt, max(round(prompt * keep), tuning.SHORTEST_CUT))
+    placement.head, placement.skip = kept // 2, prompt - kept
+    if placement.length > room:
+        kept = int(room * tuning.CUT_TO)
+        placement.head, placement.skip = min(placement.head, kept // 2), len(placement.request.tokens) - kept
+    placement.limit = room + placement.skip
+
+
+def _quickest(usable: list[Drafter]) -> Drafter:
+    # A drafter not yet measured borrows the best speed, so that it gets tried.
+    best_step = min((d.speed.latency(1, 1) for d in usable if d.speed.steps), default=1.0)
+
+    def delay(drafter: Drafter) -> float:
+        step = drafter.speed.latency(1, 1) if drafter.speed.steps else best_step
+        load = drafter.welcome.occupancy + drafter.welcome.native_load
+        return step * (len(drafter.sequences) + 1) * (1 + tuning.LOAD_WEIGHT * load)
+
+    return min(usable, key=delay)
+
+
+def choose_probed(active: list[Placement]) -> list[Placement]:
+    """Those that are least behind, so the same few serve until they finish."""
+    held: dict[Drafter | None, list[Placement]] = defaultdict(list)
+    for placement in active:
+        held[placement.drafter].append(placement)
+    return [p for group in held.values() for p in heapq.nsmallest(tuning.PROBED_REQUESTS, group, _distance)]
+
+
+def _distance(placement: Placement) -> tuple[bool, bool, int]:
+    return (missed := placement.missed) > tuning.CATCH_UP_ROWS, not placement.ready, missed
+
+
+def split_by_lag(placements: list[Placement]) -> tuple[list[Placement], list[Placement]]:
+    """Returns those that can catch up within one ask on the rounds that they missed, and the rest."""
+    near, far, rows = [], [], Counter[Drafter | None]()
+    for placement in placements:
+        if (total := rows[placement.drafter] + placement.missed) <= tuning.CATCH_UP_ROWS:
+            rows[placement.drafter] = total
+            near.append(placement)
+        else:
+            far.append(placement)
+    return near, far

@@ -1,0 +1,158 @@
+"""What every policy learns, and what it must decide. A new one is a subclass, and an entry in `POLICIES`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from spectre.target import causes
+from spectre.target.policy import tuning
+from spectre.target.policy.costs import CostTable, Speed, bucket
+from spectre.target.policy.planner import Acceptance, Plan, Planner
+from spectre.target.round import Verdict
+
+
+class DrafterView(Protocol):
+    speed: Speed
+    is_shared: bool
+    sequences: dict[int, Any]
+    prefilling: set[int]
+
+
+class View(NamedTuple):
+    batch: int
+    widest: int  # that the host can verify at this batch
+    drafted: int  # requests that can have drafts
+    drafters: Sequence[DrafterView]
+
+
+class Policy(ABC):
+    looks_ahead = True
+    chooses_context = False  # whether it may compress long prompts unasked
+
+    def __init__(self, widths: Iterable[int]) -> None:
+        self.widths = self._all_widths = sorted({1, *widths})
+        self.acceptance, self.verify = Acceptance(), CostTable()
+        self.current, self.batch = Plan(self.least_width()), 1
+        self.step = 0.0  # T_D, with the link's delay spread over a chain
+        self.terms = 1.0, self.step, 0.0, 1  # L, T_D, T_T and γ
+        self.is_measured = self.is_shared = False
+        # Speed-ups over plain decoding: the plan's, and the best there could be if drafts took no time.
+        self.gain = self.gain_with_free_drafts = 1.0
+        self._drafters: list[DrafterView] = []
+        self._planned_for: tuple[object, ...] | None = None
+        self._bands: list[int] = []
+        self.rounds = self._probe_phase = 0
+
+    @abstractmethod
+    def choose_plan(self, planner: Planner) -> Plan:
+        """One of the planner's plans, for the next few rounds."""
+
+    @abstractmethod
+    def waits_for_lookahead(self, late: int, hopeful: float, remaining: float) -> bool:
+        """A look-ahead for `late` requests is `remaining` seconds away and should save `hopeful`."""
+
+    @abstractmethod
+    def waits_for_repair(self, rolled_back: float, drafted: int) -> bool:
+        """Of `drafted` requests, `rolled_back` have no drafts unless the verify waits for new ones."""
+
+    def least_width(self) -> int:
+        """The narrowest of `widths` that it plans, and so its plan while nothing is measured."""
+        return 1
+
+    def choose_width(self, lengths: list[int]) -> int:
+        """The verify's width, given the lengths of the drafts at hand."""
+        longest = min(max(lengths), self.current.width - 1)
+        return next(width for width in self.widths if width > longest)
+
+    def choose_fanout(self, width: int, drafted: int) -> int:
+        return self.current.fanout
+
+    def plan(self, view: View) -> Plan:
+        self._take_view(view)
+        if self.is_measured:
+            self._review_plan(view.drafted)
+        else:
+            self._planned_for, self.current = None, Plan(self.least_width())
+        if (width := self.current.width) > 1:
+            return self.current._replace(depth=width if self.looks_ahead else 0)
+        # A lone guess of the next token tracks acceptance, at no cost to the target.
+        is_probing = not self.is_measured or self._probe_phase < tuning.PROBE_ROUNDS
+        return self.current._replace(depth=int(is_probing))
+
+    def probe_soon(self) -> None:
+        """What was learned from other requests may not hold for these."""
+        self._probe_phase = 0
+
+    def observe(self, verdict: Verdict) -> None:
+        first, later = verdict.first_passed, verdict.accepted - verdict.first_passed
+        self.acceptance.observe(first, verdict.drafted)
+        self.acceptance.observe(later, later + verdict.rejected - (verdict.drafted - first), is_later=True)
+        self.verify.observe(len(verdict.counts), verdict.proposal.width, verdict.seconds)
+
+    def observe_lookaheads(self, width: int, fanout: int, tried: int, survived: int, by_chain: int) -> None:
+        if width == 1:
+            self.acceptance.observe(by_chain, tried)
+        self.acceptance.observe_survival(width, fanout, survived, tried)
+
+    def latency(self, count: int, fanout: int, depth: int, first: int = 1, prefills: bool = True) -> float:
+        """Seconds until the slowest drafter has answered for its share of `count` requests."""
+        placed = sum(len(drafter.sequences) for drafter in self._drafters)
+        slowest = 0.0
+        for drafter in self._drafters:
+            share = max(1, round(count * len(drafter.sequences) / max(placed, 1)))
+            delay = drafter.speed.prefill_delay if prefills else 0.0
+            slowest = max(slowest, delay + drafter.speed.latency(share * fanout, depth, share * first))
+        return slowest
+
+    @property
+    def limit(self) -> str:
+        """What keeps the gain from being higher."""
+        if not self.is_measured:
+            return causes.UNMEASURED
+        if self.acceptance.first < tuning.POOR_ACCEPTANCE:
+            return causes.LOW_ACCEPTANCE
+        if self.gain_with_free_drafts >= tuning.WORTHWHILE_GAIN * max(self.gain, 1.0):
+            return causes.TOO_SLOW
+        if self.gain >= tuning.WORTHWHILE_GAIN:
+            return causes.UNMEASURED
+        return causes.BATCH_TOO_LARGE if self.batch > 1 and self._pays_alone() else causes.VERIFY_TOO_COSTLY
+
+    def _pays_alone(self) -> bool:
+        """False if wider verifies were measured at batch 1, and do not pay there either."""
+        verify, length = self.verify, self.acceptance.length
+        rates = [length(w) / verify.seconds(1, w) for w in self.widths[1:] if verify.is_measured(1, w)]
+        is_known = rates and verify.is_measured(1, 1)
+        return not is_known or max(rates) * verify.seconds(1, 1) >= tuning.WORTHWHILE_GAIN
+
+    def _take_view(self, view: View) -> None:
+        if (widths := [width for width in self._all_widths if width <= view.widest]) != self.widths:
+            self.widths, self._planned_for = widths, None
+            if not self.least_width() <= self.current.width <= view.widest:
+                self.current = Plan(widths[-1])
+        self.rounds += 1
+        self._probe_phase = (self._probe_phase + 1) % tuning.PROBE_PERIOD
+        bands = [drafter.speed.band for drafter in view.drafters]
+        if bands != self._bands or not any(len(d.sequences) > len(d.prefilling) for d in view.drafters):
+            self.probe_soon()
+        self.acceptance.age(is_probing=self.current.width == 1)
+        self._drafters = [drafter for drafter in view.drafters if drafter.speed.steps and drafter.sequences]
+        self.batch, self._bands = view.batch, bands
+        self.is_shared = any(drafter.is_shared for drafter in self._drafters)
+        self.is_measured = bool(self._drafters and self.verify and view.drafted)
+
+    def _review_plan(self, drafted: int) -> None:
+        batch, planned = self.batch, self.current.width
+        width = planned if planned > 1 else self.widths[-1]
+        self.step = self.latency(drafted, 1, width - 1, prefills=False) / (width - 1)
+        self.terms = self.acceptance.length(width), self.step, self.verify.seconds(batch, width), width
+        delayed = any(drafter.speed.prefill_delay for drafter in self._drafters)
+        shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands
+        learning = not self.verify.is_settled(batch, planned)
+        # Both the last probe's reply and its verdict are in by now.
+        learning |= planned == 1 and self._probe_phase == tuning.PROBE_ROUNDS
+        if shape != self._planned_for or learning or self.rounds % tuning.REPLAN_ROUNDS == 0:
+            planner = Planner(batch, drafted, self.acceptance, self.verify, self.latency)
+            self._planned_for, self.current = shape, self.choose_plan(planner)
+            plain_rate = planner.rate_with_free_drafts(1)
+            self.gain = self.current.rate / plain_rate
+            self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
