@@ -143,7 +143,8 @@ class Policy(ABC):
     def _review_plan(self, drafted: int) -> None:
         batch, planned = self.batch, self.current.width
         width = planned if planned > 1 else self.widths[-1]
-        self.step = self.latency(drafted, 1, width - 1, prefills=False) / (width - 1)
+        depth = max(width - 1, 1)
+        self.step = self.latency(drafted, 1, depth, prefills=False) / depth
         self.terms = self.acceptance.length(width), self.step, self.verify.seconds(batch, width), width
         delayed = any(drafter.speed.prefill_delay for drafter in self._drafters)
         shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands
