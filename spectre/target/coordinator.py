@@ -1,6 +1,7 @@
 """The target's side of a round: `begin`, `prepare`, the host's verify, then `commit`."""
 
 from collections.abc import Hashable, Iterable
+from functools import reduce
 
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.target.fleet import Fleet
@@ -10,7 +11,7 @@ from spectre.target.policy.auto import Auto
 from spectre.target.policy.base import Policy
 from spectre.target.policy.planner import Plan
 from spectre.target.requests import Request, Requests
-from spectre.target.round import Proposal, fit, judge
+from spectre.target.round import NO_DRAFT, Proposal, fit, judge
 from spectre.target.sources import Source, most_confident
 from spectre.target.sources.remote import Remote
 
@@ -32,9 +33,11 @@ class Coordinator:
         return bool(self._offering)
 
     def prepare(self, requests: list[Request]) -> Proposal:
-        offers = most_confident(source.offer(requests) for source in self._offering)
-        width = self.policy.choose_width([len(draft.tokens) for draft in offers.values()]) if offers else 1
-        drafts, waited = fit(requests, offers, width), self.remote.waited if offers else 0.0
+        offers = reduce(most_confident, [source.offer(requests) for source in self._offering] or [{}])
+        width, drafts, waited = 1, [NO_DRAFT] * len(requests), 0.0
+        if offers:
+            width = self.policy.choose_width([len(draft.tokens) for draft in offers.values()])
+            drafts, waited = fit(requests, offers, width), self.remote.waited
         proposal = Proposal(requests, drafts, width, waited, self.remote.census(requests))
         for source in self.sources:
             source.anticipate(proposal)

@@ -85,9 +85,12 @@ class Recent:
         tally, traffic = self._present(), census.served + census.held_back.total()
         if not traffic:
             return
-        drafted = verdict.drafted - sum(bool(proposal.drafts[i].tokens) for i in census.bystanders)
-        accepted = verdict.accepted - sum(counts[i] - 1 for i in census.bystanders)
-        self.count_guesses(drafted, verdict.first_passed - sum(counts[i] > 1 for i in census.bystanders))
+        drafted, accepted, first_passed = verdict.drafted, verdict.accepted, verdict.first_passed
+        for index in census.bystanders:
+            drafted -= bool(proposal.drafts[index].tokens)
+            accepted -= counts[index] - 1
+            first_passed -= counts[index] > 1
+        self.count_guesses(drafted, first_passed)
         # Drafts that were planned for and did not come are late, whatever the estimates say.
         limit = policy.limit
         is_late = limit == causes.UNMEASURED and policy.current.width > 1 and not drafted

@@ -39,8 +39,7 @@ class Placements:
         """Returns those that a usable drafter holds, after placing up to `room` more."""
         active = []
         for request in requests:
-            length = len(request.tokens)
-            if request.max_length - length < 2:
+            if request.max_length - (length := len(request.tokens)) < 2:
                 continue
             placement = self.of.get(request) or self.of.setdefault(request, Placement(request))
             if placement.drafter is None or length > placement.limit:
@@ -106,11 +105,10 @@ class Placements:
         groups: dict[Drafter, list[Entry]] = defaultdict(list)
         budget = MAX_FEED_TOKENS
         for placement, tested in work:
-            if placement is None or placement.drafter is None:
+            if placement is None or (drafter := placement.drafter) is None:
                 continue
             sent, tokens = placement.sent, placement.request.tokens
-            start = sent + placement.skip
-            if sent > placement.head and len(tokens) - start <= _SHORT_DELTA:
+            if sent > placement.head and len(tokens) - (start := sent + placement.skip) <= _SHORT_DELTA:
                 delta = tokens[start:]
             elif budget:
                 delta = placement.view(sent, budget)
@@ -118,7 +116,7 @@ class Placements:
             else:
                 continue
             placement.sent = sent + len(delta)
-            groups[placement.drafter].append((placement.number, sent, delta, tested.tokens))
+            groups[drafter].append((placement.number, sent, delta, tested.tokens))
         return groups
 
     def obstacle(self, request: Request, outage: str | None) -> str | None:

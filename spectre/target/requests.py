@@ -35,7 +35,7 @@ class Requests:
 
     def commit(self, requests: Iterable[Request], samples: list[list[int]], counts: list[int]) -> None:
         for request, sampled, count in zip(requests, samples, counts, strict=True):
-            request.tokens += sampled[:count]
+            request.tokens.extend(sampled[:count])
 
     def close(self, keys: Iterable[Hashable]) -> list[Request]:
         closed = [self.by_key.pop(key) for key in keys if key in self.by_key]

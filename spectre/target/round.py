@@ -1,5 +1,6 @@
 """The values that a round hands forward. Nobody changes one, or a list in it."""
 
+import operator
 from collections import Counter
 
 from msgspec import Struct
@@ -50,23 +51,19 @@ class Verdict(Struct, frozen=True):
 
 def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> list[Draft]:
     """Each request's draft, cut to the verify's width and to the tokens that it has left."""
-    drafts = [offers.get(request, NO_DRAFT) for request in requests]
-    for index, (request, draft) in enumerate(zip(requests, drafts, strict=True) if offers else ()):
-        remaining = request.max_length - len(request.tokens)
-        if not len(draft.tokens) < width <= remaining:
-            # Under overlap, a request that has all its tokens can be in one more batch.
-            tokens = draft.tokens[: max(min(width, remaining) - 1, 0)]
-            drafts[index] = Draft(tokens, draft.confidence, draft.source)
+    drafts = []
+    for request in requests:
+        draft, remaining = offers.get(request, NO_DRAFT), request.max_length - len(request.tokens)
+        # Under overlap, a request that has all its tokens can be in one more batch.
+        most = width - 1 if width <= remaining else max(remaining - 1, 0)
+        if len(draft.tokens) > most:
+            draft = Draft(draft.tokens[:most], draft.confidence, draft.source)
+        drafts.append(draft)
     return drafts
 
 
 def judge(proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> Verdict:
-    proposed = drafted = first_passed = rejected = 0
-    for draft, count in zip(proposal.drafts, counts, strict=True):
-        if length := len(draft.tokens):
-            proposed += length
-            drafted += 1
-            first_passed += count > 1
-            rejected += count <= length
-    accepted = sum(counts) - len(counts)
-    return Verdict(proposal, samples, counts, seconds, proposed, accepted, drafted, first_passed, rejected)
+    batch, lengths = len(counts), [len(draft.tokens) for draft in proposal.drafts]
+    tokens = sum(lengths), sum(counts) - batch
+    requests = batch - lengths.count(0), batch - counts.count(1), sum(map(operator.le, counts, lengths))
+    return Verdict(proposal, samples, counts, seconds, *tokens, *requests)

@@ -57,13 +57,8 @@ class Pair:
         self.finish()
 
     def slow_prefills(self, token_seconds):
-        node, prefill = self.drafter, self.drafter.engine.prefill
-
-        def slow(chunks):
-            node.now += token_seconds * sum(len(tokens) for _, _, tokens in chunks)
-            return prefill(chunks)
-
-        node.engine.prefill = slow
+        engine = self.drafter.engine
+        engine.prefill_seconds = lambda tokens: engine.step_seconds + token_seconds * tokens
 
     @property
     def status(self):

@@ -84,10 +84,10 @@ def test_a_cost_that_probes_never_measure_is_tried_again_in_the_end():
     pair = Pair(drafter={"quality": 0.9}, verify=lambda batch, width: 0.02 + 0.001 * width, context_keep=1.0)
     engine, decode, slow = pair.drafter.engine, pair.drafter.engine.decode, [True]
 
-    def stalls_at_eight_rows(rows, *feeds):
-        stalls = slow[0] and len(set(rows)) > 4
+    def stalls_at_eight_rows(feeds, *chain):
+        stalls = slow[0] and len(set(feeds.rows)) > 4
         engine.step_seconds = 0.03 if stalls else 0.002
-        return decode(rows, *feeds)
+        return decode(feeds, *chain)
 
     engine.decode = stalls_at_eight_rows
     for _ in range(8):

@@ -84,8 +84,8 @@ def test_a_new_source_competes_with_the_drafter_by_confidence(confidence, winner
 def test_an_empty_draft_beats_none_however_confident():
     request, some = Request([]), Draft([1], 0.1)
     for empty in (NO_DRAFT, Draft([], 0.9)):
-        assert most_confident([{request: empty}, {request: some}]) == {request: some}
-        assert most_confident([{request: some}, {request: empty}]) == {request: some}
+        assert most_confident({request: empty}, {request: some}) == {request: some}
+        assert most_confident({request: some}, {request: empty}) == {request: some}
 
 
 def test_a_proposal_is_frozen():

@@ -1,7 +1,5 @@
 """Where drafts come from. A new source is a subclass, and an entry in `Coordinator.sources`."""
 
-from collections.abc import Iterable
-
 from spectre.target.policy.planner import Plan
 from spectre.target.requests import Request
 from spectre.target.round import Draft, Proposal, Verdict
@@ -31,9 +29,6 @@ class Source:
         """It has ended, though it may be in one more batch."""
 
 
-def most_confident(offers: Iterable[dict[Request, Draft]]) -> dict[Request, Draft]:
-    best: dict[Request, Draft] = {}
-    for offer in offers:
-        rivals = [(r, (best[r], offer[r])) for r in best if r in offer]
-        best |= offer | {r: max(two, key=lambda d: d.confidence * bool(d.tokens)) for r, two in rivals}
-    return best
+def most_confident(best: dict[Request, Draft], offer: dict[Request, Draft]) -> dict[Request, Draft]:
+    pairs = [(request, (draft, offer[request])) for request, draft in best.items() if request in offer]
+    return best | offer | {r: max(pair, key=lambda d: d.confidence * bool(d.tokens)) for r, pair in pairs}

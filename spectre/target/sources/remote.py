@@ -1,6 +1,7 @@
 """Drafts from the fleet: look-aheads that are made during a verify, and repairs of those that failed."""
 
 from collections import Counter
+from itertools import repeat
 
 from spectre.target import causes
 from spectre.target.drafter import Drafter, Pending, Placement
@@ -49,7 +50,7 @@ class Remote(Source):
             return
         if not self._fleet.placed:
             self._policy.probe_soon()
-        self._ask(((placement, NO_DRAFT) for placement in self._place(requests)), depth=0)
+        self._ask(zip(self._place(requests), repeat(NO_DRAFT)), depth=0)
         # A short reply may end with its prefill, and be in no round.
         self._recent.count_excuses(r.excuse for r in requests if r.excuse and r.is_traffic)
 
@@ -70,19 +71,18 @@ class Remote(Source):
 
     def offer(self, requests: list[Request]) -> dict[Request, Draft]:
         on_time = self._await_lookaheads()
-        survivors = self._take_lookaheads()
+        drafts = self._take_lookaheads()
         active = self._active = self._place(requests) if self._is_drafting else []
         if not active:
             return {}
         if self._are_behind and self._plan.width > 1:
             self._prefill(split_by_lag(active)[1])
-        offers = {placement.request: survivors.get(placement, NO_DRAFT) for placement in active}
-        offers |= self._repair([p for p in active if not offers[p.request].tokens], may_wait=on_time)
+        drafts |= self._repair([p for p in active if p not in drafts], may_wait=on_time)
         if self._plan.width == 1:
             self._probed, far = split_by_lag(choose_probed(active))
             # The others of `far` get their turn in the next rounds.
             self._prefill([placement for placement in far if placement.missed > tuning.CATCH_UP_ROWS])
-        return offers
+        return {placement.request: drafts.get(placement, NO_DRAFT) for placement in active}
 
     def census(self, requests: list[Request]) -> Census:
         outage = self._fleet.outage()
@@ -128,7 +128,7 @@ class Remote(Source):
     def _prefill(self, placements: list[Placement]) -> None:
         """A drafter takes what comes without a depth in chunks, between its draft steps."""
         self._placements.mark(placements, ready=False)
-        self._ask(((placement, NO_DRAFT) for placement in placements), depth=0)
+        self._ask(zip(placements, repeat(NO_DRAFT)), depth=0)
 
     def _await_lookaheads(self) -> bool:
         """Waits for the late ones, if the policy wants to. Returns false if that timed out."""
@@ -155,7 +155,8 @@ class Remote(Source):
                 if tokens and (placement := held.get(number)):
                     history = placement.request.tokens
                     if tokens[0] == history[-1] and position == len(history) - placement.skip - 1:
-                        survivors[placement] = Draft(tokens[1:], confidence, NAME)
+                        if rest := tokens[1:]:
+                            survivors[placement] = Draft(rest, confidence, NAME)
                         survived += 1
                         by_chain += placement not in answered  # A chain comes before its branches.
                     answered.add(placement)
@@ -169,7 +170,7 @@ class Remote(Source):
         self._lookaheads = {}
         return survivors
 
-    def _repair(self, lacking: list[Placement], may_wait: bool) -> dict[Request, Draft]:
+    def _repair(self, lacking: list[Placement], may_wait: bool) -> dict[Placement, Draft]:
         """Fetches drafts for the requests that have none, if the policy wants to wait for them."""
         rolled_back = [placement for placement in lacking if placement.ready]
         if drafted := len(self._active) - len(lacking) + len(rolled_back):
@@ -179,17 +180,18 @@ class Remote(Source):
         # Without a look-ahead, this ask is also the only way that unready requests reach the drafter.
         if self._plan.width == 1 or not (waiting or (lacking and not self._plan.depth)):
             return {}
-        asked = self._ask(((placement, NO_DRAFT) for placement in lacking), self._plan.width - 1)
+        asked = self._ask(zip(lacking, repeat(NO_DRAFT)), self._plan.width - 1)
         if waiting:
             holders = {placement.drafter for placement in rolled_back}
             self._await({drafter: pending for drafter, pending in asked.items() if drafter in holders})
         repaired, confidence = {}, self._policy.acceptance.first
         for drafter, pending in asked.items():
             for number, position, tokens in pending.reply.drafts if pending.reply is not None else ():
-                if (placement := drafter.sequences.get(number)) and position == placement.length:
+                placement = drafter.sequences.get(number)
+                if placement and position == len(placement.request.tokens) - placement.skip:
                     repaired[placement] = Draft(tokens, confidence, NAME)
         self._placements.mark(repaired, ready=True)
-        return {placement.request: draft for placement, draft in repaired.items()}
+        return repaired
 
     def _await(self, asked: Asked) -> bool:
         """Returns whether every reply came. A round's waits together never outlast one deadline."""
