@@ -133,7 +133,7 @@ def test_compression_that_does_not_pay_is_tried_half_as_often_each_time():
 
 @pytest.mark.parametrize(
     ("length", "seconds", "keep"),
-    [(3, 0.25, 0.1), (2, 0.198, 1.0), (2, 0.194, 0.1), (1, 0.11, 1.0), (1, 0.09, 0.1)],
+    [(3, 0.25, 0.1), (2, 0.198, 1.0), (2, 0.194, 0.1), (1, 0.101, 1.0), (1, 0.09, 0.1)],
 )
 def test_compression_stays_only_if_it_commits_two_percent_more_tokens_a_second(length, seconds, keep):
     """With the whole context, two tokens take 0.2 s."""
