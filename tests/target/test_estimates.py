@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.target.costs import CostTable
+from spectre.target.policy.costs import CostTable
 from tests.target.rig import Pair
 
 
@@ -49,7 +49,7 @@ def test_the_wait_behind_a_neighbours_prefill_is_forgotten_when_it_ends():
     for _ in range(100):
         pair.run(1)
         assert step_seconds(pair) < 1.2 * before
-    assert all(pair.run(1)[0].sequences[i].ready for i in (0, 1))
+    assert all(pair.placement(pair.run(1)[0].requests[i]).ready for i in (0, 1))
     assert pair.status["live"]["width"] > 1
     assert pair.status["totals"]["breaker_trips"] == 0
 
@@ -84,10 +84,10 @@ def test_a_cost_that_probes_never_measure_is_tried_again_in_the_end():
     pair = Pair(drafter={"quality": 0.9}, verify=lambda batch, width: 0.02 + 0.001 * width, context_keep=1.0)
     engine, decode, slow = pair.drafter.engine, pair.drafter.engine.decode, [True]
 
-    def stalls_at_eight_rows(rows, *feeds):
-        stalls = slow[0] and len(set(rows)) > 4
+    def stalls_at_eight_rows(feeds, *chain):
+        stalls = slow[0] and len(set(feeds.rows)) > 4
         engine.step_seconds = 0.03 if stalls else 0.002
-        return decode(rows, *feeds)
+        return decode(feeds, *chain)
 
     engine.decode = stalls_at_eight_rows
     for _ in range(8):

@@ -1,0 +1,69 @@
+"""The values that a round hands forward. Nobody changes one, or a list in it."""
+
+import operator
+from collections import Counter
+
+from msgspec import Struct
+
+from spectre.target.requests import Request
+
+
+class Draft(Struct, frozen=True, gc=False):
+    tokens: list[int]  # They follow the request's last token.
+    confidence: float = 0.0  # the chance that the first of them passes
+    source: str | None = None
+
+
+NO_DRAFT = Draft([])
+
+
+class Census(Struct, frozen=True):
+    """A batch, sorted by what stands between each request and its drafts."""
+
+    served: int = 0  # requests that could have drafts, if the policy wants them
+    held_back: Counter[str] = Counter()  # the other requests, by cause
+    bystanders: tuple[int, ...] = ()  # where the batch has what is not traffic
+
+
+class Proposal(Struct, frozen=True):
+    """`drafts[i]` is for `requests[i]`, and is shorter than `width`."""
+
+    requests: list[Request]
+    drafts: list[Draft]
+    width: int = 1
+    waited: float = 0.0  # for the drafts, in seconds
+    census: Census = Census()
+
+
+class Verdict(Struct, frozen=True):
+    """Request i gains `samples[i][:counts[i]]`. `seconds` is T_T."""
+
+    proposal: Proposal
+    samples: list[list[int]]
+    counts: list[int]
+    seconds: float
+    proposed: int  # tokens, as is `accepted`
+    accepted: int
+    drafted: int  # requests, as are the next two
+    first_passed: int
+    rejected: int
+
+
+def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> list[Draft]:
+    """Each request's draft, cut to the verify's width and to the tokens that it has left."""
+    drafts = []
+    for request in requests:
+        draft, remaining = offers.get(request, NO_DRAFT), request.max_length - len(request.tokens)
+        # Under overlap, a request that has all its tokens can be in one more batch.
+        most = width - 1 if width <= remaining else max(remaining - 1, 0)
+        if len(draft.tokens) > most:
+            draft = Draft(draft.tokens[:most], draft.confidence, draft.source)
+        drafts.append(draft)
+    return drafts
+
+
+def judge(proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> Verdict:
+    batch, lengths = len(counts), [len(draft.tokens) for draft in proposal.drafts]
+    tokens = sum(lengths), sum(counts) - batch
+    requests = batch - lengths.count(0), batch - counts.count(1), sum(map(operator.le, counts, lengths))
+    return Verdict(proposal, samples, counts, seconds, *tokens, *requests)
