@@ -5,6 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from spectre.draft import tuning
+
+
+class Limits(NamedTuple):
+    sequences: int
+    tokens: int  # slots, of sequences and branches together
+    length: int  # of one sequence
+    step_rows: int  # in one draft step
+    chunk: int = tuning.LARGEST_CHUNK  # tokens in one prefill
+    block: int = tuning.BLOCK_TOKENS  # slots are taken this many at a time
+    page: int = 1  # slots in a page of the engine's KV
+
 
 class Step(NamedTuple):
     """For each row of a step: the likeliest token and, if asked for, the top tokens with their chances."""

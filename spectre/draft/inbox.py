@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from collections import Counter, OrderedDict, deque
 
+from spectre.draft import tuning
 from spectre.link.events import Event, EventKind, Link
-
-PEER_BYTES = 32 * 2**20
-TOTAL_BYTES = 256 * 2**20
-# A message counts as at least this much, which bounds their number too.
-LEAST_BYTES = 8 * 2**10
-
-
-@dataclass
-class _Queue:
-    messages: deque[Event] = field(default_factory=deque)
-    size: int = 0
 
 
 class Inbox:
@@ -24,16 +13,13 @@ class Inbox:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._queues: OrderedDict[int, _Queue] = OrderedDict()
-        self._size = 0
+        self.queues: OrderedDict[int, deque[Event]] = OrderedDict()  # none of them empty
+        self._sizes: Counter[int] = Counter()
+        self._size = self.dropped = 0
         self._departed: list[int] = []
-        self.dropped = 0
 
     def __bool__(self) -> bool:
-        return bool(self._queues or self._departed)
-
-    def __contains__(self, peer: int) -> bool:
-        return peer in self._queues
+        return bool(self.queues or self._departed)
 
     def collect(self) -> bool:
         """Returns whether anything has arrived."""
@@ -42,7 +28,7 @@ class Inbox:
             if event.kind == EventKind.MESSAGE:
                 self._put(event)
             elif event.kind == EventKind.DOWN:
-                self._size -= self._queues.pop(event.peer, _Queue()).size
+                self.discard(event.peer)
                 self._departed.append(event.peer)
         return bool(events)
 
@@ -51,32 +37,31 @@ class Inbox:
         departed, self._departed = self._departed, []
         return departed
 
-    def take_message(self) -> Event | None:
-        if not self._queues:
-            return None
-        peer, queue = self._queues.popitem(last=False)
-        event = queue.messages.popleft()
-        size = _size_of(event)
-        queue.size -= size
-        self._size -= size
-        if queue.messages:
-            self._queues[peer] = queue
+    def take_message(self) -> Event:
+        peer, queue = next(iter(self.queues.items()))
+        self.queues.move_to_end(peer)
+        event = queue.popleft()
+        self._count(peer, -_size_of(event))
+        if not queue:
+            self.discard(peer)
         return event
 
-    def discard_messages(self) -> None:
-        self._queues.clear()
-        self._size = 0
+    def discard(self, peer: int) -> None:
+        self.queues.pop(peer, None)
+        self._size -= self._sizes.pop(peer, 0)
 
     def _put(self, event: Event) -> None:
-        queue, size = self._queues.get(event.peer) or _Queue(), _size_of(event)
-        if queue.size + size > PEER_BYTES or self._size + size > TOTAL_BYTES:
+        size = _size_of(event)
+        if self._sizes[event.peer] + size > tuning.PEER_BYTES or self._size + size > tuning.TOTAL_BYTES:
             self.dropped += 1
-            return
-        queue.messages.append(event)
-        queue.size += size
+        else:
+            self.queues.setdefault(event.peer, deque()).append(event)
+            self._count(event.peer, size)
+
+    def _count(self, peer: int, size: int) -> None:
+        self._sizes[peer] += size
         self._size += size
-        self._queues[event.peer] = queue
 
 
 def _size_of(event: Event) -> int:
-    return max(len(event.payload), LEAST_BYTES)
+    return max(len(event.payload), tuning.LEAST_BYTES)

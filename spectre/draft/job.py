@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import heapq
 
+from spectre.draft import tuning
+from spectre.draft.cache import DraftCache, Holding, Sequence
 from spectre.draft.engine import Feeds, Step
 from spectre.draft.outcomes import other_outcomes
-from spectre.draft.sequences import Sequence, Store, Target
 from spectre.link.protocol import Ask, Draft, Reply
 from spectre.settings import MAX_WIDTH
-
-_TOP_TOKENS = 8
 
 
 class _Plan:
@@ -23,7 +22,7 @@ class _Plan:
         self.cursor = 0
         self.best: list[int] = []
         self.columns: list[list[int]] = []
-        self.columns_needed = 0
+        self.columns_left = 0
         rows, positions, tokens = self.feeds
         for sequence, start in starts.items():
             # Feeding the drafts under test again yields the distribution at each, in the same step.
@@ -31,8 +30,8 @@ class _Plan:
             needed = start + depth - length
             if needed <= 0:
                 continue
-            if needed > self.columns_needed:
-                self.columns_needed = needed
+            if needed > self.columns_left:
+                self.columns_left = needed
             first = min(sequence.fed, (sequence.committed if refeeds else length) - 1)
             rows += [sequence.row] * (length - first)
             positions += range(first, length)
@@ -50,38 +49,36 @@ class _Plan:
         if not self.columns and len(rows) > len(self.last_feeds):
             rows, positions, column = ([of[i] for i in self.last_feeds] for of in (rows, positions, column))
         self.columns.append(column)
+        self.columns_left -= 1
         self.feeds = Feeds(rows, [position + 1 for position in positions], column)
 
     def add_lanes(self, lanes: Feeds) -> None:
         self.feeds = Feeds(*(old + new for old, new in zip(self.feeds, lanes, strict=True)))
         self.columns[-1] = self.feeds.tokens
 
-    def keep_progress(self) -> None:
+    def keep_progress(self, cache: DraftCache) -> None:
+        # Columns go on past the sequences when there are branches.
+        cache.extend(zip(self.sequences, zip(*self.columns, strict=True), strict=False))
         if self.cursor and not self.columns:
             # A long catch-up takes several steps, and would never end if each new ask restarted it.
             for sequence, last in zip(self.sequences, self.last_feeds, strict=True):
+                cache.feed(sequence, self.feeds.positions[min(last, self.cursor)])
                 if last >= self.cursor:
-                    sequence.fed = self.feeds.positions[self.cursor]
                     break
-                sequence.fed = len(sequence.tokens) - 1
-        # Columns go on past the sequences when there are branches.
-        for sequence, drafted in zip(self.sequences, zip(*self.columns, strict=True), strict=False):
-            sequence.tokens += drafted
-            sequence.fed = len(sequence.tokens) - 1
 
 
 class Job:
     """A lane is a sequence's own chain, or a branch that bets on another outcome of the verify."""
 
     def __init__(
-        self, store: Store, target: Target, ask: Ask, starts: dict[Sequence, int], fanout: int
+        self, cache: DraftCache, held: Holding, ask: Ask, starts: dict[Sequence, int], fanout: int
     ) -> None:
-        self._store = store
-        self._target = target
+        self._cache = cache
+        self._held = held
         self._round = ask.round
         self._depth = ask.depth
         self._starts = starts  # where each chain's drafts begin
-        self.fanout = fanout
+        self._fanout = fanout
         self._planned: _Plan | None = None
         self._outcomes: list[tuple[float, int, int, int]] = []  # (chance, lane, position, guess)
         self._branches: list[tuple[Sequence, int]] = []  # (parent, position)
@@ -91,13 +88,12 @@ class Job:
     def _plan(self) -> _Plan:
         """Made when first needed, so that any number of drops in a row cost one."""
         if self._planned is None:
-            self._planned = _Plan(self._starts, self._depth, refeeds=self.fanout > 1)
+            self._planned = _Plan(self._starts, self._depth, refeeds=self._fanout > 1)
         return self._planned
 
     @property
     def is_done(self) -> bool:
-        plan = self._plan
-        return len(plan.columns) >= plan.columns_needed
+        return self._plan.columns_left <= 0
 
     @property
     def demand(self) -> int:
@@ -106,25 +102,23 @@ class Job:
 
     @property
     def top(self) -> int:
-        return min(self.fanout, _TOP_TOKENS) if self.fanout > 1 and not self._plan.columns else 0
+        return min(self._fanout, tuning.TOP_TOKENS) if self._fanout > 1 and not self._plan.columns else 0
 
     @property
     def longest_chain(self) -> int:
         """The steps that can run before the job needs the host."""
-        plan = self._plan
-        return 1 if self.top or plan.cursor else plan.columns_needed - len(plan.columns)
+        return 1 if self.top or self._plan.cursor else self._plan.columns_left
 
-    def next_feeds(self, count: int) -> tuple[Feeds, list[int] | range]:
-        """Also returns which of them a chain would continue."""
-        plan = self._plan
-        rows, positions, tokens = plan.feeds
-        if count == len(rows):
-            return plan.feeds, range(count) if plan.columns else plan.last_feeds
-        part = slice(plan.cursor, plan.cursor + count)
-        return Feeds(rows[part], positions[part], tokens[part]), range(count)
+    def add_feeds(self, feeds: Feeds, count: int) -> list[int]:
+        """Appends its next `count` feeds. Returns the indices of those that a chain would continue."""
+        plan, offset = self._plan, len(feeds.rows)
+        for whole, own in zip(feeds, plan.feeds, strict=True):
+            whole += own[plan.cursor : plan.cursor + count]
+        catches_up = not plan.columns and count == len(plan.feeds.rows)
+        return [offset + index for index in (plan.last_feeds if catches_up else range(count))]
 
-    def take(self, step: Step, mine: slice) -> None:
-        self._record_timing(len(step.best), step.seconds)
+    def take(self, step: Step, mine: slice, seconds: float) -> None:
+        self._record_timing(len(step.best), seconds)
         if self.top:
             self._rank_outcomes(step.top_tokens[mine], step.top_chances[mine])
         self._plan.take(step.best[mine])
@@ -134,16 +128,16 @@ class Job:
         if not self._outcomes:
             return 0
         plan, wanted, self._outcomes = self._plan, self._outcomes, []
-        count = self._store.affordable_forks([at for _, _, at, _ in wanted[:spare_rows]], self._depth)
+        count = self._cache.affordable_forks([at for _, _, at, _ in wanted[:spare_rows]], self._depth)
         # Branches of one sequence stay together, so that a backend can read their shared prefix once.
         chosen = sorted(outcome[1:] for outcome in wanted[:count])
-        forks = [(plan.sequences[lane].row, at) for lane, at, _ in chosen]
-        rows = self._store.fork(self._target, forks, self._depth)
+        forks = [(plan.sequences[lane], at) for lane, at, _ in chosen]
+        rows = self._cache.fork(self._held, forks, self._depth)
         if len(rows) < len(wanted):
-            self.fanout = 1 + -(-len(rows) // len(plan.sequences))
+            self._fanout = 1 + -(-len(rows) // len(plan.sequences))
         if rows:
-            self._branches = [(plan.sequences[lane], at) for lane, at, _ in chosen]
-            plan.add_lanes(Feeds(rows, [at for _, at, _ in chosen], [guess for _, _, guess in chosen]))
+            self._branches = forks
+            plan.add_lanes(Feeds(rows, [at for _, at in forks], [guess for _, _, guess in chosen]))
         return len(rows)
 
     def drop(self, sequence: Sequence) -> None:
@@ -152,12 +146,12 @@ class Job:
             self._unplan()
 
     def drop_branches(self) -> None:
-        if self.fanout > 1:
+        if self._fanout > 1:
             self._unplan()
 
     def finish(self, shared: bool) -> Reply:
         """Ends the job. If it is not done, its progress stays in the sequences for the next one."""
-        is_done, plan, branches, fanout = self.is_done, self._plan, self._branches, self.fanout
+        is_done, plan, branches, fanout = self.is_done, self._plan, self._branches, self._fanout
         self._unplan()
         if not is_done:
             return Reply(self._round, [], self._timings, superseded=True, shared=shared)
@@ -169,9 +163,9 @@ class Job:
 
     def _unplan(self) -> None:
         if self._planned is not None:
-            self._planned.keep_progress()
-            self._store.free_forks(self._target)
-        self._planned, self._branches, self.fanout = None, [], 1
+            self._planned.keep_progress(self._cache)
+            self._cache.release_branches(self._held)
+        self._planned, self._branches, self._fanout = None, [], 1
 
     def _record_timing(self, rows: int, seconds: float) -> None:
         if self._timings and self._timings[-1][0] == rows:
@@ -184,9 +178,9 @@ class Job:
         plan, ranked = self._plan, []
         for lane, (sequence, last) in enumerate(zip(plan.sequences, plan.last_feeds, strict=True)):
             # Older drafts past the start make way for the new chain.
-            del sequence.tokens[self._starts[sequence] :]
+            self._cache.rewind(sequence, self._starts[sequence])
             tested = sequence.tokens[sequence.committed :]
             feeds = slice(last - len(tested), last + 1)
             for chance, accepted, guess in other_outcomes(tested, top_tokens[feeds], top_chances[feeds]):
                 ranked.append((chance, lane, sequence.committed + accepted, guess))
-        self._outcomes = heapq.nlargest(len(plan.sequences) * (self.fanout - 1), ranked)
+        self._outcomes = heapq.nlargest(len(plan.sequences) * (self._fanout - 1), ranked)

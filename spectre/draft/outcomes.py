@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-# A target agrees with the drafter's first choice more often than the drafter's probability for it says.
-_CONFIDENCE = 0.6
-_CEILING = 0.97
+from spectre.draft import tuning
 
 
 def other_outcomes(
@@ -20,7 +18,7 @@ def other_outcomes(
     for accepted, (tokens, chances) in enumerate(zip(top_tokens, top_chances, strict=True)):
         expected = tested[accepted] if accepted < len(tested) else tokens[0]
         own = chances[tokens.index(expected)] if expected in tokens else 0.0
-        passes = _CEILING * own**_CONFIDENCE
+        passes = tuning.CEILING * own**tuning.CONFIDENCE
         scale = reach * (1 - passes) / max(1 - own, 1e-4)
         for token, chance in zip(tokens, chances, strict=True):
             if token != expected:

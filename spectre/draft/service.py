@@ -1,4 +1,4 @@
-"""The drafter's end of the link: greets targets, takes their asks, and works them off in bursts."""
+"""The drafter's end of the link: greets targets, takes their asks, and sends what comes of them."""
 
 from __future__ import annotations
 
@@ -6,24 +6,18 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from spectre.draft.engine import Engine
+from spectre.draft import tuning
+from spectre.draft.admission import Admission, Target
+from spectre.draft.cache import DraftCache
+from spectre.draft.engine import Engine, Limits
 from spectre.draft.inbox import Inbox
-from spectre.draft.intake import apply_ask
-from spectre.draft.job import Job
-from spectre.draft.priority import Valve
-from spectre.draft.sequences import Limits, Store, Target
-from spectre.draft.stepper import Stepper
+from spectre.draft.scheduler import DraftScheduler
 from spectre.link import protocol
 from spectre.link.events import Event, Link
-from spectre.link.protocol import MAX_BRANCHES, Ask, Hello, Notice, Welcome
-from spectre.settings import MAX_WIDTH, Settings
+from spectre.link.protocol import Ask, Hello, Reply, Welcome
+from spectre.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-# A live target sends a Hello every second, unless one forward keeps it busy for longer.
-SILENCE_SECONDS = 120.0
-# A turn starts on no further message once it has spent this long on reading them.
-READ_SECONDS = 0.005
 
 
 @dataclass
@@ -47,86 +41,56 @@ class Service:
         tokenizer: str,
         vocab_size: int,
     ) -> None:
-        self._engine = engine
         self._link = link
         self._inbox = Inbox(link)
         self._clock = clock
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._decoder = protocol.Decoder(vocab_size)
-        self.store = Store(engine, limits)
-        self.stepper = Stepper(engine, limits.step_rows, limits.chunk)
-        self.valve = Valve(settings)
+        self.targets: dict[int, Target] = {}
+        targets = self.targets.values()
+        self.cache = DraftCache(engine, limits)
+        self.admission = Admission(self.cache, targets)
+        self.scheduler = DraftScheduler(settings, engine, self.cache, targets, self._inbox, self._send)
         self.faults = Faults()
         self.leaving = False
 
-    @property
-    def has_work(self) -> bool:
-        targets = self.store.targets.values()
-        return bool(self._inbox) or any(target.job is not None or target.prefilling for target in targets)
-
     def run(self, native_present: bool) -> None:
-        """One turn: until nothing is queued, or until the valve opens."""
         for _ in self.turn(native_present):
             pass
 
     def turn(self, native_present: bool) -> Iterator[None]:
-        """The same, with a pause after each chain or chunk."""
-        self.valve.observe(self._clock(), native_present)
-        first, steps_left, seconds_left = self.stepper.steps, self.valve.burst, READ_SECONDS
-        while steps_left > 0:
-            seconds_left -= self.read(seconds_left)
-            before = self.stepper.steps
-            if not self.step(steps_left):
-                break
-            steps_left -= max(1, self.stepper.steps - before)
-            yield
-        self.valve.record_burst(self.stepper.steps - first, self.has_work)
+        """One turn of draft work, with a pause after each chain or chunk."""
+        return self.scheduler.turn(self._clock(), native_present, self.read)
 
-    def read(self, seconds: float = READ_SECONDS) -> float:
+    def read(self, seconds: float = tuning.READ_SECONDS) -> float:
         """Acts on messages until `seconds` have passed, and returns how many did."""
         self._collect()
         now = started = self._clock()
-        while now - started < seconds and (event := self._inbox.take_message()):
-            self._handle(event)
+        while now - started < seconds and self._inbox.queues:
+            self._handle(self._inbox.take_message())
             now = self._clock()
-        for target in self.store.targets.values():
-            if target.last_heard < now - SILENCE_SECONDS and target.peer not in self._inbox:
-                self.faults.expired_sequences += len(target.sequences)
-                self.store.close_all(target)
-            self._reply_if_done(target)
+        for target in self.targets.values():
+            if target.last_heard < now - tuning.SILENCE_SECONDS and target.peer not in self._inbox.queues:
+                self.faults.expired_sequences += len(target.held.sequences)
+                self.admission.close(target, target.held.sequences)
+            self.scheduler.end_job(target, if_done=True)
         return now - started
 
     def discard_messages(self) -> None:
         self._collect()
-        self._inbox.discard_messages()
-
-    def step(self, most_steps: int = MAX_WIDTH) -> bool:
-        """Runs one chain or one chunk, if there is work for one."""
-        targets = self.store.targets.values()
-        drafting = [target for target in targets if target.job is not None]
-        prefilling = [target for target in targets if target.prefilling]
-        if prefilling:
-            most_steps = min(most_steps, self.stepper.steps_until_prefill)
-        if drafting and most_steps:
-            self.stepper.decode(drafting, most_steps, self._inbox.collect)
-            for target in drafting:
-                self._reply_if_done(target)
-        elif prefilling:
-            for target, numbers in self.stepper.prefill(prefilling):
-                self._send(target, Notice(ready=numbers))
-        return bool(drafting or prefilling)
+        for peer in list(self._inbox.queues):
+            self._inbox.discard(peer)
 
     def drop_everything(self) -> None:
         """Targets learn of it from their next ask, and send their sequences again."""
-        for target in self.store.targets.values():
-            self._end_job(target)
-            self.store.close_all(target)
+        for target in self.targets.values():
+            self._drop(target)
 
     def leave(self) -> None:
         self.leaving = True
         logger.info("SPECTRE drafter is leaving: targets were told to move their sequences")
-        for target in self.store.targets.values():
+        for target in self.targets.values():
             self._welcome(target)
         self.drop_everything()
 
@@ -135,18 +99,19 @@ class Service:
         self._inbox.collect()
         self.faults.dropped_messages = self._inbox.dropped
         for peer in self._inbox.take_departed():
-            if target := self.store.targets.get(peer):
-                self._end_job(target)
-                self.store.close_all(target)
-                del self.store.targets[peer]
+            if target := self.targets.get(peer):
+                self._drop(target)
+                del self.targets[peer]
                 if target.greeted:
                     logger.info("SPECTRE target %d disconnected", peer)
 
+    def _drop(self, target: Target) -> None:
+        self.scheduler.end_job(target)
+        self.admission.close(target, target.held.sequences)
+
     def _handle(self, event: Event) -> None:
-        targets = self.store.targets
-        if event.peer not in targets:
-            targets[event.peer] = Target(event.peer, event.arrived)
-        target = targets[event.peer]
+        if (target := self.targets.get(event.peer)) is None:
+            target = self.targets[event.peer] = Target(event.peer, event.arrived)
         try:
             message = self._decoder.decode(event.payload)
         except protocol.RemoteError as error:
@@ -170,7 +135,7 @@ class Service:
             if not target.greeted:
                 logger.info("SPECTRE target %d connected", target.peer)
             target.greeted, target.complaint, target.round = True, None, hello.round
-            self.store.close(target, target.sequences.keys() - hello.sequences)
+            self.admission.close(target, target.held.sequences.keys() - hello.sequences)
         self._welcome(target)
 
     def _take_ask(self, target: Target, ask: Ask) -> None:
@@ -179,41 +144,17 @@ class Service:
             return
         target.round = ask.round
         if ask.depth:
-            self._end_job(target)
-        self.store.close(target, ask.closed)
-        starts, notice = apply_ask(self.store, target, ask)
+            self.scheduler.end_job(target)
+        starts, notice = self.admission.admit(target, ask)
         self.faults.refused_sequences += len(notice.refused)
         if notice.prefilling or notice.missing or notice.refused:
             self._send(target, notice)
         if ask.depth:
-            fanout = self._affordable_fanout(ask.fanout, len(starts))
-            target.job = Job(self.store, target, ask, starts, fanout)
-
-    def _affordable_fanout(self, fanout: int, sequences: int) -> int:
-        """Branches come only from idle capacity: no native request, and rows that no target needs."""
-        if fanout == 1 or not sequences or not self.valve.is_idle:
-            return 1
-        others = sum(target.job.demand for target in self.store.targets.values() if target.job is not None)
-        rows = min(self.store.limits.step_rows - others, MAX_BRANCHES, self._engine.spare_rows() + sequences)
-        return max(1, min(fanout, rows // sequences))
-
-    def _reply_if_done(self, target: Target) -> None:
-        if target.job is not None and target.job.is_done:
-            self._end_job(target)
-
-    def _end_job(self, target: Target) -> None:
-        if target.job is not None:
-            job, target.job = target.job, None
-            reply = job.finish(shared=not self.valve.is_idle)
-            self.faults.superseded_asks += reply.superseded
-            self._send(target, reply)
+            self.scheduler.start_job(target, ask, starts)
 
     def _welcome(self, target: Target) -> None:
-        store = self.store
-        load = store.occupancy, self.valve.native_load
-        self._send(
-            target, Welcome(self._tokenizer, self._vocab_size, store.limits.length, *load, self.leaving)
-        )
+        room = self.cache.limits.length, self.cache.occupancy, self.scheduler.valve.native_load
+        self._send(target, Welcome(self._tokenizer, self._vocab_size, *room, self.leaving))
 
     def _complain(self, target: Target, complaint: str) -> None:
         if complaint != target.complaint:
@@ -221,4 +162,5 @@ class Service:
             logger.warning("SPECTRE target %d refused: %s", target.peer, complaint)
 
     def _send(self, target: Target, message: protocol.Message) -> None:
+        self.faults.superseded_asks += isinstance(message, Reply) and message.superseded
         self._link.send(target.peer, protocol.encode(message))

@@ -2,8 +2,8 @@
 
 import pytest
 
+from spectre.draft.engine import Limits
 from spectre.draft.outcomes import other_outcomes
-from spectre.draft.sequences import Limits
 from tests.doubles.memory_fleet import World, new_entries, right_drafts, scripted
 from tests.doubles.toy_engine import reference
 
@@ -12,7 +12,7 @@ def fork(drafter, target, entries, fanout=4):
     """Runs an ask as far as its forks."""
     target.ask(entries, fanout=fanout)
     drafter.service.read()
-    drafter.service.step()
+    drafter.service.scheduler.step()
 
 
 def assert_right(entries, reply):
@@ -41,12 +41,12 @@ def test_ranking_is_one_step_and_the_rest_one_chain(page):
 @pytest.mark.parametrize(("page", "slots"), [(1, 12), (4, 8 + 8 + 4), (16, 32 + 32 + 16), (64, 192)])
 def test_branch_slots_count_toward_the_share_while_they_are_held(page, slots):
     drafter, target = scripted(page=page, block=64, tokens=1024)
-    store = drafter.service.store
+    cache = drafter.service.cache
     fork(drafter, target, new_entries([1], length=14, tested=3))
-    assert store.tokens_held == len(drafter.engine.kv) == 128 + slots
-    assert store.occupancy == (128 + slots) / 1024
+    assert cache.tokens_held == len(drafter.engine.kv) == 128 + slots
+    assert cache.occupancy == (128 + slots) / 1024
     target.answers()
-    assert store.tokens_held == len(drafter.engine.kv) == 128
+    assert cache.tokens_held == len(drafter.engine.kv) == 128
 
 
 @pytest.mark.parametrize(("tokens", "branches"), [(32, 0), (35, 0), (36, 1), (43, 2), (44, 3)])
@@ -70,17 +70,17 @@ def test_branches_give_way_before_a_sequence_is_refused_or_evicted(short_of):
     for target in (first, second):
         (reply,) = target.answers()
         assert (reply.drafts, reply.fanout) == (right_drafts(entries), 1)
-    assert drafter.service.store.evictions == 0
+    assert drafter.service.admission.evictions == 0
 
 
 def test_branches_give_way_to_native_requests_before_sequences_do():
     drafter, target = scripted()
-    store = drafter.service.store
+    admission = drafter.service.admission
     fork(drafter, target, new_entries([1, 2], length=14, tested=3))
     held = []
-    while store.give_way():
+    while admission.give_way():
         held.append(len(drafter.engine.rows))
-    assert (held, store.evictions) == ([2, 1, 0], 2)
+    assert (held, admission.evictions) == ([2, 1, 0], 2)
     assert target.answers()[0].drafts == []
 
 

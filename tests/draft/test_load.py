@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from spectre import draft
-from spectre.draft.service import SILENCE_SECONDS, Faults
+from spectre.draft.service import Faults
+from spectre.draft.tuning import SILENCE_SECONDS
 from spectre.link.events import EventKind
 from spectre.link.protocol import Hello, Reply, Welcome, encode
 from tests.doubles.memory_fleet import TOKENIZER, new_entries, scripted
@@ -25,7 +26,7 @@ def test_a_turn_reads_for_its_budget_and_the_rest_waits_in_order():
     drafter, target = scripted()
     flood(drafter, target)
     turns = []
-    while not turns or drafter.service.has_work:
+    while not turns or drafter.service.scheduler.has_work:
         began = drafter.now
         drafter.service.run(native_present=True)
         turns.append(drafter.now - began)
@@ -60,7 +61,7 @@ def test_a_target_that_has_gone_is_freed_at_once_with_its_unread_asks():
     drafter.service.read(0.0)
     assert not drafter.engine.rows
     assert [type(message) for message in other.answers()] == [Welcome]
-    assert list(drafter.service.store.targets) == [other.name]
+    assert list(drafter.service.targets) == [other.name]
 
 
 def test_a_target_whose_messages_wait_is_not_silent():
@@ -68,7 +69,7 @@ def test_a_target_whose_messages_wait_is_not_silent():
     flood(drafter, target)
     drafter.now += 2 * SILENCE_SECONDS
     drafter.service.run(native_present=True)
-    assert (drafter.service.store.sequences, drafter.service.faults.expired_sequences) == (4, 0)
+    assert (drafter.service.cache.sequences, drafter.service.faults.expired_sequences) == (4, 0)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_unread_messages_are_bounded_and_their_room_comes_back(targets, frame, s
     assert service.faults.bad_messages == kept
     fill()
     service.discard_messages()
-    assert not service.has_work
+    assert not service.scheduler.has_work
     fill()
     for peer in peers:
         peer.disconnect()
@@ -139,7 +140,7 @@ PATHS = {
     "evict": lambda count, target, other: other.ask(new_entries(range(count))),
     "refuse": lambda count, target, other: target.ask(new_entries(range(count, 2 * count))),
     "too long": lambda count, target, other: target.ask(new_entries(range(count), length=33), depth=0),
-    "give way": lambda count, target, other: list(iter(target.drafter.service.store.give_way, False)),
+    "give way": lambda count, target, other: list(iter(target.drafter.service.admission.give_way, False)),
 }
 
 
@@ -147,7 +148,7 @@ def busy_drafter(count):
     drafter, target, other = scripted(2, sequences=count, length=32, step_rows=8, chunk=8)
     target.ask(new_entries(range(count)), depth=2)
     drafter.service.read()
-    drafter.service.step()
+    drafter.service.scheduler.step()
     return target, other
 
 

@@ -55,10 +55,10 @@ def test_every_draft_is_right_and_every_slot_counted(seed):
         asked[target, target.round] = paths
         for _ in range(draw.randint(0, 4)):
             service.read()
-            service.step(draw.randint(1, 4))
-            assert service.store.tokens_held == len(drafter.engine.kv) <= tokens
+            service.scheduler.step(draw.randint(1, 4))
+            assert service.cache.tokens_held == len(drafter.engine.kv) <= tokens
             if draw.random() < 0.03:
-                service.store.give_way()
+                service.admission.give_way()
     for target in targets:
         for reply in target.answers():
             if isinstance(reply, Reply):
@@ -66,4 +66,4 @@ def test_every_draft_is_right_and_every_slot_counted(seed):
         target.disconnect()
     service.read()
     assert checked > 20
-    assert not drafter.engine.rows and not service.store.tokens_held
+    assert not drafter.engine.rows and not service.cache.tokens_held

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from spectre.draft.priority import fair_shares
-from spectre.draft.service import SILENCE_SECONDS
+from spectre.draft.scheduler import fair_shares
+from spectre.draft.tuning import SILENCE_SECONDS
 from spectre.link.protocol import Ask, Hello, Notice, Reply, Welcome
 from spectre.settings import Settings
 from tests.doubles.memory_fleet import (
@@ -35,7 +35,7 @@ def test_a_long_prompt_is_prefilled_and_then_drafted():
     target.ask([(2, 41, [], [])])
     assert target.answers()[0].drafts == right_drafts(long)
     assert drafter.engine.chains[-1] == [1] * 4
-    assert drafter.service.stepper.prefilled_tokens == 41
+    assert drafter.service.scheduler.prefilled_tokens == 41
 
 
 def test_prompts_are_prefilled_shortest_first_and_targets_share_a_chunk():
@@ -73,7 +73,7 @@ def test_a_sequence_that_needs_no_prefill_is_ready_though_others_fill_the_chunk(
     for target in targets:
         target.ask(new_entries([1]) + new_entries([2], length=50), depth=0)
     drafter.service.read()
-    drafter.service.step()
+    drafter.service.scheduler.step()
     assert [target.heard()[-1] for target in targets] == [Notice(ready=[1])] * 3
 
 
@@ -144,7 +144,7 @@ def test_the_richest_target_loses_its_newest_until_shares_are_even(limit):
         target.ask(new_entries(range(6)))
         target.answers()
     assert (held(first), held(second)) == ([0, 1, 2], [0, 1])
-    assert (drafter.service.store.evictions, drafter.service.store.occupancy) == (2, 1.0)
+    assert (drafter.service.admission.evictions, drafter.service.cache.occupancy) == (2, 1.0)
 
 
 @pytest.mark.parametrize("limit", [{"sequences": 6}, {"tokens": 6 * 32}])
@@ -162,7 +162,7 @@ def test_a_sequence_may_grow_into_the_last_block_of_the_share():
         entries = new_entries([1], length)
         target.ask(entries, depth)
         assert target.answers()[0].drafts == right_drafts(entries, depth)
-        assert drafter.service.store.tokens_held == len(drafter.engine.kv) == slots
+        assert drafter.service.cache.tokens_held == len(drafter.engine.kv) == slots
 
 
 @pytest.mark.parametrize("wrong", [0, VOCAB - 1])
@@ -190,7 +190,7 @@ def test_native_requests_take_from_the_target_with_most_slots():
     many.ask(new_entries([1, 2]))
     long.ask(new_entries([1], length=500))
     long.answers()
-    assert drafter.service.store.give_way()
+    assert drafter.service.admission.give_way()
     assert (held(many), held(long)) == ([1, 2], [])
 
 
@@ -209,7 +209,7 @@ def test_closing_or_feeding_a_sequence_leaves_the_rest_of_its_job_right(steps, f
     target.ask(entries, fanout=fanout)
     drafter.service.read()
     for _ in range(steps):
-        drafter.service.step(most_steps=1)
+        drafter.service.scheduler.step(most_steps=1)
     target.ask([(2, 4, [9], [])], depth=0, closed=[1, 77])
     (reply,) = (message for message in target.answers() if isinstance(message, Reply))
     assert reply.drafts == right_drafts(entries[2:])
@@ -285,7 +285,7 @@ def test_native_load_is_the_recent_share_of_time_with_a_native_request():
 @pytest.mark.parametrize(("present", "steps", "openings"), [(False, 3, 0), (True, 1, 1)])
 def test_without_priority_only_a_native_request_shortens_a_turn(present, steps, openings):
     drafter, target = scripted()
-    valve = drafter.service.valve
+    valve = drafter.service.scheduler.valve
     valve.retune(Settings("draft", draft_priority=False, max_draft_priority_steps=3))
     drafter.service.run(present)
     target.ask(new_entries([1]))

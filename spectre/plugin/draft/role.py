@@ -9,7 +9,8 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from spectre.draft.sequences import Limits
+from spectre.draft import tuning
+from spectre.draft.engine import Limits
 from spectre.draft.service import Service
 from spectre.link.endpoints import bind_endpoints
 from spectre.link.keys import load_drafter_keys
@@ -51,7 +52,7 @@ class DraftRole:
 
     @property
     def is_busy(self) -> bool:
-        return self.service.has_work
+        return self.service.scheduler.has_work
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         """Runs a burst of draft work, then makes sure that the next native batch has its memory."""
@@ -59,12 +60,12 @@ class DraftRole:
             # The model's memory is released. Asks go unanswered, which opens the targets' breakers.
             self.service.discard_messages()
             return
-        needs, store = self._needs, self.service.store
+        needs = self._needs
         native_present = needs.update(running_batch, last_batch)
         with self.contained:
             self.service.run(native_present)
         while native_present and self.engine.records and min(needs.spare_rows(), needs.spare_tokens()) < 0:
-            if not store.give_way():
+            if not self.service.admission.give_way():
                 break
 
     def housekeep(self) -> None:
@@ -87,40 +88,40 @@ class DraftRole:
         if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps"}:
             raise ValueError(f"a drafter has no setting {min(unknown)}")
         self._settings = replace(self._settings, **{name: int(value) for name, value in changes.items()})  # type: ignore[arg-type]
-        self.service.valve.retune(self._settings)
+        self.service.scheduler.valve.retune(self._settings)
 
     def status(self) -> dict[str, Any]:
         service = self.service
-        store, stepper = service.store, service.stepper
+        cache, scheduler = service.cache, service.scheduler
         return {
             "role": "draft",
             "leaving": service.leaving,
-            "sequences": store.sequences,
-            "kv_tokens": store.tokens_held,
+            "sequences": cache.sequences,
+            "kv_tokens": cache.tokens_held,
             "rows": len(self.engine.records),
             "switched_off": self.switched_off,
-            "native_load": service.valve.native_load,
-            "limits": {"sequences": store.limits.sequences, "kv_tokens": store.limits.tokens},
+            "native_load": scheduler.valve.native_load,
+            "limits": {"sequences": cache.limits.sequences, "kv_tokens": cache.limits.tokens},
             "targets": [
                 {
                     "id": target.peer,
                     "state": "up" if target.greeted else "refused",
                     "reason": target.complaint,
-                    "sequences": len(target.sequences),
+                    "sequences": len(target.held.sequences),
                     "steps": target.steps,
                     "rows": target.rows,
                 }
-                for target in store.targets.values()
+                for target in service.targets.values()
             ],
             "totals": {
-                "steps": stepper.steps,
+                "steps": scheduler.steps,
                 "eager_steps": self.engine.eager_steps,
-                "drafted_tokens": stepper.drafted_tokens,
-                "prefilled_tokens": stepper.prefilled_tokens,
-                "busy_seconds": stepper.busy_seconds,
-                "valve_openings": service.valve.openings,
-                "longest_burst": service.valve.longest_burst,
-                "evicted_sequences": store.evictions,
+                "drafted_tokens": scheduler.drafted_tokens,
+                "prefilled_tokens": scheduler.prefilled_tokens,
+                "busy_seconds": scheduler.busy_seconds,
+                "valve_openings": scheduler.valve.openings,
+                "longest_burst": scheduler.valve.longest_burst,
+                "evicted_sequences": service.admission.evictions,
                 "evicted_cache_tokens": self.engine.evicted_cache_tokens,
                 "internal_errors": self.contained.errors,
                 **asdict(service.faults),
@@ -130,14 +131,14 @@ class DraftRole:
 
 
 def _limits(scheduler: Any, settings: Settings) -> Limits:
-    block = math.lcm(32, scheduler.page_size)
+    block = math.lcm(tuning.BLOCK_TOKENS, scheduler.page_size)
     rows = scheduler.req_to_token_pool.size
     # A step beyond the largest graph would run eagerly. Without graphs, backends size buffers by the pool.
     graph_rows = getattr(scheduler.tp_worker.model_runner.decode_cuda_graph_runner, "max_bs", rows)
     tokens = int(scheduler.max_total_num_tokens * settings.kv_share) // block * block
     chunk = scheduler.chunked_prefill_size or 0
     return Limits(
-        sequences=min(settings.max_batch_size, max(1, rows * 3 // 4)),
+        sequences=min(settings.max_batch_size, max(1, int(rows * tuning.ROW_SHARE))),
         tokens=max(tokens, 1),
         length=max(min(scheduler.model_config.context_len // block * block, tokens), 1),
         step_rows=min(rows, graph_rows),

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
+from spectre.draft import tuning
 from spectre.settings import DEFAULT_PRIORITY_STEPS, Settings
-
-_LOAD_MEMORY_SECONDS = 15.0
 
 
 class Valve:
@@ -16,7 +15,7 @@ class Valve:
         self.openings = 0
         self.native_load = 0.0  # the recent share of time with a native request in the server
         self._observed: float | None = None
-        self._native_present = False
+        self.is_idle = True
         self.retune(settings)
 
     def retune(self, settings: Settings) -> None:
@@ -27,30 +26,16 @@ class Valve:
 
     def observe(self, now: float, native_present: bool) -> None:
         if self._observed is not None:
-            kept = math.exp((self._observed - now) / _LOAD_MEMORY_SECONDS)
-            self.native_load = min(1.0, kept * self.native_load + (1 - kept) * self._native_present)
-        self._observed, self._native_present = now, native_present
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._native_present
+            kept = math.exp((self._observed - now) / tuning.LOAD_MEMORY_SECONDS)
+            self.native_load = min(1.0, kept * self.native_load + (1 - kept) * (not self.is_idle))
+        self._observed, self.is_idle = now, not native_present
 
     @property
     def burst(self) -> int:
         """Even an idle server gets its loop back this often, since that is where new requests come in."""
-        return self._burst if self._native_present else self._idle_burst
+        return self._idle_burst if self.is_idle else self._burst
 
     def record_burst(self, steps: int, has_work: bool) -> None:
-        if self._native_present:
+        if not self.is_idle:
             self.openings += has_work
             self.longest_burst = max(self.longest_burst, steps)
-
-
-def fair_shares(demands: list[int], capacity: int) -> list[int]:
-    """Max-min shares: nobody gets more than it asks for, and the rest is split evenly."""
-    shares = [0] * len(demands)
-    order = sorted(range(len(demands)), key=demands.__getitem__)
-    for served, index in enumerate(order):
-        shares[index] = min(demands[index], -(-capacity // (len(order) - served)))
-        capacity -= shares[index]
-    return shares

@@ -1,0 +1,38 @@
+"""Every constant that tunes the drafter."""
+
+# A live target sends a Hello every second, unless one forward keeps it busy for longer.
+SILENCE_SECONDS = 120.0
+# The server's own requests wait out a turn, so it starts on no further message after this much reading.
+READ_SECONDS = 0.005
+# Unread messages may take this much memory. Each counts as at least LEAST_BYTES, to bound their number too.
+PEER_BYTES = 32 * 2**20
+TOTAL_BYTES = 256 * 2**20
+LEAST_BYTES = 8 * 2**10
+# Targets choose drafters by their native load, which should not swing with every request.
+LOAD_MEMORY_SECONDS = 15.0
+
+# Sequences may take this share of the server's rows, which leaves some for its own requests.
+ROW_SHARE = 0.75
+# Each allocation costs host time, so slots come in blocks, and ahead of need while the share is half empty.
+BLOCK_TOKENS = 32
+GENEROUS_TOKENS = 96
+# Up to this many tokens without KV are fed as decode rows. A longer gap is a prefill, which nobody awaits.
+CATCH_UP_TOKENS = 40
+
+# Running sequences go before prompts, but not for ever.
+STEPS_BETWEEN_CHUNKS = 8
+# A chunk cannot be interrupted, so it is sized to hold others up for about CHUNK_STEPS draft steps. But it
+# may always take CHUNK_SECONDS, a fixed cost that no smaller chunk avoids, and more while nobody drafts yet.
+CHUNK_STEPS = 4
+CHUNK_SECONDS = 0.025
+LONE_CHUNK_SECONDS = 0.25
+# Its tokens start low, as the device's speed is unknown. It shrinks only if over by a whole growth.
+SMALLEST_CHUNK, FIRST_CHUNK, LARGEST_CHUNK = 32, 64, 4096
+CHUNK_GROWTH, CHUNK_SHRINKAGE = 1.5, 0.75
+# A step's weight in the mean step time: low, so that one slow step moves the chunk only a little.
+STEP_WEIGHT = 0.25
+
+# Branches guess among this many tokens at a position. The rest are too unlikely to be worth a row.
+TOP_TOKENS = 8
+# A target agrees with a draft more often than the drafter's probability p says: CEILING * p**CONFIDENCE.
+CONFIDENCE, CEILING = 0.6, 0.97
