@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from spectre.draft.engine import Feeds, Step
+from spectre.draft.engine import Feeds, Pool, Step
 from spectre.sim.drafter import DrafterNode
 
 FORMAT_VERSION = 1
@@ -52,11 +53,8 @@ class Trace:
         return (context[-1] + _SPAN) % self.vocab_size
 
 
-class TraceEngine:
-    def __init__(
-        self, node: DrafterNode, trace: Trace, step: Callable[[int], float], prefill: Callable[[int], float]
-    ) -> None:
-        self._node, self._trace, self._step, self._prefill = node, trace, step, prefill
+class _EndlessPool:
+    def __init__(self) -> None:
         self._rows = itertools.count(1)
 
     def spare_rows(self) -> int:
@@ -73,6 +71,17 @@ class TraceEngine:
 
     def free_rows(self, rows: list[int]) -> None:
         """Rows hold nothing here."""
+
+    def batch(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class TraceEngine:
+    def __init__(
+        self, node: DrafterNode, trace: Trace, step: Callable[[int], float], prefill: Callable[[int], float]
+    ) -> None:
+        self._node, self._trace, self._step, self._prefill = node, trace, step, prefill
+        self.pool: Pool = _EndlessPool()
 
     def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
         seconds = self._prefill(sum(len(tokens) for _, _, tokens in chunks))

@@ -40,33 +40,39 @@ class Admission:
     def admit(self, target: Target, ask: Ask) -> tuple[dict[Sequence, int], Notice]:
         """Returns where the drafts begin for each sequence that can be drafted now, and news of the rest."""
         self.close(target, ask.closed)
-        starts, notice, seen, is_full = {}, Notice(), set(), False
+        starts, notice, seen, is_full, ahead = {}, Notice(), set(), False, 2 * ask.depth
         cache, held, waiting = self._cache, target.held.sequences, target.prefilling.waiting
         for number, start, delta, tested in ask.entries:
             if number in seen:
                 continue
             seen.add(number)
-            if number not in held and delta and not start and not is_full:
-                is_full = not self._open(target, number, delta)
-                start, delta = (0, delta) if is_full else (len(delta), [])
-            if (sequence := held.get(number)) and target.job:
-                target.job.drop(sequence)
-            known, committed = sequence.committed if sequence else 0, start + len(delta)
+            if sequence := held.get(number):
+                if target.job:
+                    target.job.drop(sequence)
+            elif delta and not start and not is_full:
+                if sequence := self._open(target, number, delta):
+                    start, delta = len(delta), []
+                is_full = not sequence
+            committed = start + len(delta)
             end = committed + len(tested)
-            if start > known:
+            if start > (known := sequence.committed if sequence else 0):
                 notice.missing.append((number, known))
-            elif not (sequence and committed and self._reserve(target, sequence, end + 2 * ask.depth)):
-                notice.refused.append(number)
-                self.close(target, [number])
-                is_full = is_full and not sequence  # Its row is free for a later entry.
-            else:
+            elif (
+                sequence
+                and committed
+                and (end + ahead <= sequence.capacity or self._reserve(target, sequence, end + ahead))
+            ):
                 cache.follow(sequence, start, delta, tested)
-                if ask.depth and end - sequence.fed <= tuning.CATCH_UP_TOKENS and number not in waiting:
+                if ahead and end - sequence.fed <= tuning.CATCH_UP_TOKENS and number not in waiting:
                     starts[sequence] = end
                 else:
                     cache.rewind(sequence, committed)
                     target.prefilling.put(number, committed - sequence.fed)
                     notice.prefilling.append(number)
+            else:
+                notice.refused.append(number)
+                self.close(target, [number])
+                is_full = is_full and not sequence  # Its row is free for a later entry.
         return starts, notice
 
     def close(self, target: Target, numbers: Iterable[int]) -> None:
@@ -86,20 +92,18 @@ class Admission:
             self._evict(max(self._targets, key=lambda other: (other.held.slots, len(other.held.sequences))))
         return holds_any
 
-    def _open(self, target: Target, number: int, prompt: list[int]) -> bool:
+    def _open(self, target: Target, number: int, prompt: list[int]) -> Sequence | None:
         if self._cache.sequences >= self._cache.limits.sequences:
             richest = max(self._targets, key=lambda other: len(other.held.sequences))
             if len(richest.held.sequences) <= len(target.held.sequences) + 1:
-                return False
+                return None
             self._evict(richest)
         while self._cache.open(target.held, number, prompt) is None:
             if not self._drop_branches():
-                return False
-        return True
+                return None
+        return target.held.sequences[number]
 
     def _reserve(self, target: Target, sequence: Sequence, length: int) -> bool:
-        if length <= sequence.capacity:
-            return True
         cache, limits, generous = self._cache, self._cache.limits, length + tuning.GENEROUS_TOKENS
         if length > limits.length:
             return False

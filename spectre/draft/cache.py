@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from spectre.draft.engine import Engine, Limits
+from spectre.draft.engine import Limits, Pool
 
 
 @dataclass(eq=False, slots=True)
@@ -33,8 +33,8 @@ class Holding:
 class DraftCache:
     """The only writer of sequences and holdings. It never frees anything unasked."""
 
-    def __init__(self, engine: Engine, limits: Limits) -> None:
-        self._engine = engine
+    def __init__(self, pool: Pool, limits: Limits) -> None:
+        self.pool = pool
         self.limits = limits
         self.branches: dict[Holding, tuple[list[int], int]] = {}  # (rows, slots), the oldest first
         self.sequences = 0
@@ -46,7 +46,7 @@ class DraftCache:
 
     def open(self, held: Holding, number: int, prompt: list[int]) -> int | None:
         """Returns how many of the prompt's tokens have KV already, or None if there is no row."""
-        if (row := self._engine.open_row()) is None:
+        if (row := self.pool.open_row()) is None:
             return None
         sequence = held.sequences[number] = Sequence(number, row, prompt.copy(), len(prompt))
         self.sequences += 1
@@ -57,7 +57,7 @@ class DraftCache:
 
     def grow(self, held: Holding, sequence: Sequence, length: int) -> bool:
         extra = self.shortfall(sequence, length)
-        if grown := self._engine.grow_row(sequence.row, sequence.capacity + extra):
+        if grown := self.pool.grow_row(sequence.row, sequence.capacity + extra):
             sequence.capacity += extra
             self._count(held, extra)
         return grown
@@ -90,7 +90,7 @@ class DraftCache:
 
     def affordable_forks(self, lengths: list[int], own: int) -> int:
         """How many forks at these lengths, from the first, fit in the spare rows and in the share."""
-        lengths, spare = lengths[: self._engine.spare_rows()], self.limits.tokens - self.tokens_held
+        lengths, spare = lengths[: self.pool.spare_rows()], self.limits.tokens - self.tokens_held
         for count, length in enumerate(lengths):
             spare -= self._fork_slots(length, own)
             if spare < 0:
@@ -99,7 +99,7 @@ class DraftCache:
 
     def fork(self, held: Holding, forks: list[tuple[Sequence, int]], own: int) -> list[int]:
         """Returns a row for each (parent, length), with room for `own` more tokens, or none at all."""
-        rows = self._engine.fork_rows([(parent.row, at) for parent, at in forks], own) if forks else None
+        rows = self.pool.fork_rows([(parent.row, at) for parent, at in forks], own) if forks else None
         if rows:
             slots = sum(self._fork_slots(length, own) for _, length in forks)
             self.branches[held] = rows, slots
@@ -110,14 +110,14 @@ class DraftCache:
         if held in self.branches:
             rows, slots = self.branches.pop(held)
             self._count(held, -slots)
-            self._engine.free_rows(rows)
+            self.pool.free_rows(rows)
 
     def release(self, held: Holding, numbers: list[int]) -> None:
         """Their branches must have gone first."""
         if sequences := [held.sequences.pop(number) for number in numbers]:
             self.sequences -= len(sequences)
             self._count(held, -sum(sequence.capacity for sequence in sequences))
-            self._engine.free_rows([sequence.row for sequence in sequences])
+            self.pool.free_rows([sequence.row for sequence in sequences])
 
     def _count(self, held: Holding, slots: int) -> None:
         held.slots += slots

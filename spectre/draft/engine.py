@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from spectre.draft import tuning
@@ -35,7 +36,7 @@ class Feeds(NamedTuple):
     tokens: list[int]
 
 
-class Engine(Protocol):
+class Pool(Protocol):
     """A sequence's KV lives in a row. Allocation returns None or False when memory is short."""
 
     def spare_rows(self) -> int: ...
@@ -53,6 +54,14 @@ class Engine(Protocol):
 
     def free_rows(self, rows: list[int]) -> None:
         """Either all the rows of one `fork_rows`, or sequences' rows. Forks go before their parents."""
+
+    def batch(self) -> AbstractContextManager[None]:
+        """No fork or forward runs inside, so slots need to change hands only at its end."""
+
+
+class Engine(Protocol):
+    @property
+    def pool(self) -> Pool: ...
 
     def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
         """Launches a chain of at most MAX_WIDTH steps, and reads nothing on the host until its end.

@@ -32,10 +32,12 @@ class _Plan:
                 continue
             if needed > self.columns_left:
                 self.columns_left = needed
-            first = min(sequence.fed, (sequence.committed if refeeds else length) - 1)
-            rows += [sequence.row] * (length - first)
-            positions += range(first, length)
-            tokens += sequence.tokens[first:length]
+            latest = (sequence.committed if refeeds else length) - 1
+            first = sequence.fed if sequence.fed < latest else latest
+            for position in range(first, length):
+                rows.append(sequence.row)
+                positions.append(position)
+                tokens.append(sequence.tokens[position])
             self.sequences.append(sequence)
             self.last_feeds.append(len(rows) - 1)
 

@@ -75,7 +75,7 @@ class DraftScheduler:
         """Branches come only from idle capacity: no native request, and rows that no target needs."""
         fanout = 1
         if ask.fanout > 1 and starts and self.valve.is_idle:
-            rows = min(self._spare_step_rows(), MAX_BRANCHES, self._engine.spare_rows() + len(starts))
+            rows = min(self._spare_step_rows(), MAX_BRANCHES, self._engine.pool.spare_rows() + len(starts))
             fanout = max(1, min(ask.fanout, rows // len(starts)))
         target.job = Job(self._cache, target.held, ask, starts, fanout)
 

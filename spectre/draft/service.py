@@ -49,7 +49,7 @@ class Service:
         self._decoder = protocol.Decoder(vocab_size)
         self.targets: dict[int, Target] = {}
         targets = self.targets.values()
-        self.cache = DraftCache(engine, limits)
+        self.cache = DraftCache(engine.pool, limits)
         self.admission = Admission(self.cache, targets)
         self.scheduler = DraftScheduler(settings, engine, self.cache, targets, self._inbox, self._send)
         self.faults = Faults()
@@ -145,7 +145,8 @@ class Service:
         target.round = ask.round
         if ask.depth:
             self.scheduler.end_job(target)
-        starts, notice = self.admission.admit(target, ask)
+        with self.cache.pool.batch():
+            starts, notice = self.admission.admit(target, ask)
         self.faults.refused_sequences += len(notice.refused)
         if notice.prefilling or notice.missing or notice.refused:
             self._send(target, notice)

@@ -1,5 +1,6 @@
 """Toy models for the simulator's in-memory network, which check every token and every KV slot."""
 
+import contextlib
 import itertools
 import random
 
@@ -33,6 +34,13 @@ class ToyEngine:
         self.parents, self.fork_calls = {}, {}
         self.context_seconds = self.open_seconds = 0.0
         self.prefill_seconds = lambda tokens: self.step_seconds
+
+    @property
+    def pool(self):
+        return self
+
+    def batch(self):
+        return contextlib.nullcontext()
 
     def spare_rows(self):
         return self.max_rows - len(self.rows)

@@ -12,10 +12,9 @@ import torch
 
 from spectre.draft.engine import Feeds, Step
 from spectre.host import ForwardMode, ScheduleBatch
-from spectre.plugin.draft.native_needs import NativeNeeds
 from spectre.plugin.draft.rows import DraftRows
 from spectre.plugin.stopwatch import seconds_between, stamp
-from spectre.plugin.uploads import aligned_rows
+from spectre.plugin.uploads import Uploads, aligned_rows
 from spectre.settings import MAX_WIDTH
 
 
@@ -29,16 +28,24 @@ def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch
     return tokens[:, 0], tokens, chances
 
 
-class DraftEngine(DraftRows):
+class DraftEngine:
     """Every call ends with a wait for the device, so nothing of ours is in flight afterwards."""
 
-    def __init__(self, scheduler: Any, needs: NativeNeeds, token_count: int) -> None:
-        super().__init__(scheduler, needs)
+    def __init__(self, scheduler: Any, pool: DraftRows, token_count: int) -> None:
+        self.pool = pool
+        self._scheduler = scheduler
+        self._table = scheduler.req_to_token_pool.req_to_token
+        self._uploads = Uploads(self._table.device)
         self._token_count = token_count
         self._device_module = scheduler.device_module
-        self._last_column = self._pool.req_to_token.shape[1] - 1
+        self._last_column = self._table.shape[1] - 1
         self._step_batch = self._new_batch(ForwardMode.DECODE)
         self.eager_steps = 0  # that replayed no graph
+
+    @property
+    def records(self) -> dict[str, Any]:
+        """What SGLang's leak checks must count as held."""
+        return self.pool.records
 
     def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
         with self._on_forward_stream():
@@ -60,9 +67,8 @@ class DraftEngine(DraftRows):
             tops = [part.tolist() for part in ranked] or [[], []]
         steps = []
         for column, (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
-            steps.append(
-                Step(list(itertools.islice(on_host, len(column))), *tops, seconds_between(start, end))
-            )
+            tokens_of_step = list(itertools.islice(on_host, len(column)))
+            steps.append(Step(tokens_of_step, tops[0], tops[1], seconds_between(start, end)))
             tops = [[], []]
         return steps
 
@@ -83,7 +89,7 @@ class DraftEngine(DraftRows):
         table[1:, :count] = np.minimum(np.add.outer(range(steps), positions), self._last_column)
         table[1:] += 1
         on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)
-        slots = self._pool.req_to_token[on_device[0], on_device[1:] - 1].to(torch.int64)
+        slots = self._table[on_device[0], on_device[1:] - 1].to(torch.int64)
         batch.req_pool_indices, batch.req_pool_indices_cpu = on_device[0, :count], on_host[0]
         for step, total in enumerate(table[1:, :count].sum(axis=1).tolist()):
             batch.out_cache_loc = slots[step, :count]
@@ -110,8 +116,7 @@ class DraftEngine(DraftRows):
         on_host = ends[:, : len(chunks)]
         on_host.T[:] = [(row, start + len(tokens)) for row, start, tokens in chunks]
         rows, lengths = self._uploads.to_device(ends)[:, : len(chunks)]
-        table = self._pool.req_to_token
-        slots = torch.cat([table[row, start : start + len(tokens)] for row, start, tokens in chunks])
+        slots = torch.cat([self._table[row, start : start + len(tokens)] for row, start, tokens in chunks])
         counts = [len(tokens) for _, _, tokens in chunks]
         return self._new_batch(
             ForwardMode.EXTEND,
@@ -133,8 +138,8 @@ class DraftEngine(DraftRows):
         scheduler = self._scheduler
         return ScheduleBatch(
             reqs=[],
-            req_to_token_pool=self._pool,
-            token_to_kv_pool_allocator=self._allocator,
+            req_to_token_pool=scheduler.req_to_token_pool,
+            token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator,
             tree_cache=scheduler.tree_cache,
             model_config=scheduler.model_config,
             device=scheduler.device,

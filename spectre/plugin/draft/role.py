@@ -18,6 +18,7 @@ from spectre.link.transport import Router
 from spectre.plugin.containment import Containment
 from spectre.plugin.draft.engine import DraftEngine
 from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.rows import DraftRows
 from spectre.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -33,8 +34,9 @@ class DraftRole:
         limits = _limits(scheduler, settings)
         vocab_size = scheduler.model_config.vocab_size
         self._needs = NativeNeeds(scheduler)
-        self.engine = DraftEngine(scheduler, self._needs, min(token_count, vocab_size))
-        self.switched_off = [] if self.engine.can_fork else [_NO_BRANCHES]
+        self._rows = DraftRows(scheduler, self._needs)
+        self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
+        self.switched_off = [] if self._rows.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
         atexit.register(self.link.close)
@@ -64,7 +66,7 @@ class DraftRole:
         native_present = needs.update(running_batch, last_batch)
         with self.contained:
             self.service.run(native_present)
-        while native_present and self.engine.records and min(needs.spare_rows(), needs.spare_tokens()) < 0:
+        while native_present and self._rows.records and min(needs.spare_rows(), needs.spare_tokens()) < 0:
             if not self.service.admission.give_way():
                 break
 
@@ -79,7 +81,7 @@ class DraftRole:
             )
 
     def forget_flushed(self) -> None:
-        self.engine.forget_rows()
+        self._rows.forget_rows()
         self.service.drop_everything()
 
     def retune(self, changes: dict[str, Any]) -> None:
@@ -98,7 +100,7 @@ class DraftRole:
             "leaving": service.leaving,
             "sequences": cache.sequences,
             "kv_tokens": cache.tokens_held,
-            "rows": len(self.engine.records),
+            "rows": len(self._rows.records),
             "switched_off": self.switched_off,
             "native_load": scheduler.valve.native_load,
             "limits": {"sequences": cache.limits.sequences, "kv_tokens": cache.limits.tokens},
@@ -122,7 +124,7 @@ class DraftRole:
                 "valve_openings": scheduler.valve.openings,
                 "longest_burst": scheduler.valve.longest_burst,
                 "evicted_sequences": service.admission.evictions,
-                "evicted_cache_tokens": self.engine.evicted_cache_tokens,
+                "evicted_cache_tokens": self._rows.evicted_cache_tokens,
                 "internal_errors": self.contained.errors,
                 **asdict(service.faults),
             },

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from spectre.host import ReqKvInfo, evict_from_tree_cache
+from spectre.host import EvictParams, ReqKvInfo
 from spectre.plugin.draft.native_needs import NativeNeeds
 from spectre.plugin.uploads import Uploads
 
@@ -29,6 +31,10 @@ class DraftRows:
         self._uploads = Uploads(self._pool.req_to_token.device)
         self.records: dict[str, ReqKvInfo] = {}  # in the form that SGLang's leak checks read
         self._fork_slots: dict[int, torch.Tensor] = {}
+        self._in_batch = False
+        self._growing: dict[int, int] = {}  # by row, the slots that it was promised
+        self._freed: list[torch.Tensor] = []  # whole pages that the allocator has yet to get back
+        self._promised = 0  # the former less the latter, in slots
         self.evicted_cache_tokens = 0  # of the users' prefix cache, to make room for drafts
         self.can_fork = self._page == 1 or self._prepare_page_copies()
 
@@ -43,12 +49,13 @@ class DraftRows:
         return row
 
     def grow_row(self, row: int, length: int) -> bool:
-        record = self.records[_label(row)]
-        slots = self._allocate(length - record.kv_allocated_len)
-        if slots is None:
+        promised = self._growing.get(row, 0)
+        count = length - self.records[_label(row)].kv_allocated_len - promised
+        if self._promised + count > self._needs.spare_tokens():
             return False
-        self._pool.req_to_token[row, record.kv_allocated_len : length] = slots
-        record.kv_allocated_len = length
+        self._growing[row] = promised + count
+        self._promised += count
+        self._settle()
         return True
 
     def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
@@ -87,26 +94,62 @@ class DraftRows:
         if not records:
             return
         if rows[0] in self._fork_slots:
-            self._allocator.free_segment(self._fork_slots.pop(rows[0]), start_pos=0)
+            freed = [self._fork_slots.pop(rows[0])]
         else:
-            for record in records:
-                if record.kv_allocated_len:
-                    self._scheduler.tree_cache.free_kv_row(record, [(0, record.kv_allocated_len)])
+            freed = [self._pool.req_to_token[r.req_pool_idx, : r.kv_allocated_len] for r in records]
+        self._freed += freed
+        self._promised -= sum(map(len, freed)) + sum(self._growing.pop(row, 0) for row in rows)
         self._pool.free_rows(rows)
         # Otherwise admission stays shut until one of the server's own requests leaves.
         self._scheduler.running_batch.batch_is_full = False
+        self._settle()
+
+    @contextlib.contextmanager
+    def batch(self) -> Iterator[None]:
+        """Each free copies SGLang's whole free list, and an eviction may rank its cache: so one of each."""
+        self._in_batch = True
+        try:
+            yield
+        finally:
+            self._in_batch = False
+            self._settle()
 
     def forget_rows(self) -> None:
         """After a flush has reset the pools, freeing would hand the same slots back twice."""
         self.records.clear()
         self._fork_slots.clear()
 
+    def _settle(self) -> None:
+        if self._in_batch:
+            return
+        freed, growing = self._freed, self._growing
+        self._freed, self._growing, self._promised = [], {}, 0
+        # First, since these are views of rows that may have a new owner.
+        if freed:
+            self._allocator.free_segment(torch.cat(freed).long(), start_pos=0)
+        if not growing:
+            return
+        counts = list(growing.values())
+        slots = self._allocate(sum(counts))
+        if slots is None:
+            raise RuntimeError("the KV pool could not give the slots that it counted as free")
+        for row, part in zip(growing, slots.split(counts), strict=True):
+            record = self.records[_label(row)]
+            start, record.kv_allocated_len = record.kv_allocated_len, record.kv_allocated_len + len(part)
+            self._pool.req_to_token[row, start : record.kv_allocated_len] = part
+
     def _allocate(self, count: int) -> torch.Tensor | None:
         if count > self._needs.spare_tokens():
             return None
-        free = self._allocator.available_size()
-        evict_from_tree_cache(self._scheduler.tree_cache, count)
-        self.evicted_cache_tokens += self._allocator.available_size() - free
+        if count > (free := self._allocator.available_size()):
+            # Outside a group, each evicted prefix would copy the free list. Inside one the free count
+            # stands still, so `evict_for_alloc`, which watches it, would empty the cache.
+            self._allocator.free_group_begin()
+            try:
+                self._scheduler.tree_cache.evict(EvictParams(num_tokens=count - free))
+            finally:
+                self._allocator.free_group_end()
+            self.evicted_cache_tokens += self._allocator.available_size() - free
         return self._allocator.alloc(count)
 
     def _prepare_page_copies(self) -> bool:
