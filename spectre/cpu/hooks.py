@@ -7,7 +7,7 @@ from spectre.cpu.defaults import declare_defaults, declare_kv_pool
 from spectre.cpu.platform import ATTENTION_BACKEND
 from spectre.cpu.startup import prepare_worker_environment
 from spectre.host import HookRegistry, HookType, choices, register_resolution_hook
-from spectre.host.sglang_0_5 import CPU_HOOKS, VERSION
+from spectre.host.sglang_0_5 import CPU_HOOKS
 
 
 def skip(*args: Any, **kwargs: Any) -> None:
@@ -52,9 +52,3 @@ def register_hooks() -> None:
     register_resolution_hook("handle_gpu_memory_settings")(declare_kv_pool)
     for target, (kind, name) in CPU_HOOKS.items():
         HookRegistry.register(f"sglang.{target}", pkgutil.resolve_name(f"spectre.cpu.{name}"), HookType[kind])
-
-
-def require_hooks() -> None:
-    """Stop if a hook did not take: SGLang only logs that, and would fail later for no clear reason."""
-    if missing := [target for target in CPU_HOOKS if f"sglang.{target}" not in HookRegistry._patched]:
-        raise RuntimeError(f"SPECTRE's CPU platform needs sglang {VERSION}: it could not hook {missing[0]}")

@@ -7,6 +7,7 @@ import torch
 
 from spectre.cpu.startup import shorten_imports
 from spectre.host import CpuDeviceMixin, PlatformCapabilities, PlatformEnum, SRTPlatform
+from spectre.host.sglang_0_5 import CPU_HOOKS, VERSION
 
 ATTENTION_BACKEND = "spectre_cpu"
 
@@ -37,13 +38,18 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         return torch.profiler.ProfilerActivity.CPU
 
     def apply_server_args_defaults(self, server_args: Any) -> None:
-        from spectre.cpu.hooks import require_hooks
-
         require_hooks()
 
     def post_load_model(self, model: torch.nn.Module) -> None:
-        from spectre.cpu.hooks import require_hooks
         from spectre.cpu.model_tuning import tune_model
 
         require_hooks()
         tune_model(model)
+
+
+def require_hooks() -> None:
+    """Stop if a hook did not take: SGLang only logs that, and would fail later for no clear reason."""
+    from spectre.host import HookRegistry
+
+    if missing := [target for target in CPU_HOOKS if f"sglang.{target}" not in HookRegistry._patched]:
+        raise RuntimeError(f"SPECTRE's CPU platform needs sglang {VERSION}: it could not hook {missing[0]}")

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spectre.plugin.other_vendor import keep_plugin
+from spectre.plugin.required_hooks import require_launch_hooks
 from spectre.repeated_flags import Gather
 from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, Settings, SettingsError, flag_of
 
@@ -126,8 +127,6 @@ def stopping_on_error(from_cli: bool) -> Iterator[None]:
 
 def _checked_role(role: str) -> str:
     """Checks the hooks while parsing, since without `read_flags` the role would be dropped in silence."""
-    from spectre.plugin.hooks import require_launch_hooks
-
     with stopping_on_error(True):
         require_launch_hooks()
     return role

@@ -6,8 +6,9 @@ import pkgutil
 from typing import Any
 
 from spectre.host import HookRegistry, HookType, declare_resolution, register_resolution_hook
-from spectre.host.sglang_0_5 import BY_ROLE, LAUNCH, VERSION
-from spectre.settings import SettingsError
+from spectre.host.sglang_0_5 import BY_ROLE, LAUNCH
+from spectre.plugin.flags import settings_of, stopping_on_error
+from spectre.plugin.required_hooks import cannot_hook, require_launch_hooks, require_role_hooks
 
 _attached: set[str] = set()
 
@@ -21,28 +22,8 @@ def register_launch_hooks() -> None:
     register_resolution_hook("handle_other_validations")(_validate)
 
 
-def require_launch_hooks() -> None:
-    """SGLang logs a failed hook and carries on, which would give a server that starts and never drafts."""
-    for target in LAUNCH:
-        if f"sglang.srt.{target}" not in HookRegistry._patched:
-            raise _unsupported(target)
-
-
-def require_role_hooks(role: str) -> None:
-    """Finds each target in the launcher, so that a missing one is reported before any weights load."""
-    for hooks in BY_ROLE[role].values():
-        for target in hooks:
-            owner, _, attribute = f"sglang.srt.{target}".rpartition(".")
-            try:
-                getattr(pkgutil.resolve_name(owner), attribute)
-            except (ImportError, AttributeError):
-                raise _unsupported(target) from None
-
-
 def attach_role(server_args: Any, *args: Any, role: str = "", **kwargs: Any) -> None:
     """Runs when a process learns its arguments, which is before it builds anything that we hook."""
-    from spectre.plugin.flags import settings_of
-
     settings = settings_of(server_args)
     if settings is None:
         return
@@ -53,13 +34,11 @@ def attach_role(server_args: Any, *args: Any, role: str = "", **kwargs: Any) -> 
                 # Unlike apply_hooks, this reports failure, and works on a target that is already patched.
                 HookRegistry._apply_target(f"sglang.srt.{target}", [(HookType[kind], hook, None)])
             except Exception as error:
-                raise _unsupported(target) from error
+                raise cannot_hook(target) from error
             _attached.add(target)
 
 
 def _prepare_to_resolve(server_args: Any, previous: Any) -> None:
-    from spectre.plugin.flags import settings_of, stopping_on_error
-
     with stopping_on_error(getattr(server_args, "_spectre_from_cli", False)):
         attach_role(server_args, role="launcher")
     if settings_of(server_args) is not None and server_args.speculative_eagle_topk == 1:
@@ -69,7 +48,6 @@ def _prepare_to_resolve(server_args: Any, previous: Any) -> None:
 
 
 def _validate(server_args: Any, previous: Any) -> None:
-    from spectre.plugin.flags import settings_of, stopping_on_error
     from spectre.plugin.validation import check_resolved
 
     previous(server_args)
@@ -79,7 +57,3 @@ def _validate(server_args: Any, previous: Any) -> None:
             require_launch_hooks()
             check_resolved(server_args, settings)
             require_role_hooks(settings.role)
-
-
-def _unsupported(target: str) -> SettingsError:
-    return SettingsError(f"cannot hook sglang.srt.{target}; install the supported version, sglang=={VERSION}")
