@@ -1,4 +1,7 @@
-"""Every name of SGLang 0.5 that SPECTRE imports, hooks or reaches into. tests/host pins each."""
+"""Every name of SGLang 0.5 that SPECTRE imports, hooks or reaches into.
+
+tests/host holds these tables against the installed SGLang and against our own source.
+"""
 
 VERSION = "0.5.23"
 
@@ -55,9 +58,10 @@ BEFORE, AFTER, AROUND, REPLACE = "BEFORE", "AFTER", "AROUND", "REPLACE"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _TOKENIZER = "managers.tokenizer_manager"
 
-# SGLang's name, below sglang.srt -> (kind, our name, below spectre.plugin)
+# SGLang's function, below sglang.srt -> (kind, our function, below spectre.plugin)
 Hooks = dict[str, tuple[str, str]]
 
+# In every process, with or without a role
 LAUNCH: Hooks = {
     "server_args.ServerArgs.add_cli_args": (AFTER, "flags:add_flags"),
     "server_args.ServerArgs.from_cli_args": (AFTER, "flags:read_flags"),
@@ -154,7 +158,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
     },
 }
 
-# SGLang's name, below sglang -> (kind, our name, below spectre.cpu)
+# SGLang's function, below sglang -> (kind, our function, below spectre.cpu)
 CPU_HOOKS: Hooks = {
     "srt.configs.model_config.ModelConfig._parse_quant_hf_config": (
         AROUND,
@@ -178,4 +182,179 @@ CPU_HOOKS: Hooks = {
     "kernels.ops.sampling.murmur_hash.murmur_hash32": (REPLACE, "kernels:murmur_hash32"),
     # It would send matrix products to Triton kernels.
     "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": (REPLACE, "hooks:skip"),
+}
+
+# What we read, write, call or override on SGLang's objects: their class, below sglang.srt -> the names.
+# A module or a function stands in where a name belongs to no class.
+MEMBERS = {
+    # The scheduler and its parts
+    "managers.scheduler.Scheduler": """
+        chunked_prefill_size chunked_req device device_module draft_worker enable_overlap forward_stream
+        forward_stream_ctx idle_sleeper max_prefill_tokens max_req_len max_running_requests
+        max_total_num_tokens metrics_collector metrics_collector_context model_config new_token_ratio_tracker
+        page_size req_to_token_pool running_batch schedule_stream spec_algorithm token_to_kv_pool_allocator
+        tokenizer tp_worker tree_cache waiting_queue weight_updater
+    """,
+    "managers.scheduler_components.idle_sleeper.IdleSleeper": "poller",
+    "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter": """
+        spec_num_accept_tokens spec_num_cap_tokens spec_num_correct_drafts spec_num_forward_ct
+    """,
+    "managers.scheduler_components.new_token_ratio_tracker.NewTokenRatioTracker": "current",
+    "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager": "offload_tags",
+    "observability.metrics_collector.SchedulerMetricsCollector": "labels",
+    "observability.metrics_collector.SchedulerMetricsCollectorContext": "current_scheduler_metrics_enabled",
+    "distributed.parallel_state.GroupCoordinator": "broadcast cpu_group device_group ranks world_size",
+    # The HTTP process and its messages
+    "managers.tokenizer_manager.SignalHandler": "tokenizer_manager",
+    "managers.tokenizer_manager.TokenizerManager": "server_args set_internal_state",
+    "managers.io_struct.BatchTokenIDOutput": "spec_num_cap_tokens spec_verify_ct",
+    "managers.io_struct.GetInternalStateReqOutput": "internal_state",
+    "managers.io_struct.SetInternalStateReq": "server_args",
+    "managers.io_struct.SetInternalStateReqOutput": "updated",
+    # Requests, batches and results
+    "managers.schedule_batch.Req": """
+        _check_str_based_finish _check_token_based_finish _stop_match_tail_len check_match_stop_str_prefix
+        custom_logit_processor eos_token_ids finished finished_len finished_reason grammar input_embeds
+        is_prefill_only is_retracted kv multimodal_inputs origin_input_ids output_ids return_sampling_mask rid
+        sampling_params seqlen tail_str tokenizer
+    """,
+    "managers.schedule_batch.ReqKvInfo": "cache_protected_len kv_allocated_len kv_committed_len req_pool_idx",
+    "managers.schedule_batch.ScheduleBatch": """
+        batch_is_full chunked_req device extend_lens extend_logprob_start_lens extend_num_tokens forward_mode
+        has_grammar input_ids is_empty model_config orig_seq_lens out_cache_loc prefix_lens req_pool_indices
+        req_pool_indices_cpu req_to_token_pool reqs return_logprob sampling_info seq_lens seq_lens_cpu
+        seq_lens_sum spec_algorithm spec_info token_ids_logprobs token_to_kv_pool_allocator top_logprobs_nums
+        tree_cache
+    """,
+    "managers.utils.GenerationBatchResult": """
+        accept_lens can_run_cuda_graph cap_lens extra_keep_alive_refs logits_output new_seq_lens
+        next_draft_input next_token_ids speculative_num_draft_tokens
+    """,
+    "model_executor.forward_batch_info.CaptureHiddenMode": "NULL",
+    "model_executor.forward_batch_info.ForwardBatch": """
+        extend_seq_lens forward_mode input_ids out_cache_loc req_pool_indices seq_lens
+    """,
+    "model_executor.forward_batch_info.ForwardMode": """
+        DECODE EXTEND TARGET_VERIFY is_decode is_extend is_target_verify
+    """,
+    "utils.hf_transformers.common.attach_additional_stop_token_ids": "additional_stop_token_ids",
+    # Sampling
+    "sampling.sampling_params.SamplingParams": """
+        custom_params frequency_penalty max_new_tokens min_new_tokens presence_penalty repetition_penalty
+        stop_regex_strs stop_strs stop_token_ids
+    """,
+    "sampling.sampling_batch_info.SamplingBatchInfo": """
+        _apply_pre_grammar_logits_transforms acc_additive_penalties acc_scaling_penalties grammars
+        has_custom_logit_processor is_all_greedy logit_bias min_ps sampling_mask_batch_indices sampling_seed
+        temperatures top_ks top_ps vocab_size
+    """,
+    "layers.logits_processor.LogitsProcessorOutput": "next_token_logits next_token_logprobs",
+    "constrained.base_grammar_backend.BaseGrammarObject": "move_vocab_mask rollback",
+    "constrained.base_grammar_backend.GrammarMask": "apply",
+    "constrained.reasoner_grammar_backend.ReasonerGrammarObject": "grammar",
+    # KV
+    "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": "alloc available_size free_segment get_kvcache",
+    "mem_cache.base_prefix_cache.BasePrefixCache": "evictable_size free_kv_row",
+    "mem_cache.kv_index_translator.KVIndexTranslator": "bind_and_verify_backends",
+    "mem_cache.memory_pool.MHATokenToKVPool": """
+        _init_kv_copy_and_warmup _kv_copy_config get_kv_buffer move_kv_cache use_hnd use_native_move_kv_cache
+    """,
+    "mem_cache.memory_pool.ReqToTokenPool": "alloc_rows available_size free_rows req_to_token size",
+    # Forwards
+    "managers.tp_worker.TpModelWorker": "forward_batch_generation model_runner",
+    "model_executor.model_runner.ModelRunner": """
+        attn_backend decode_cuda_graph_runner device kv_index_translator model_config req_to_token_pool
+        sampler server_args shared_read_done_event sliding_window_size spec_algorithm token_to_kv_pool
+        use_mla_backend
+    """,
+    "model_executor.model_runner_components.attention_backend_setup.AttentionBackends": "attn_backend",
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": "captured_req_width max_bs",
+    "configs.model_config.ModelConfig": """
+        attention_chunk_size context_len dtype get_default_sampling_params get_total_num_kv_heads head_dim
+        hf_text_config is_encoder_decoder is_generation is_hybrid_swa is_multimodal model_is_mrope model_path
+        num_hidden_layers revision vocab_size
+    """,
+    # Speculation. Our classes override these, or imitate them where SGLang expects EAGLE's.
+    "managers.overlap_utils.FutureMap": "needs_cpu_seq_lens resolve_seq_lens_cpu",
+    "speculative.base_spec_worker.BaseSpecWorker": "_draft_worker _target_worker init_cuda_graphs",
+    "speculative.dflash_info.DFlashVerifyInput": "capture_hidden_mode",
+    "speculative.eagle_info.EagleDraftInput": """
+        bonus_tokens dsa_topk_indices filter_batch future_indices hidden_states merge_batch topk_index topk_p
+    """,
+    "speculative.eagle_info.EagleVerifyInput": "tree_topk",
+    "speculative.eagle_worker_v2.EAGLEWorkerV2": """
+        forward_batch_generation speculative_num_draft_tokens speculative_num_steps
+    """,
+    "speculative.spec_info.SpeculativeAlgorithm": """
+        carries_draft_hidden_states create_future_map from_string get_platform_worker_cls
+        need_topk register
+    """,
+    "speculative.spec_registry.CustomSpecAlgo": "handle_server_args has_draft_kv",
+    # Arguments and plugins
+    "server_args.ServerArgs": """
+        attention_backend attn_cp_size attn_dp_size chunked_prefill_size cuda_graph_config dcp_size
+        decode_attention_backend disable_cuda_graph disable_cuda_graph_padding disable_hybrid_swa_memory
+        disaggregation_mode dllm_algorithm dp_size dtype enable_dp_attention enable_flexkv enable_hisparse
+        enable_lora enable_mixed_chunk enable_pdmux enable_unified_memory enable_watermark host lora_paths
+        max_running_requests max_total_tokens mem_fraction_static node_rank port pp_size
+        prefill_attention_backend radix_cache_backend sleep_on_idle speculative_adaptive speculative_algorithm
+        speculative_draft_model_path speculative_eagle_topk speculative_num_draft_tokens speculative_num_steps
+        tp_size
+    """,
+    "arg_groups.choices": """
+        add_attention_backend_choices add_deterministic_attention_backend_choices
+        add_radix_supported_deterministic_attention_backend_choices
+    """,
+    "arg_groups.fields.exec_.ExecKernel": """
+        attention_backend decode_attention_backend kernel prefill_attention_backend
+    """,
+    "arg_groups.fields.lora.Lora": "enable_lora",
+    "arg_groups.fields.model.Model": "revision trust_remote_code",
+    "arg_groups.fields.parallel.Parallel": "tp_group tp_rank tp_size",
+    "arg_groups.fields.serving.Serving": "skip_server_warmup tokenizer_path",
+    "arg_groups.fields.spec.Spec": """
+        speculative_algorithm speculative_attention_mode speculative_num_draft_tokens
+    """,
+    "arg_groups.memory_hook": "handle_gpu_memory_settings",
+    "arg_groups.serving_hook": "handle_missing_default_values handle_other_validations",
+    "environ.EnvField": "get",
+    "environ.Envs": """
+        SGLANG_ENABLE_METADATA_GLUE_GRAPH SGLANG_EXTERNAL_MODEL_PACKAGE SGLANG_PLATFORM SGLANG_PLUGINS
+        SGLANG_RUST_SERVER
+    """,
+    "model_executor.cuda_graph_config.CudaGraphConfig": "decode",
+    "model_executor.cuda_graph_config.PhaseConfig": "backend bs",
+    "plugins.hook_registry.HookRegistry": "_apply_target _patched register",
+    "runtime_context._ConfigBag": "override",
+    # The CPU platform
+    "platforms.cpu.CpuDeviceMixin": "_enum get_device",
+    "platforms.device_mixin.PlatformEnum": "OOT",
+    "platforms.interface.PlatformCapabilities": "supports_triton",
+    "platforms.interface.SRTPlatform": """
+        apply_server_args_defaults capabilities get_default_attention_backend get_torch_profiler_activity
+        get_torch_profiler_activity_str is_out_of_tree post_load_model supports_speculative_algorithm
+    """,
+    "layers.attention.base_attn_backend.AttentionBackend": """
+        forward_decode forward_extend init_forward_metadata support_triton
+    """,
+    "layers.layernorm.RMSNorm": "variance_epsilon weight",
+    "layers.linear.ColumnParallelLinear": "bias",
+    "layers.linear.LinearBase": "params_dtype quant_method",
+    "layers.quantization.unquant.UnquantizedEmbeddingMethod": "apply embedding",
+    "layers.radix_attention.AttentionType": "DECODER",
+    "layers.radix_attention.RadixAttention": """
+        attn_type is_cross_attention layer_id qk_head_dim scaling sliding_window_size tp_k_head_num
+        tp_q_head_num
+    """,
+    "layers.rotary_embedding.base.RotaryEmbedding": """
+        cos_sin_cache forward_native head_size is_neox_style rotary_dim
+    """,
+    "models.registry.import_model_classes": "EntryClass",
+    # Qwen's modules have the same names as Llama's, and Qwen3's two more.
+    "models.llama.LlamaAttention": "attn head_dim num_heads num_kv_heads o_proj qkv_proj rotary_emb",
+    "models.llama.LlamaDecoderLayer": "input_layernorm mlp post_attention_layernorm self_attn",
+    "models.llama.LlamaForCausalLM": "lm_head model",
+    "models.llama.LlamaMLP": "down_proj gate_up_proj",
+    "models.llama.LlamaModel": "embed_tokens forward layers norm",
+    "models.qwen3.Qwen3Attention": "k_norm q_norm",
 }
