@@ -142,7 +142,7 @@ def measure(role: str, folder: str, options: argparse.Namespace) -> dict[str, An
     flags = {"load_format": "dummy", "context_length": longest, "max_running_requests": rows}
     load_plugins()
     # A drafter's forwards are a plain server's.
-    args = (partial(spectre.server_args, role) if role == "target" else ServerArgs)(
+    args = (partial(spectre.server_args, "target") if role == "target" else ServerArgs)(
         model_path=folder, **flags
     )
     runner = load_runner(args)

@@ -7,7 +7,7 @@ import random
 from benchmarks.simulation.machines import Machine
 from benchmarks.simulation.traces import Trace, TraceEngine
 from spectre.bench.systems import System
-from spectre.draft.sequences import Limits
+from spectre.draft.engine import Limits
 from spectre.settings import Settings
 from spectre.sim.drafter import DrafterNode
 from spectre.sim.network import Network, Wire

@@ -51,7 +51,7 @@ class Service:
         targets = self.targets.values()
         self.cache = DraftCache(engine.pool, limits)
         self.admission = Admission(self.cache, targets)
-        self.scheduler = DraftScheduler(settings, engine, self.cache, targets, self._inbox, self._send)
+        self.turns = DraftScheduler(settings, engine, self.cache, targets, self._inbox, self._send)
         self.faults = Faults()
         self.leaving = False
 
@@ -61,7 +61,7 @@ class Service:
 
     def turn(self, native_present: bool) -> Iterator[None]:
         """One turn of draft work, with a pause after each chain or chunk."""
-        return self.scheduler.turn(self._clock(), native_present, self.read)
+        return self.turns.turn(self._clock(), native_present, self.read)
 
     def read(self, seconds: float = tuning.READ_SECONDS) -> float:
         """Acts on messages until `seconds` have passed, and returns how many did."""
@@ -74,7 +74,7 @@ class Service:
             if target.last_heard < now - tuning.SILENCE_SECONDS and target.peer not in self._inbox.queues:
                 self.faults.expired_sequences += len(target.held.sequences)
                 self.admission.close(target, target.held.sequences)
-            self.scheduler.end_job(target, if_done=True)
+            self.turns.end_job(target, if_done=True)
         return now - started
 
     def discard_messages(self) -> None:
@@ -106,7 +106,7 @@ class Service:
                     logger.info("SPECTRE target %d disconnected", peer)
 
     def _drop(self, target: Target) -> None:
-        self.scheduler.end_job(target)
+        self.turns.end_job(target)
         self.admission.close(target, target.held.sequences)
 
     def _handle(self, event: Event) -> None:
@@ -144,17 +144,17 @@ class Service:
             return
         target.round = ask.round
         if ask.depth:
-            self.scheduler.end_job(target)
+            self.turns.end_job(target)
         with self.cache.pool.batch():
             starts, notice = self.admission.admit(target, ask)
         self.faults.refused_sequences += len(notice.refused)
         if notice.prefilling or notice.missing or notice.refused:
             self._send(target, notice)
         if ask.depth:
-            self.scheduler.start_job(target, ask, starts)
+            self.turns.start_job(target, ask, starts)
 
     def _welcome(self, target: Target) -> None:
-        room = self.cache.limits.length, self.cache.occupancy, self.scheduler.valve.native_load
+        room = self.cache.limits.length, self.cache.occupancy, self.turns.valve.native_load
         self._send(target, Welcome(self._tokenizer, self._vocab_size, *room, self.leaving))
 
     def _complain(self, target: Target, complaint: str) -> None:

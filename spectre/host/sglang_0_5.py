@@ -28,7 +28,7 @@ IMPORTS = {
     "srt.managers.utils": "GenerationBatchResult",
     "srt.mem_cache.allocation": "get_last_loc_torch",
     "srt.mem_cache.allocation_sizing": "get_alloc_page_size get_alloc_reserve_per_decode",
-    "srt.mem_cache.common": "evict_from_tree_cache",
+    "srt.mem_cache.base_prefix_cache": "EvictParams",
     "srt.mem_cache.kv_cache_builder": "uses_ssm_state",
     "srt.model_executor.forward_batch_info": "CaptureHiddenMode ForwardMode",
     "srt.model_executor.forward_context": "get_attn_backend",
@@ -253,8 +253,11 @@ MEMBERS = {
     "constrained.base_grammar_backend.GrammarMask": "apply",
     "constrained.reasoner_grammar_backend.ReasonerGrammarObject": "grammar",
     # KV
-    "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": "alloc available_size free_segment get_kvcache",
-    "mem_cache.base_prefix_cache.BasePrefixCache": "evictable_size free_kv_row",
+    "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": """
+        alloc available_size free_group_begin free_group_end free_segment get_kvcache
+    """,
+    "mem_cache.base_prefix_cache.BasePrefixCache": "evict evictable_size",
+    "mem_cache.base_prefix_cache.EvictParams": "num_tokens",
     "mem_cache.kv_index_translator.KVIndexTranslator": "bind_and_verify_backends",
     "mem_cache.memory_pool.MHATokenToKVPool": """
         _init_kv_copy_and_warmup _kv_copy_config get_kv_buffer move_kv_cache use_hnd use_native_move_kv_cache

@@ -46,7 +46,7 @@ class DrafterNode(Node):
     def next_time(self) -> float:
         if self.paused:
             return float("inf")
-        if self._pass or self.service.scheduler.has_work or (self.native and self.native.batches):
+        if self._pass or self.service.turns.has_work or (self.native and self.native.batches):
             return self.now
         return max(self.now, self.inbox[0][0]) if self.inbox else float("inf")
 
@@ -87,7 +87,7 @@ class DrafterNode(Node):
     def _run_loop_once(self) -> Iterator[bool]:
         native, began = self.native, self.now
         # With no users of its own to simulate, the valve stays as it was set.
-        present = native.batches > 0 if native else not self.service.scheduler.valve.is_idle
+        present = native.batches > 0 if native else not self.service.turns.valve.is_idle
         for _ in self.service.turn(present):
             yield True
         if native and present:

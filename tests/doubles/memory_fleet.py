@@ -1,6 +1,6 @@
 """Toy targets and drafters, joined in memory."""
 
-from spectre.draft.sequences import Limits
+from spectre.draft.engine import Limits
 from spectre.link import protocol
 from spectre.link.events import EventKind
 from spectre.settings import Settings
@@ -60,7 +60,7 @@ class ScriptedTarget(Node):
         """The same, once the drafter has nothing left to do."""
         for _ in range(1000):
             self.drafter.service.run(native_present=False)
-            if not self.drafter.service.has_work:
+            if not self.drafter.service.turns.has_work:
                 return self.heard()
         raise AssertionError("the drafter never finished")
 

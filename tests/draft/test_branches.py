@@ -12,7 +12,7 @@ def fork(drafter, target, entries, fanout=4):
     """Runs an ask as far as its forks."""
     target.ask(entries, fanout=fanout)
     drafter.service.read()
-    drafter.service.scheduler.step()
+    drafter.service.turns.step()
 
 
 def assert_right(entries, reply):
@@ -162,7 +162,7 @@ def test_paged_branches_save_rollbacks_as_unpaged_ones_do():
         world.add_drafter(step_seconds=0.004, limits=Limits(48, 10**6, 10**5, 64, page=page))
         target = world.add_target("auto")
         target.generate(world.prompts(1), 200)
-        assert target.coordinator.controller.plan.fanout > 1
+        assert target.coordinator.policy.current.fanout > 1
         return target.coordinator.totals.rollbacks
 
     assert rollbacks(16) == rollbacks(1)

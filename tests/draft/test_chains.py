@@ -35,7 +35,7 @@ def test_targets_share_a_chain_until_the_first_has_its_drafts():
     assert drafter.engine.chains == [[8, 3], [1, 1, 1]]
     held = drafter.service.targets.values()
     assert [(target.steps, target.rows) for target in held] == [(2, 8), (5, 6)]
-    assert (drafter.service.scheduler.steps, drafter.service.scheduler.drafted_tokens) == (5, 14)
+    assert (drafter.service.turns.steps, drafter.service.turns.drafted_tokens) == (5, 14)
 
 
 @pytest.mark.parametrize(("interruptible", "chains"), [(True, [[1] * 2, [1] * 6]), (False, [[1] * 8])])
@@ -95,7 +95,7 @@ def test_times_are_the_engines_and_leave_out_a_wait_behind_another_forward():
     _, reply, _ = target.answers()
     assert reply.timings == [(1, 4, pytest.approx(4 * 0.00202))]
     assert engine.chunks == [[64], [96], [140]]
-    assert drafter.service.scheduler.busy_seconds == pytest.approx(4 * 0.00202 + 3 * 0.002)
+    assert drafter.service.turns.busy_seconds == pytest.approx(4 * 0.00202 + 3 * 0.002)
 
 
 def test_a_timer_that_says_zero_still_gives_a_legal_reply():
@@ -112,7 +112,7 @@ def test_a_column_larger_than_a_step_is_shared_fairly():
     light.ask(few, depth=2)
     for _ in range(2):
         drafter.service.read()
-        drafter.service.scheduler.step()
+        drafter.service.turns.step()
     assert light.heard()[0].drafts == right_drafts(few, 2)
     assert heavy.answers()[0].drafts == right_drafts(many, 2)
     assert drafter.engine.step_sizes == [8] * 8 + [8, 8, 4]
@@ -124,7 +124,7 @@ def test_a_catch_up_longer_than_a_step_survives_newer_asks():
     for _ in range(5):
         target.ask(entries, depth=1)
         drafter.service.read()
-        drafter.service.scheduler.step()
+        drafter.service.turns.step()
     assert target.heard()[-1].superseded
     assert target.answers()[-1].drafts == right_drafts(entries, 1)
     assert sum(drafter.engine.step_sizes) <= 42
@@ -156,7 +156,7 @@ def test_a_chunk_runs_once_in_eight_steps_even_after_a_long_run_without_one():
     forwards = []
     for _ in range(4):
         drafter.service.read()
-        drafter.service.scheduler.step()
+        drafter.service.turns.step()
         forwards.append((len(drafter.engine.chunks), len(drafter.engine.step_sizes) - 12))
     assert forwards == [(1, 0), (1, 8), (2, 8), (2, 16)]
 
@@ -165,7 +165,7 @@ def test_prefill_chunks_count_toward_a_burst():
     drafter, target = scripted(chunk=32)
     target.ask(new_entries([1], length=1000), depth=0)
     drafter.service.run(native_present=True)
-    assert len(drafter.engine.chunks) == drafter.service.scheduler.valve.longest_burst == 10
+    assert len(drafter.engine.chunks) == drafter.service.turns.valve.longest_burst == 10
 
 
 @pytest.mark.parametrize(("priority", "burst"), [(True, 3), (True, 10), (False, 1)])
@@ -174,7 +174,7 @@ def test_the_valve_bounds_the_wait_of_a_simulated_drafters_users(priority, burst
     world = World()
     drafter = world.add_drafter()
     drafter.interruptible = interruptible
-    valve = drafter.service.scheduler.valve
+    valve = drafter.service.turns.valve
     valve.retune(Settings("draft", draft_priority=priority, max_draft_priority_steps=max(burst, 3)))
     target = world.add_target("ordinary", widths=(16,))
     drafter.now, drafter.native = target.now, NativeRequests(batches=10**6, seconds=0.005)

@@ -26,7 +26,7 @@ def test_a_turn_reads_for_its_budget_and_the_rest_waits_in_order():
     drafter, target = scripted()
     flood(drafter, target)
     turns = []
-    while not turns or drafter.service.scheduler.has_work:
+    while not turns or drafter.service.turns.has_work:
         began = drafter.now
         drafter.service.run(native_present=True)
         turns.append(drafter.now - began)
@@ -93,7 +93,7 @@ def test_unread_messages_are_bounded_and_their_room_comes_back(targets, frame, s
     assert service.faults.bad_messages == kept
     fill()
     service.discard_messages()
-    assert not service.scheduler.has_work
+    assert not service.turns.has_work
     fill()
     for peer in peers:
         peer.disconnect()
@@ -148,7 +148,7 @@ def busy_drafter(count):
     drafter, target, other = scripted(2, sequences=count, length=32, step_rows=8, chunk=8)
     target.ask(new_entries(range(count)), depth=2)
     drafter.service.read()
-    drafter.service.scheduler.step()
+    drafter.service.turns.step()
     return target, other
 
 

@@ -55,7 +55,7 @@ def test_every_draft_is_right_and_every_slot_counted(seed):
         asked[target, target.round] = paths
         for _ in range(draw.randint(0, 4)):
             service.read()
-            service.scheduler.step(draw.randint(1, 4))
+            service.turns.step(draw.randint(1, 4))
             assert service.cache.tokens_held == len(drafter.engine.kv) <= tokens
             if draw.random() < 0.03:
                 service.admission.give_way()

@@ -35,7 +35,7 @@ def test_a_long_prompt_is_prefilled_and_then_drafted():
     target.ask([(2, 41, [], [])])
     assert target.answers()[0].drafts == right_drafts(long)
     assert drafter.engine.chains[-1] == [1] * 4
-    assert drafter.service.scheduler.prefilled_tokens == 41
+    assert drafter.service.turns.prefilled_tokens == 41
 
 
 def test_prompts_are_prefilled_shortest_first_and_targets_share_a_chunk():
@@ -73,7 +73,7 @@ def test_a_sequence_that_needs_no_prefill_is_ready_though_others_fill_the_chunk(
     for target in targets:
         target.ask(new_entries([1]) + new_entries([2], length=50), depth=0)
     drafter.service.read()
-    drafter.service.scheduler.step()
+    drafter.service.turns.step()
     assert [target.heard()[-1] for target in targets] == [Notice(ready=[1])] * 3
 
 
@@ -209,7 +209,7 @@ def test_closing_or_feeding_a_sequence_leaves_the_rest_of_its_job_right(steps, f
     target.ask(entries, fanout=fanout)
     drafter.service.read()
     for _ in range(steps):
-        drafter.service.scheduler.step(most_steps=1)
+        drafter.service.turns.step(most_steps=1)
     target.ask([(2, 4, [9], [])], depth=0, closed=[1, 77])
     (reply,) = (message for message in target.answers() if isinstance(message, Reply))
     assert reply.drafts == right_drafts(entries[2:])
@@ -285,7 +285,7 @@ def test_native_load_is_the_recent_share_of_time_with_a_native_request():
 @pytest.mark.parametrize(("present", "steps", "openings"), [(False, 3, 0), (True, 1, 1)])
 def test_without_priority_only_a_native_request_shortens_a_turn(present, steps, openings):
     drafter, target = scripted()
-    valve = drafter.service.scheduler.valve
+    valve = drafter.service.turns.valve
     valve.retune(Settings("draft", draft_priority=False, max_draft_priority_steps=3))
     drafter.service.run(present)
     target.ask(new_entries([1]))

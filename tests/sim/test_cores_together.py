@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.draft.sequences import Limits
+from spectre.draft.engine import Limits
 from spectre.link.events import EventKind
 from spectre.settings import MODES
 from spectre.sim.network import Wire
@@ -13,8 +13,8 @@ from tests.doubles.toy_engine import reference
 
 
 def assert_empty(drafter):
-    assert drafter.service.store.sequences == 0
-    assert drafter.service.store.tokens_held == 0
+    assert drafter.service.cache.sequences == 0
+    assert drafter.service.cache.tokens_held == 0
     assert not drafter.engine.rows and not drafter.engine.kv
 
 
@@ -112,7 +112,7 @@ def test_auto_asks_for_one_short_chain_only_while_the_drafter_has_users():
     target.start(world.prompts(1)[0], 2000)
     plans = []
     for has_users, rounds in ((False, 100), (True, 4), (False, 4)):
-        drafter.service.valve.observe(drafter.now, has_users)
+        drafter.service.turns.valve.observe(drafter.now, has_users)
         for _ in range(rounds):
             target.run_round()
         plan = target.coordinator.policy.current
@@ -204,11 +204,11 @@ def test_sequences_spread_stay_put_and_move_when_a_drafter_leaves():
     for _ in range(30):
         target.run_round()
     assert [(p.drafter, p.number) for p in map(placements.get, target.running)] == homes
-    assert first.service.store.sequences == second.service.store.sequences == 4
+    assert first.service.cache.sequences == second.service.cache.sequences == 4
     first.service.leave()
     for _ in range(10):
         target.run_round()
-    assert second.service.store.sequences == 8
+    assert second.service.cache.sequences == 8
     assert_empty(first)
 
 
@@ -220,7 +220,7 @@ def test_a_faster_drafter_gets_more_sequences():
     for prompt in world.prompts(12):
         target.start(prompt, 100)
     target.run_round()
-    assert fast.service.store.sequences >= 2 * slow.service.store.sequences > 0
+    assert fast.service.cache.sequences >= 2 * slow.service.cache.sequences > 0
 
 
 def test_a_flooding_target_gives_way_and_a_vanished_one_is_reclaimed():
@@ -233,12 +233,12 @@ def test_a_flooding_target_gives_way_and_a_vanished_one_is_reclaimed():
             target.start(prompt, 500)
     for _ in range(200):
         min(flood, light, key=lambda target: target.now).run_round()
-    held = drafter.service.store.targets
-    assert len(held[flood.name].sequences) == len(held[light.name].sequences) == 4
+    held = drafter.service.targets
+    assert len(held[flood.name].held.sequences) == len(held[light.name].held.sequences) == 4
     drafter.post(drafter.now, EventKind.DOWN, flood.name)
     drafter.inbox = [entry for entry in drafter.inbox if entry[2].kind == EventKind.DOWN]
     drafter.service.read()
-    assert drafter.service.store.sequences == 4
+    assert drafter.service.cache.sequences == 4
     drafter.now += 1000
     drafter.service.read()
     assert_empty(drafter)
@@ -279,7 +279,7 @@ def test_compression_sends_only_the_ends_of_a_long_prompt():
     target.start(prompt, 100)
     for _ in range(5):
         target.run_round()
-    (held,) = drafter.service.store.targets[target.name].sequences.values()
+    (held,) = drafter.service.targets[target.name].held.sequences.values()
     assert held.tokens[:400] == prompt[:200] + prompt[-200:]
     assert target.coordinator.totals.accepted_tokens > 0
 

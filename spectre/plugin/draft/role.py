@@ -54,7 +54,7 @@ class DraftRole:
 
     @property
     def is_busy(self) -> bool:
-        return self.service.scheduler.has_work
+        return self.service.turns.has_work
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         """Runs a burst of draft work, then makes sure that the next native batch has its memory."""
@@ -90,11 +90,11 @@ class DraftRole:
         if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps"}:
             raise ValueError(f"a drafter has no setting {min(unknown)}")
         self._settings = replace(self._settings, **{name: int(value) for name, value in changes.items()})  # type: ignore[arg-type]
-        self.service.scheduler.valve.retune(self._settings)
+        self.service.turns.valve.retune(self._settings)
 
     def status(self) -> dict[str, Any]:
         service = self.service
-        cache, scheduler = service.cache, service.scheduler
+        cache, turns = service.cache, service.turns
         return {
             "role": "draft",
             "leaving": service.leaving,
@@ -102,7 +102,7 @@ class DraftRole:
             "kv_tokens": cache.tokens_held,
             "rows": len(self._rows.records),
             "switched_off": self.switched_off,
-            "native_load": scheduler.valve.native_load,
+            "native_load": turns.valve.native_load,
             "limits": {"sequences": cache.limits.sequences, "kv_tokens": cache.limits.tokens},
             "targets": [
                 {
@@ -116,13 +116,13 @@ class DraftRole:
                 for target in service.targets.values()
             ],
             "totals": {
-                "steps": scheduler.steps,
+                "steps": turns.steps,
                 "eager_steps": self.engine.eager_steps,
-                "drafted_tokens": scheduler.drafted_tokens,
-                "prefilled_tokens": scheduler.prefilled_tokens,
-                "busy_seconds": scheduler.busy_seconds,
-                "valve_openings": scheduler.valve.openings,
-                "longest_burst": scheduler.valve.longest_burst,
+                "drafted_tokens": turns.drafted_tokens,
+                "prefilled_tokens": turns.prefilled_tokens,
+                "busy_seconds": turns.busy_seconds,
+                "valve_openings": turns.valve.openings,
+                "longest_burst": turns.valve.longest_burst,
                 "evicted_sequences": service.admission.evictions,
                 "evicted_cache_tokens": self._rows.evicted_cache_tokens,
                 "internal_errors": self.contained.errors,
