@@ -8,6 +8,7 @@ VERSION = "0.5.23"
 # A module, below sglang -> what `spectre.host` hands out from it
 IMPORTS = {
     "srt.arg_groups": "choices",
+    "srt.arg_groups.model_override_base": "get_default_attn_backend use_mla_backend",
     "srt.arg_groups.overrides": "declare_resolution model_config_of resolving_view",
     "srt.arg_groups.resolution_hooks": "register_resolution_hook",
     "srt.constants": "HEALTH_CHECK_RID_PREFIX",

@@ -28,8 +28,12 @@ class _Now:
         return end._milliseconds - self._milliseconds
 
 
+def has_queue(device_module: Any) -> bool:
+    return hasattr(device_module.Event, "elapsed_time")
+
+
 def stamp(device_module: Any) -> Stamp:
-    if not hasattr(device_module.Event, "elapsed_time"):
+    if not has_queue(device_module):
         return _Now()
     event = device_module.Event(enable_timing=True)
     event.record()

@@ -41,12 +41,18 @@ def stream_mixed_traffic(target, judge, streams, tokens, seed=0):
         time.sleep(0.02 * index)
         prompt, count = prompt_of(seed + index, 3 + 7 * index % 40), tokens + 5 * index % tokens
         request, sampling = _KINDS[index % len(_KINDS)]
-        *_, last = stream(target, prompt, count, request, ignore_eos=True, **sampling)
+        chunks = stream(target, prompt, count, request, ignore_eos=True, **sampling)
+        first, began = next(chunks), time.monotonic()
+        *_, last = first, *chunks
+        spans.append((began, time.monotonic()))
         assert len(last["output_ids"]) == count
         return prompt, last["output_ids"]
 
+    spans = []
     for prompt, output in together(run, range(streams)):
         judge.check(prompt, output)
+    at_once = max(sum(began <= moment <= ended for began, ended in spans) for moment, _ in spans)
+    assert at_once >= min(16, streams // 2), "too few requests overlapped to make a batch"
 
 
 def serve_from_graphs(target, drafter, judge, *, streams, tokens, **settings):

@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <functional>
 
-#include "../csrc/dealer.h"
-#include "../csrc/router.h"
+#include "../../csrc/dealer.h"
+#include "../../csrc/router.h"
 
 using namespace spectre;
 using namespace std::chrono_literals;

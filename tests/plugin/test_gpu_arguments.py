@@ -84,14 +84,18 @@ def test_a_window_that_shows_only_in_the_loaded_model_is_refused_too(models):
         worker.SpectreWorker(resolved(models.target), 0, 0, loaded)
 
 
+@pytest.mark.parametrize(("backend", "index_bytes"), [("triton", 8), (None, 0)])
 @pytest.mark.parametrize(("mode", "graphs", "rows"), [("auto", 92, 1024), ("hybrid", 72, 1024)])
-def test_graphs_are_few_and_their_memory_is_set_aside(models, mode, graphs, rows):
+def test_graphs_are_few_and_their_memory_is_set_aside(models, mode, graphs, rows, backend, index_bytes):
     from sglang.srt.arg_groups import cuda_graph_hook, memory_hook
     from sglang.srt.arg_groups.overrides import resolving_view
 
     from spectre.plugin.target.graph_budget import batch_sizes, captured_widths
 
-    target, other = resolved(models.target, mode=mode), plain(models.target)
+    target, other = (
+        resolved(models.target, mode=mode, attention_backend=backend, max_running_requests=256),
+        plain(models.target),
+    )
     other.resolve_once()
     sizes = cuda_graph_hook.generate_decode_cuda_graph_batch_sizes(target, 256)
     assert sizes == cuda_graph_hook.generate_decode_cuda_graph_batch_sizes(other, 256)
@@ -100,7 +104,7 @@ def test_graphs_are_few_and_their_memory_is_set_aside(models, mode, graphs, rows
     assert len(captured) == graphs and max(size * width for size, width in captured) == rows
     for args in (target, other):
         decode = resolving_view(args).cuda_graph_config.decode
-        decode.backend, decode.bs, decode.max_bs = "full", sizes, 256
-    indices = (len(widths) - 1) * rows * 1024 * 8 / 2**20
+        decode.backend, decode.bs, decode.max_bs = "full", [*sizes, 512], 512
+    indices = (len(widths) - 1) * rows * 1024 * index_bytes / 2**20
     extra = memory_hook.reserve_for_graph_mb(target) - memory_hook.reserve_for_graph_mb(other)
     assert extra == 2 * (rows - 256) + indices

@@ -29,6 +29,7 @@ def target(device):
     scheduler = SimpleNamespace(
         draft_worker=SimpleNamespace(widest=4, widths=widths),
         device_module=device,
+        enable_overlap=True,
         model_config=SimpleNamespace(context_len=999, vocab_size=99, get_default_sampling_params=dict),
     )
     with mock.patch.object(target_role, "get_serving"):
@@ -95,6 +96,17 @@ def test_the_round_after_a_prefill_does_not_look_cheaper_than_the_others(target,
     verify(target, device, reqs)
     drain(target)
     assert target.status()["totals"]["verify_seconds"] == pytest.approx(3 * VERIFY + HOST + 2 * 0.004)
+
+
+def test_a_probe_is_not_booked_the_host_work_that_plain_decoding_would_hide(target, device):
+    req = new_request()
+    prefill(target, device, req)
+    with mock.patch.object(target.coordinator, "begin", return_value=True):
+        for _ in range(3):
+            device.now = device.free_at + 0.01
+            verify(target, device, [req])
+    drain(target)
+    assert target.status()["totals"]["verify_seconds"] == pytest.approx(3 * (VERIFY + HOST))
 
 
 @pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "commit", "close"])

@@ -44,16 +44,15 @@ def serving(models, target_flags, draft_flags):
 
 
 def check_every_width(target, drafter, judge, streams):
-    for mode, width in (("hybrid", 4), ("hybrid", 8), ("serial", 4)):
-        replays = serve_from_graphs(
-            target, drafter, judge, streams=streams, tokens=64, mode=mode, width=width
-        )
-        assert replays[width] > 0
+    # Unslowed, a request would be over before the next had come.
     with target.slowed():
-        assert serve_from_graphs(target, drafter, judge, streams=streams, tokens=64, mode="auto", width=8)
-    drafter.kill()
-    replayed = target.status()["replays"].get("1", 0)
-    stream_mixed_traffic(target, judge, streams, tokens=32)
+        for mode, width in (("hybrid", 4), ("hybrid", 8), ("serial", 4), ("auto", 8)):
+            load = {"streams": streams, "tokens": 96}
+            replays = serve_from_graphs(target, drafter, judge, mode=mode, width=width, **load)
+            assert max(replays) > 1 if mode == "auto" else replays[width] > 0
+        drafter.kill()
+        replayed = target.status()["replays"]["1"]
+        stream_mixed_traffic(target, judge, streams, tokens=32)
     status = target.status()
     assert status["replays"]["1"] > replayed
     assert status["eager_rounds"] == status["totals"]["internal_errors"] == 0
@@ -71,11 +70,11 @@ def test_the_backends_that_are_not_the_default_on_large_cards(models, backend):
     flags = (*QUICK, "--attention-backend", backend, "--cuda-graph-max-bs-decode", 32)
     with serving(models, flags, (*flags, "--page-size", 16)) as (target, drafter):
         assert drafter.status()["switched_off"] == []
-        check_every_width(target, drafter, models.judge, streams=16)
+        check_every_width(target, drafter, models.judge, streams=32)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_two_ranks(models):
     flags = (*QUICK, "--cuda-graph-max-bs-decode", 32)
     with serving(models, (*flags, "--tp-size", 2), flags) as (target, drafter):
-        check_every_width(target, drafter, models.judge, streams=16)
+        check_every_width(target, drafter, models.judge, streams=32)

@@ -6,11 +6,8 @@ from typing import Any
 
 from spectre.host import CustomSpecAlgo, SpeculativeAlgorithm
 from spectre.plugin.flags import ALGORITHM
-from spectre.plugin.target.graph_budget import widest_of
+from spectre.plugin.target.graph_budget import DEFAULT_RUNNING_REQUESTS, widest_of
 from spectre.settings import Settings
-
-# SGLang captures a graph for each batch size up to this, and a verify graph is several times a decode's.
-_DEFAULT_RUNNING_REQUESTS = 256
 
 
 class SpectreAlgorithm(CustomSpecAlgo):
@@ -38,7 +35,7 @@ class SpectreAlgorithm(CustomSpecAlgo):
         server_args.speculative_num_steps = width - 1
         server_args.speculative_eagle_topk = server_args.speculative_eagle_topk or 1
         if server_args.max_running_requests is None:
-            server_args.max_running_requests = _DEFAULT_RUNNING_REQUESTS
+            server_args.max_running_requests = DEFAULT_RUNNING_REQUESTS
 
 
 def drafts_chains(result: bool, algorithm: str) -> bool:

@@ -6,14 +6,16 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from spectre.host import model_config_of, resolving_view
+from spectre.host import get_default_attn_backend, model_config_of, resolving_view, use_mla_backend
 from spectre.plugin.flags import settings_of
 from spectre.settings import Settings
 
 # SGLang's own allowance for each row of its largest graph: logits and activations.
 _MB_PER_ROW = 2
-# Triton and FlashInfer keep an index of every row's whole context, for each width.
-_INDEX_BYTES = 8
+# What a backend keeps for each width, per row and token of context. Paged ones keep next to nothing.
+_INDEX_BYTES = {"triton": 8, "flashinfer": 4, "fa3": 3, "fa4": 3}
+# SGLang captures a graph for each batch size up to this, and a verify graph is several times a decode's.
+DEFAULT_RUNNING_REQUESTS = 256
 
 
 def widest_of(args: Any, settings: Settings) -> int:
@@ -58,9 +60,14 @@ def reserve_for_widths(megabytes: float, server_args: Any) -> float:
     graphs = args.cuda_graph_config.decode
     if settings is None or graphs.backend == "disabled":
         return megabytes
-    widths, sizes = captured_widths(widest_of(args, settings), settings), sorted(graphs.bs)
+    model, widths = model_config_of(server_args), captured_widths(widest_of(args, settings), settings)
+    sizes = sorted({min(size, args.max_running_requests or DEFAULT_RUNNING_REQUESTS) for size in graphs.bs})
     rows = [batch_sizes(sizes, width, widths)[-1] * width for width in widths[1:]]
-    indices = sum(rows) * model_config_of(server_args).context_len * _INDEX_BYTES
+    # The backend is not chosen until after the memory.
+    backend = args.attention_backend or get_default_attn_backend(
+        server_args, use_mla_backend(server_args), model
+    )
+    indices = sum(rows) * model.context_len * _INDEX_BYTES.get(backend, 0)
     return megabytes + _MB_PER_ROW * (max(rows) - sizes[-1]) + indices / 2**20
 
 

@@ -15,7 +15,7 @@ from spectre.link.endpoints import Directory
 from spectre.link.keys import load_target_keys
 from spectre.link.transport import Dealer
 from spectre.plugin.containment import Containment
-from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
+from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.target.connections import Connections
 from spectre.plugin.target.eligibility import Traffic, reason_to_go_without_drafts
 from spectre.settings import MODES, Settings
@@ -43,6 +43,7 @@ class _InFlight:
     # T_T runs from here to `copied`. After another round it takes in the host's work between the two.
     started: Stamp | None = None
     last_round_ended: Stamp | None = None
+    was_synchronous: bool = False
 
 
 class TargetRole:
@@ -71,6 +72,8 @@ class TargetRole:
         self._rounds_with_room = 0
         self._started: Stamp | None = None
         self._last_round_ended: Stamp | None = None
+        self._hides_host = scheduler.enable_overlap and has_queue(self._device)
+        self._is_synchronous = False
         self._host_seconds = 0.0
         self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
@@ -114,8 +117,8 @@ class TargetRole:
         with self.contained:
             widest = self._worker.widths.widest_at(len(reqs))
             # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
-            synchronous = self.coordinator.begin(len(reqs), widest, self._has_room(reqs))
-            self._settle(keep=0 if synchronous else 1)
+            self._is_synchronous = self.coordinator.begin(len(reqs), widest, self._has_room(reqs))
+            self._settle(keep=0 if self._is_synchronous else 1)
             self._proposal = self.coordinator.prepare(requests)
         self._started = stamp(self._device)
         return self._proposal
@@ -184,7 +187,7 @@ class TargetRole:
         counts = None if counts is None else counts.to("cpu", non_blocking=True)
         copied = stamp(self._device)
         stamps = copied, self._started, self._last_round_ended
-        self._in_flight.append(_InFlight(prefilled, proposal, tokens, counts, *stamps))
+        self._in_flight.append(_InFlight(prefilled, proposal, tokens, counts, *stamps, self._is_synchronous))
         self._last_round_ended = None if proposal is None else copied
 
     def _settle(self, keep: int) -> None:
@@ -204,7 +207,10 @@ class TargetRole:
             host = seconds_between(done.last_round_ended, done.started) - done.proposal.waited
             if host < _PAUSE_SECONDS:
                 self._host_seconds = max(host, 0.0)
-        return seconds_between(done.started, done.copied) + self._host_seconds
+        parts = seconds_between(done.started, done.copied), self._host_seconds
+        # Such a round stands for plain decoding, which would have hidden the host behind the last forward.
+        is_hidden = done.was_synchronous and done.proposal.width == 1 and self._hides_host
+        return max(parts) if is_hidden else sum(parts)
 
     def _recover(self) -> None:
         """No history can be trusted any more, so every open request is forgotten before anything may fail."""

@@ -65,7 +65,7 @@ def prepare_verify(batch: Any, tokens: torch.Tensor) -> torch.Tensor:
 def prepare_decode(batch: Any) -> torch.Tensor:
     """Turns the batch into the very decode step that a plain server would run, and returns the positions."""
     positions = batch.seq_lens
-    # They are unknown only just after a round with drafts, whose end the host has waited for anyway.
+    # They are unknown only just after a round with drafts, so this waits for the device at most once.
     lengths = (positions.cpu() if batch.seq_lens_cpu is None else batch.seq_lens_cpu) + 1
     batch.out_cache_loc = batch.req_to_token_pool.req_to_token[batch.req_pool_indices, positions].long()
     batch.input_ids, batch.spec_info = batch.spec_info.bonus_tokens, None
