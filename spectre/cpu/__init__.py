@@ -6,6 +6,7 @@ SGLang calls both entry points in every process, so nothing heavy is imported un
 from spectre.cpu.activation import is_wanted
 
 PLATFORM_CLASS = "spectre.cpu.platform:CpuPlatform"
+ATTENTION_BACKEND = "spectre_cpu"
 
 
 def activate() -> str | None:

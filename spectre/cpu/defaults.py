@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from spectre.cpu.platform import ATTENTION_BACKEND
+from spectre.cpu import ATTENTION_BACKEND
 from spectre.host import declare_resolution, model_config_of, resolving_view
 
 _SOURCE = "platform:spectre_cpu"

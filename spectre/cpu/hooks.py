@@ -3,8 +3,8 @@
 import pkgutil
 from typing import Any
 
+from spectre.cpu import ATTENTION_BACKEND
 from spectre.cpu.defaults import declare_defaults, declare_kv_pool
-from spectre.cpu.platform import ATTENTION_BACKEND
 from spectre.cpu.startup import prepare_worker_environment
 from spectre.host import HookRegistry, HookType, choices, register_resolution_hook
 from spectre.host.sglang_0_5 import CPU_HOOKS

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
+from spectre.cpu import ATTENTION_BACKEND
 from spectre.cpu.startup import shorten_imports
 from spectre.host import CpuDeviceMixin, PlatformCapabilities, PlatformEnum, SRTPlatform
 from spectre.host.sglang_0_5 import CPU_HOOKS, VERSION
-
-ATTENTION_BACKEND = "spectre_cpu"
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
