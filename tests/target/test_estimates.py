@@ -119,3 +119,31 @@ def test_one_odd_sample_moves_a_settled_cost_little():
             costs.observe(1, 1, seconds)
         assert costs.seconds(1) == pytest.approx(0.1, rel=0.15)
         assert costs.seconds(1) != 0.1
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.003, 0.033), (0.033, 0.003)])
+@pytest.mark.parametrize("rounds_late", [0, 1, 2, 3, 6])
+def test_a_shape_first_run_as_every_forward_changes_speed_is_not_mispriced(before, after, rounds_late):
+    costs = CostTable()
+    for seconds in [before] * 10 + [after] * rounds_late:
+        costs.observe(1, 1, seconds)
+    costs.observe(1, 2, 1.1 * after)
+    for _ in range(30):
+        costs.observe(1, 1, after)
+    assert costs.seconds(1, 1) == pytest.approx(after, rel=0.05)
+    assert costs.seconds(1, 2) == pytest.approx(1.1 * after, rel=0.15)
+
+
+@pytest.mark.parametrize("plain_rounds", [3, 8])
+def test_drafts_are_used_once_a_sudden_slow_down_makes_them_pay(plain_rounds):
+    added = [0.0]
+    pair = Pair(
+        drafter={"quality": 0.7, "step_seconds": 0.004},
+        verify=lambda batch, width: 0.003 + 0.0003 * width + added[0],
+    )
+    pair.start_undrafted("short", is_traffic=False)
+    pair.run(plain_rounds)
+    pair.finish()
+    added[0] = 0.03
+    assert pair.serve(120) >= 40
+    assert pair.diagnosis == "helping"

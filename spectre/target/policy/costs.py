@@ -40,7 +40,7 @@ class CostTable:
             # The first runs of a shape pay for warm-up, so they can only overstate.
             self._cells[key], self._samples[key] = min(known, relative), self._samples[key] + 1
             self._estimates.clear()
-        elif not self._ends_slow_spell(relative / known):
+        elif not self._changes_level(relative / known):
             ratio = min(max(relative / known, 1 / tuning.ODD_RATIO), tuning.ODD_RATIO)
             self._scale *= ratio ** (tuning.COST_GAIN if repeated else tuning.SCALE_GAIN)
             if not repeated:
@@ -52,17 +52,26 @@ class CostTable:
 
     def forget_unused(self) -> None:
         """Drops the shapes that were not run since the last call, unless none was."""
-        self._cells = {key: cell for key, cell in self._cells.items() if key in self._used} or self._cells
-        self._samples, self._used = Counter({key: self._samples[key] for key in self._cells}), set()
-        self._estimates.clear()
+        self._keep(self._used)
+        self._used = set()
 
-    def _ends_slow_spell(self, ratio: float) -> bool:
+    def _changes_level(self, ratio: float) -> bool:
+        """Moves the scale at once when a slow spell begins or ends."""
         self._ratios.append(ratio)
-        if len(self._ratios) < tuning.SETTLED_SAMPLES or max(self._ratios) > tuning.CLEARLY_FASTER:
+        least, most = min(self._ratios), max(self._ratios)
+        is_clear = least > tuning.ODD_RATIO or most <= tuning.CLEARLY_FASTER
+        if len(self._ratios) < tuning.SETTLED_SAMPLES or not is_clear:
             return False
-        self._scale *= max(self._ratios)
+        self._scale *= least if least > 1 else most
         self._ratios.clear()
+        # A shape first run during the change was priced against the wrong scale.
+        self._keep({key for key, samples in self._samples.items() if samples >= tuning.SETTLED_SAMPLES})
         return True
+
+    def _keep(self, keys: set[tuple[int, int]]) -> None:
+        self._cells = {key: cell for key, cell in self._cells.items() if key in keys} or self._cells
+        self._samples = Counter({key: self._samples[key] for key in self._cells})
+        self._estimates.clear()
 
     def is_measured(self, batch: int, width: int) -> bool:
         return (bucket(batch), width) in self._cells

@@ -11,7 +11,7 @@ SPREAD_GAIN, SPREAD_MOST_GAIN = 0.02, 0.3  # A look-ahead and a round, so that n
 # Forward times
 SETTLED_SAMPLES = 3  # The first runs of a shape pay for warm-up.
 CLEARLY_FASTER = 0.7  # Noise only adds time, so a few runs this far below the estimate end a slow spell.
-ODD_RATIO = 2.0  # A time further than this from its estimate is a stall, and counts as no more.
+ODD_RATIO = 2.0  # A time further than this from its estimate is a stall. A few in a row are a slow spell.
 COST_GAIN, SCALE_GAIN = 0.2, 0.1  # Of a surprise. After a change of shape, the shape is likelier at fault.
 GROWTH_PRIOR, GROWTH_LEAST = 0.15, 0.05  # Of cost in rows. Hopeful, so that a larger shape gets tried.
 DELAY_GAIN = 0.125  # Of a new delay in its average, as in TCP's round-trip time.
