@@ -12,8 +12,14 @@ install: .venv/.installed
 serve: install
 	$(BIN)/spectre serve $(ARGS)
 
+# Servers fill the cores by themselves, so only the other tests run side by side.
 test: lint
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	$(BIN)/python -m pytest -m "not server" --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m server
+endif
 
 lint: install
 	$(BIN)/ruff check .
