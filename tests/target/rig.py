@@ -49,11 +49,11 @@ class Pair:
         self.run(count)
         return self.status["totals"]["accepted_tokens"] - before
 
-    def time_plain_rounds(self, batch):
+    def time_plain_rounds(self, batch, rounds=3):
         """A fixed mode that always has drafts in time would only guess what they cost."""
         for _ in range(batch):
             self.start_undrafted("short", is_traffic=False)
-        self.run(3)
+        self.run(rounds)
         self.finish()
 
     def slow_prefills(self, token_seconds):

@@ -141,9 +141,7 @@ def test_drafts_are_used_once_a_sudden_slow_down_makes_them_pay(plain_rounds):
         drafter={"quality": 0.7, "step_seconds": 0.004},
         verify=lambda batch, width: 0.003 + 0.0003 * width + added[0],
     )
-    pair.start_undrafted("short", is_traffic=False)
-    pair.run(plain_rounds)
-    pair.finish()
+    pair.time_plain_rounds(1, plain_rounds)
     added[0] = 0.03
     assert pair.serve(120) >= 40
     assert pair.diagnosis == "helping"
