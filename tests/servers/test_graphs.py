@@ -7,7 +7,7 @@ import pytest
 
 from rigs.servers import Sglang, eventually, free_port
 from rigs.traffic import prompt_of
-from tests.doubles.raw_target import assert_branches_continue_as_the_drafter_would
+from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
 from tests.graphs.checks import Judge, serve_from_graphs, stream_mixed_traffic
 from tests.graphs.controls import Controls
 
@@ -88,6 +88,12 @@ def test_no_draft_step_outgrows_the_largest_graph(pair):
     prompts = [prompt_of(seed) for seed in range(8)]
     for prompt, reply in zip(prompts, pair.target.generate(prompts, 30), strict=True):
         pair.judge.check(prompt, reply["output_ids"])
+    # Those only fill the largest graph. These branches are more than it holds, so some are left out.
+    prompt, branches = prompt_of(9, 16), SIZES[-1] + 4
+    with RawTarget(pair.link) as target:
+        target.prefill(0, prompt)
+        target.ask([[0, len(prompt), [], prompt_of(10, 3)]], depth=4, fanout=branches)
+        assert len(target.receive("reply")["drafts"]) == SIZES[-1]
     events = pair.drafter.graphs.events() - before
     assert events["replay", 1, SIZES[-1]] and not by_width(events, "eager")
 
