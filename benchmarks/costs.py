@@ -45,7 +45,7 @@ def _shape(
     }
 
 
-# The paper's two pairs that fit one card, and one that checks this command anywhere in a minute.
+# The paper's two pairs that fit one card, one that leaves room for KV in 80 GB, and one for a quick check.
 PAIRS = {
     "qwen3-32b": (
         _shape("Qwen3", 64, 5120, 25600, 64, 8, 151936),
@@ -54,6 +54,10 @@ PAIRS = {
     "r1-distill-32b": (
         _shape("Qwen2", 64, 5120, 27648, 40, 8, 152064),
         _shape("Qwen2", 28, 1536, 8960, 12, 2, 151936),
+    ),
+    "qwen3-14b": (
+        _shape("Qwen3", 40, 5120, 17408, 40, 8, 151936),
+        _shape("Qwen3", 28, 1024, 3072, 16, 8, 151936),
     ),
     "tiny": (_shape("Qwen3", 2, 256, 512, 2, 1, 512), _shape("Qwen3", 1, 128, 256, 1, 1, 512)),
 }

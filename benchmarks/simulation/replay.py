@@ -13,7 +13,7 @@ from spectre.sim.drafter import DrafterNode
 from spectre.sim.network import Network, Wire
 from spectre.sim.target import TargetNode
 
-_LIMITS = Limits(sequences=256, tokens=2**22, length=2**20, step_rows=256)
+LIMITS = Limits(sequences=256, tokens=2**22, length=2**20, step_rows=256)
 _PROMPT_TOKENS = 90
 _NOISE = 0.05
 
@@ -29,7 +29,7 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
         return machine.verify(batch, width) * noise.lognormvariate(0, _NOISE)
 
     if system.is_spectre:
-        drafter = DrafterNode(network, lambda node: TraceEngine(node, trace, step, machine.prefill), _LIMITS)
+        drafter = DrafterNode(network, lambda node: TraceEngine(node, trace, step, machine.prefill), LIMITS)
         drafter.interruptible = machine.interruptible
     settings = Settings("target", mode=system.kind if system.is_spectre else "auto")
     widths = [width for width in machine.widths if width <= system.width]

@@ -52,6 +52,16 @@ class Trace:
     def next_token(self, context: list[int]) -> int:
         return (context[-1] + _SPAN) % self.vocab_size
 
+    def ranked(self, token: int, top: int) -> list[int]:
+        """The drafter's likeliest tokens after `token`. After a wrong one, none is right."""
+        index = (token // _SPAN + 1) % len(self.ranks)
+        rank = TOP if token % _SPAN else self.ranks[index]
+        return [index * _SPAN + (0 if place == rank else place + 1) for place in range(top)]
+
+    def odds(self, token: int) -> list[float]:
+        """The chances that the drafter gave those."""
+        return self.chances[(token // _SPAN + 1) % len(self.ranks)]
+
 
 class _EndlessPool:
     def __init__(self) -> None:
@@ -93,14 +103,8 @@ class TraceEngine:
 
     def _forward(self, feeds: Feeds, top: int) -> Step:
         tokens, seconds = feeds.tokens, self._step(len(feeds.rows))
-        ranks, chances = self._trace.ranks, self._trace.chances
-        indices = [(token // _SPAN + 1) % len(ranks) for token in tokens]
-        right = [TOP if token % _SPAN else ranks[index] for token, index in zip(tokens, indices, strict=True)]
-        ranked = [
-            [index * _SPAN + (0 if place == rank else place + 1) for place in range(top or 1)]
-            for index, rank in zip(indices, right, strict=True)
-        ]
+        ranked = [self._trace.ranked(token, top or 1) for token in tokens]
         best = [row[0] for row in ranked]
         if not top:
             return Step(best, [], [], seconds)
-        return Step(best, ranked, [chances[index][:top] for index in indices], seconds)
+        return Step(best, ranked, [self._trace.odds(token)[:top] for token in tokens], seconds)
