@@ -16,6 +16,7 @@ MAX_FRAME_BYTES = 2 * 2**20
 MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
 MAX_FANOUT = 32
 MAX_BRANCHES = 128
+SCOPE_BYTES = 16
 
 _VERSION_BYTE = bytes([VERSION])
 
@@ -24,6 +25,7 @@ _Size = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=3600)]
 _Fingerprint = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+_Scope = Annotated[bytes, Meta(min_length=SCOPE_BYTES, max_length=SCOPE_BYTES)]
 _Numbers = Annotated[list[_Number], Meta(max_length=MAX_BATCH_SIZE)]
 
 # (sequence, start, committed tokens from start on, drafts under test)
@@ -67,6 +69,8 @@ class Ask(msgspec.Struct, frozen=True, tag="ask"):
     depth: Annotated[int, Meta(ge=0, le=MAX_WIDTH)] = 0
     fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
     closed: _Numbers = []
+    # (sequence, scope) for entries that start at 0. Only sequences of one scope share KV.
+    scopes: Annotated[list[tuple[_Number, _Scope]], Meta(max_length=MAX_BATCH_SIZE)] = []
 
 
 class Reply(msgspec.Struct, frozen=True, tag="reply"):

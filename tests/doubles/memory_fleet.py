@@ -10,15 +10,18 @@ from spectre.sim.target import TargetNode
 from tests.doubles.toy_engine import VOCAB, ToyEngine, reference, target_model
 
 _DECODER = protocol.Decoder(VOCAB)
+SCOPE, OTHER = b"s" * protocol.SCOPE_BYTES, b"o" * protocol.SCOPE_BYTES
 
 
 class ToyTarget(TargetNode):
-    def start(self, prompt, count):
-        return self.submit([prompt], count, 0.02)[0]
+    def start(self, prompt, count, scope=None):
+        request = self.coordinator.requests.open(None, list(prompt), count)
+        request.scope = scope
+        return self.prefill([request], 0.02)[0]
 
-    def generate(self, prompts, count):
+    def generate(self, prompts, count, scope=None):
         """Runs the prompts to their end, checks every token, and returns tokens per second."""
-        sequences = [self.start(prompt, count) for prompt in prompts]
+        sequences = [self.start(prompt, count, scope) for prompt in prompts]
         started = self.now
         while self.running:
             self.run_round()
@@ -44,9 +47,12 @@ class ScriptedTarget(Node):
     def hello(self, sequences=(), after=0.0):
         self.say(protocol.Hello(TOKENIZER, self.round, list(sequences)), after)
 
-    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0):
+    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0, scope=None):
+        """`scope` is that of every entry, or a function of its number."""
         self.round += 1
-        self.say(protocol.Ask(self.round, entries, depth, fanout, list(closed)), after)
+        scopes = [(n, scope(n) if callable(scope) else scope) for n, *_ in entries]
+        scopes = [pair for pair in scopes if pair[1]]
+        self.say(protocol.Ask(self.round, entries, depth, fanout, list(closed), scopes), after)
 
     def disconnect(self):
         self.drafter.post(self.drafter.now, EventKind.DOWN, self.name)

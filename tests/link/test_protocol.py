@@ -11,7 +11,7 @@ from spectre.link import protocol
 from spectre.link.events import EventKind
 from spectre.link.protocol import Ask, Decoder, Hello, Notice, RemoteError, Reply, VersionError, Welcome
 from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
-from tests.doubles.memory_fleet import World
+from tests.doubles.memory_fleet import SCOPE, World
 from tests.doubles.mock_drafter import frame
 from tests.doubles.toy_engine import VOCAB
 
@@ -20,7 +20,7 @@ DECODER = Decoder(VOCAB)
 EXAMPLES = [
     Hello("0" * 16, 3, [1, 2]),
     Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True),
-    Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9]),
+    Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9], [(1, SCOPE)]),
     Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2),
     Notice([1], [2], [3], [(4, 0)]),
 ]
@@ -42,11 +42,19 @@ def test_version_one_frames_stay_readable_with_fields_added():
         DECODER.decode(b"\x02" + frame("ask", round=1, entries=[])[1:])
 
 
+@pytest.mark.parametrize("scope", [b"", SCOPE[1:], SCOPE + b"s", 7, None])
+def test_a_scope_has_one_size(scope):
+    assert DECODER.decode(frame("ask", round=1, entries=[], scopes=[[1, SCOPE]])).scopes == [(1, SCOPE)]
+    with pytest.raises(RemoteError):
+        DECODER.decode(frame("ask", round=1, entries=[], scopes=[[1, scope]]))
+
+
 def test_the_largest_ask_fits_a_frame():
     big, token = 2**53 - 1, 2**31 - 2
     entries = [(big, big, [token] * 20, [token] * MAX_WIDTH)] * (MAX_BATCH_SIZE - 1)
     entries.append((big, 0, [token] * protocol.MAX_FEED_TOKENS, []))
-    encoded = protocol.encode(Ask(big, entries, MAX_WIDTH, 1, [big] * MAX_BATCH_SIZE))
+    scopes = [(big, SCOPE)] * MAX_BATCH_SIZE
+    encoded = protocol.encode(Ask(big, entries, MAX_WIDTH, 1, [big] * MAX_BATCH_SIZE, scopes))
     assert len(Decoder(2**31 - 1).decode(encoded).entries) == MAX_BATCH_SIZE
 
 
