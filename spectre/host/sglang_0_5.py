@@ -190,11 +190,11 @@ CPU_HOOKS: Hooks = {
 MEMBERS = {
     # The scheduler and its parts
     "managers.scheduler.Scheduler": """
-        chunked_prefill_size chunked_req device device_module draft_worker enable_overlap forward_stream
-        forward_stream_ctx idle_sleeper max_prefill_tokens max_req_len max_running_requests
-        max_total_num_tokens metrics_collector metrics_collector_context model_config new_token_ratio_tracker
-        page_size req_to_token_pool running_batch schedule_stream spec_algorithm token_to_kv_pool_allocator
-        tokenizer tp_worker tree_cache waiting_queue weight_updater
+        chunked_prefill_size chunked_req device device_module disable_radix_cache draft_worker enable_overlap
+        forward_stream forward_stream_ctx idle_sleeper max_prefill_tokens max_req_len
+        max_running_requests max_total_num_tokens metrics_collector metrics_collector_context model_config
+        new_token_ratio_tracker page_size req_to_token_pool running_batch schedule_stream spec_algorithm
+        token_to_kv_pool_allocator tokenizer tp_worker tree_cache waiting_queue weight_updater
     """,
     "managers.scheduler_components.idle_sleeper.IdleSleeper": "poller",
     "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter": """
@@ -214,10 +214,10 @@ MEMBERS = {
     "managers.io_struct.SetInternalStateReqOutput": "updated",
     # Requests, batches and results
     "managers.schedule_batch.Req": """
-        _check_str_based_finish _check_token_based_finish _stop_match_tail_len check_match_stop_str_prefix
-        custom_logit_processor eos_token_ids finished finished_len finished_reason grammar input_embeds
-        is_prefill_only is_retracted kv multimodal_inputs origin_input_ids output_ids return_sampling_mask rid
-        sampling_params seqlen tail_str tokenizer
+        _check_str_based_finish _check_token_based_finish _stop_match_tail_len cache_salt
+        check_match_stop_str_prefix custom_logit_processor eos_token_ids extra_key finished finished_len
+        finished_reason grammar input_embeds is_prefill_only is_retracted kv multimodal_inputs
+        origin_input_ids output_ids return_sampling_mask rid sampling_params seqlen tail_str tokenizer
     """,
     "managers.schedule_batch.ReqKvInfo": "cache_protected_len kv_allocated_len kv_committed_len req_pool_idx",
     "managers.schedule_batch.ScheduleBatch": """

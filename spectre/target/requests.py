@@ -11,6 +11,7 @@ class Request:
     max_length: int = 0  # 0 once it is closed, or if it gets no drafts
     excuse: str | None = None  # why it gets none
     is_traffic: bool = False  # What is not, such as warm-up, bears on no diagnosis.
+    scope: bytes | None = None  # A drafter shares KV only among requests that have the same.
 
 
 class Requests:

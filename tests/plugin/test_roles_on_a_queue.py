@@ -30,6 +30,7 @@ def target(device):
         draft_worker=SimpleNamespace(widest=4, widths=widths),
         device_module=device,
         enable_overlap=True,
+        disable_radix_cache=False,
         model_config=SimpleNamespace(context_len=999, vocab_size=99, get_default_sampling_params=dict),
     )
     with mock.patch.object(target_role, "get_serving"):

@@ -18,6 +18,7 @@ from spectre.plugin.containment import Containment
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.target.connections import Connections
 from spectre.plugin.target.eligibility import Traffic, reason_to_go_without_drafts
+from spectre.plugin.target.scopes import Scopes
 from spectre.settings import MODES, Settings
 from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
@@ -65,6 +66,7 @@ class TargetRole:
         )
         self.contained = Containment(self._recover, "the running requests go on without drafts")
         self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
+        self.scopes = Scopes(shares=not scheduler.disable_radix_cache)
         self._requests = self.coordinator.requests
         self._without_drafts: Counter[str] = Counter()
         self._in_flight: deque[_InFlight] = deque()
@@ -174,7 +176,10 @@ class TargetRole:
                 self._without_drafts[excuse] += 1
             return self._requests.open(req, [], 0, excuse, is_traffic)
         remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
-        return self._requests.open(req, [*req.origin_input_ids, *req.output_ids], remaining, None, is_traffic)
+        tokens = [*req.origin_input_ids, *req.output_ids]
+        request = self._requests.open(req, tokens, remaining, None, is_traffic)
+        request.scope = self.scopes.of(req)
+        return request
 
     def _launch(
         self,
