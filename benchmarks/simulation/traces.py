@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -59,6 +60,18 @@ class _EndlessPool:
 
     def spare_rows(self) -> int:
         return 256
+
+    def spare_slots(self) -> int:
+        return sys.maxsize
+
+    def make_blocks(self, row: int, count: int) -> list[int]:
+        return [0] * count
+
+    def share_blocks(self, row: int, blocks: list[int]) -> None:
+        """Blocks hold nothing here."""
+
+    def free_blocks(self, blocks: list[int]) -> None:
+        """Blocks hold nothing here."""
 
     def open_row(self) -> int | None:
         return next(self._rows)

@@ -30,7 +30,7 @@ class Target:
 
 
 class Admission:
-    """When the share is full, branches give way, and then the target that holds most."""
+    """When the share is full, idle blocks give way, then branches, and then the target that holds most."""
 
     def __init__(self, cache: DraftCache, targets: Collection[Target]) -> None:
         self._cache = cache
@@ -41,48 +41,51 @@ class Admission:
         """Returns where the drafts begin for each sequence that can be drafted now, and news of the rest."""
         self.close(target, ask.closed)
         starts, notice, seen, is_full, ahead = {}, Notice(), set(), False, 2 * ask.depth
-        cache, held, waiting = self._cache, target.held.sequences, target.prefilling.waiting
+        held, waiting, scopes = target.held.sequences, target.prefilling.waiting, dict(ask.scopes)
         for number, start, delta, tested in ask.entries:
             if number in seen:
                 continue
             seen.add(number)
-            if sequence := held.get(number):
-                if target.job:
-                    target.job.drop(sequence)
-            elif delta and not start and not is_full:
-                if sequence := self._open(target, number, delta):
+            sequence = self._resume(target, held[number], start) if number in held else None
+            if not sequence and delta and not start and not is_full:
+                if sequence := self._open(target, number, delta, scopes.get(number)):
                     start, delta = len(delta), []
                 is_full = not sequence
-            committed = start + len(delta)
-            end = committed + len(tested)
+            end = start + len(delta) + len(tested)
             if start > (known := sequence.committed if sequence else 0):
                 notice.missing.append((number, known))
             elif (
-                sequence
-                and committed
-                and (end + ahead <= sequence.capacity or self._reserve(target, sequence, end + ahead))
+                sequence and (start or delta) and self._follow(target, sequence, start, delta, tested, ahead)
             ):
-                cache.follow(sequence, start, delta, tested)
-                if ahead and end - sequence.fed <= tuning.CATCH_UP_TOKENS and number not in waiting:
+                is_near = sequence.shared <= sequence.fed >= end - tuning.CATCH_UP_TOKENS
+                if ahead and is_near and number not in waiting:
                     starts[sequence] = end
                 else:
-                    cache.rewind(sequence, committed)
-                    target.prefilling.put(number, committed - sequence.fed)
+                    self._queue(target, sequence)
                     notice.prefilling.append(number)
             else:
                 notice.refused.append(number)
                 self.close(target, [number])
                 is_full = is_full and not sequence  # Its row is free for a later entry.
+        self._cache.make_room(0)  # Blocks that fell idle late in the ask go before the users' cache too.
         return starts, notice
 
-    def close(self, target: Target, numbers: Iterable[int]) -> None:
+    def close(self, target: Target, numbers: Iterable[int], keep: bool = True) -> None:
         held = target.held.sequences
         closing = [number for number in dict.fromkeys(numbers) if number in held]
         for number in closing:
             target.prefilling.discard(number)
             if target.job:
                 target.job.drop(held[number])
+            if keep:
+                self._cache.keep(target.held, held[number])
         self._cache.release(target.held, closing)
+
+    def forget(self, target: Target) -> None:
+        """Frees all that it has, idle blocks included."""
+        with self._cache.pool.batch():
+            self.close(target, target.held.sequences, keep=False)
+            self._cache.forget(target.held)
 
     def give_way(self) -> bool:
         """Frees something for the server's own requests. Returns false once nothing is held."""
@@ -92,16 +95,43 @@ class Admission:
             self._evict(max(self._targets, key=lambda other: (other.held.slots, len(other.held.sequences))))
         return holds_any
 
-    def _open(self, target: Target, number: int, prompt: list[int]) -> Sequence | None:
+    def _resume(self, target: Target, sequence: Sequence, start: int) -> Sequence | None:
+        """One that could write to its shared blocks is closed. Sent again, it finds those that still hold."""
+        if sequence.blocks and start <= sequence.shared:
+            self.close(target, [sequence.number])
+            return None
+        if target.job:
+            target.job.drop(sequence)
+        return sequence
+
+    def _follow(
+        self, target: Target, sequence: Sequence, start: int, delta: list[int], tested: list[int], ahead: int
+    ) -> bool:
+        """Returns whether it has room for these tokens, and for `ahead` more."""
+        cache = self._cache
+        cache.follow(sequence, start, delta, tested)
+        if sequence.committed - sequence.fed > cache.limits.block:
+            cache.reuse(target.held, sequence)  # first, so that it reserves only the rest
+        length = sequence.committed + len(tested) + ahead
+        return length <= sequence.capacity or self._reserve(target, sequence, length)
+
+    def _queue(self, target: Target, sequence: Sequence) -> None:
+        cache = self._cache
+        cache.rewind(sequence, sequence.committed)
+        cache.publish(target.held, sequence)
+        cache.catch_up(sequence)
+        target.prefilling.put(sequence.number, sequence.committed - sequence.fed)
+
+    def _open(self, target: Target, number: int, prompt: list[int], scope: bytes | None) -> Sequence | None:
         if self._cache.sequences >= self._cache.limits.sequences:
             richest = max(self._targets, key=lambda other: len(other.held.sequences))
             if len(richest.held.sequences) <= len(target.held.sequences) + 1:
                 return None
             self._evict(richest)
-        while self._cache.open(target.held, number, prompt) is None:
+        while (sequence := self._cache.open(target.held, number, prompt, scope)) is None:
             if not self._drop_branches():
                 return None
-        return target.held.sequences[number]
+        return sequence
 
     def _reserve(self, target: Target, sequence: Sequence, length: int) -> bool:
         cache, limits, generous = self._cache, self._cache.limits, length + tuning.GENEROUS_TOKENS
@@ -133,4 +163,4 @@ class Admission:
     def _evict(self, target: Target) -> None:
         # The newest goes, so that those already running are not traded for each other in turn.
         self.evictions += 1
-        self.close(target, [next(reversed(target.held.sequences))])
+        self.close(target, [next(reversed(target.held.sequences))], keep=False)

@@ -1,4 +1,4 @@
-"""The drafter's KV: each target's sequences and branches."""
+"""The drafter's KV: each target's sequences and branches, and the blocks that they share."""
 
 from __future__ import annotations
 
@@ -7,18 +7,25 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from spectre.draft.engine import Limits, Pool
+from spectre.draft.prefixes import Block, Index, Prefixes
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """`tokens[:committed]` came from the target and the rest are drafts. `tokens[:fed]` have KV."""
+    """`tokens[:committed]` came from the target and the rest are drafts. `tokens[:fed]` have KV.
+
+    `tokens[:shared]` lie in `blocks`. They end before the last committed token, which a step may feed again.
+    """
 
     number: int
     row: int
     tokens: list[int]
     committed: int
+    scope: bytes | None  # Without one it shares nothing.
     fed: int = 0
     capacity: int = 0
+    shared: int = 0
+    blocks: list[Block] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -27,40 +34,77 @@ class Holding:
 
     # A plain dict would find its newest only by walking over all that were deleted after it.
     sequences: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
-    slots: int = 0
+    slots: int = 0  # in use, with each block counted once
+    blocks: Index = field(default_factory=dict)  # idle ones too
 
 
 class DraftCache:
-    """The only writer of sequences and holdings. It never frees anything unasked."""
+    """The only writer of sequences and holdings. It frees only idle blocks unasked."""
 
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
         self.branches: dict[Holding, tuple[list[int], int]] = {}  # (rows, slots), the oldest first
         self.sequences = 0
-        self.tokens_held = 0
+        self.tokens_held = 0  # in use
+        self.reused_tokens = 0
+        self._prefixes = Prefixes(pool, limits.block)
+
+    @property
+    def idle_tokens(self) -> int:
+        return self._prefixes.idle_tokens
 
     @property
     def occupancy(self) -> float:
         return min(1.0, max(self.sequences / self.limits.sequences, self.tokens_held / self.limits.tokens))
 
-    def open(self, held: Holding, number: int, prompt: list[int]) -> int | None:
-        """Returns how many of the prompt's tokens have KV already, or None if there is no row."""
+    def open(self, held: Holding, number: int, prompt: list[int], scope: bytes | None) -> Sequence | None:
+        """None if there is no row."""
         if (row := self.pool.open_row()) is None:
             return None
-        sequence = held.sequences[number] = Sequence(number, row, prompt.copy(), len(prompt))
+        sequence = held.sequences[number] = Sequence(number, row, prompt.copy(), len(prompt), scope)
         self.sequences += 1
-        return sequence.fed
+        return sequence
+
+    def reuse(self, held: Holding, sequence: Sequence) -> None:
+        """Takes the listed blocks that it needs, with KV or still without."""
+        self._share(held, sequence, sequence.committed - 1)
+
+    def publish(self, held: Holding, sequence: Sequence) -> None:
+        """Lists the rest of its blocks. It must then be prefilled, since no draft step may write to them."""
+        self._publish(held, sequence, sequence.committed - 1)
+
+    def catch_up(self, sequence: Sequence) -> Block | None:
+        """Counts what others have fed into its blocks as fed. Returns the first that still lacks KV."""
+        size = self.limits.block
+        while sequence.fed < sequence.shared:
+            index, done = divmod(sequence.fed, size)
+            block = sequence.blocks[index]
+            sequence.fed += block.fed - done
+            self.reused_tokens += block.fed - done
+            if block.fed < size:
+                return block
+        return None
 
     def shortfall(self, sequence: Sequence, length: int) -> int:
         return _round_up(length, self.limits.block) - sequence.capacity
 
     def grow(self, held: Holding, sequence: Sequence, length: int) -> bool:
         extra = self.shortfall(sequence, length)
+        self.make_room(extra)
         if grown := self.pool.grow_row(sequence.row, sequence.capacity + extra):
             sequence.capacity += extra
             self._count(held, extra)
         return grown
+
+    def make_room(self, slots: int) -> None:
+        """Idle blocks give way, so that this many more fit in the share at no cost to the server's users."""
+        if idle := self.idle_tokens:
+            spare = min(self.limits.tokens - self.tokens_held - idle, self.pool.spare_slots())
+            self.drop_idle(slots - spare)
+
+    def drop_idle(self, slots: int) -> None:
+        self._prefixes.drop_idle(slots)
 
     def follow(self, sequence: Sequence, start: int, delta: list[int], tested: list[int]) -> None:
         """Makes these the tokens from `start`, with `delta` committed. What agrees with them keeps its KV."""
@@ -86,6 +130,7 @@ class DraftCache:
     def feed(self, sequence: Sequence, end: int) -> tuple[int, int, list[int]]:
         """Counts `tokens[:end]` as fed, and returns the new ones as a chunk."""
         start, sequence.fed = sequence.fed, end
+        self._mark_fed(sequence, start)
         return sequence.row, start, sequence.tokens[start:end]
 
     def affordable_forks(self, lengths: list[int], own: int) -> int:
@@ -99,9 +144,11 @@ class DraftCache:
 
     def fork(self, held: Holding, forks: list[tuple[Sequence, int]], own: int) -> list[int]:
         """Returns a row for each (parent, length), with room for `own` more tokens, or none at all."""
-        rows = self.pool.fork_rows([(parent.row, at) for parent, at in forks], own) if forks else None
-        if rows:
-            slots = sum(self._fork_slots(length, own) for _, length in forks)
+        if not forks:
+            return []
+        slots = sum(self._fork_slots(length, own) for _, length in forks)
+        self.make_room(slots)
+        if rows := self.pool.fork_rows([(parent.row, at) for parent, at in forks], own):
             self.branches[held] = rows, slots
             self._count(held, slots)
         return rows or []
@@ -112,12 +159,59 @@ class DraftCache:
             self._count(held, -slots)
             self.pool.free_rows(rows)
 
+    def keep(self, held: Holding, sequence: Sequence) -> None:
+        """Just before its release: lists its committed KV, with which a chat's next turn begins."""
+        self._publish(held, sequence, min(sequence.fed, sequence.committed))
+
     def release(self, held: Holding, numbers: list[int]) -> None:
         """Their branches must have gone first."""
         if sequences := [held.sequences.pop(number) for number in numbers]:
             self.sequences -= len(sequences)
-            self._count(held, -sum(sequence.capacity for sequence in sequences))
+            self._count(held, -sum(sequence.capacity - sequence.shared for sequence in sequences))
             self.pool.free_rows([sequence.row for sequence in sequences])
+            self._count(held, -sum(self._prefixes.let_go(s.blocks) for s in sequences if s.blocks))
+
+    def forget(self, held: Holding) -> None:
+        """Frees its idle blocks. Its sequences must have gone first."""
+        self._prefixes.forget(held.blocks)
+
+    def _share(self, held: Holding, sequence: Sequence, end: int) -> None:
+        start, fed = sequence.shared, sequence.fed
+        if sequence.scope is None:
+            return
+        parent = sequence.blocks[-1] if start else sequence.scope
+        if not (found := self._prefixes.find(held.blocks, parent, sequence.tokens, range(start, end))):
+            return
+        self.pool.share_blocks(sequence.row, [block.handle for block in found])
+        sequence.blocks += found
+        sequence.shared += len(found) * self.limits.block
+        replaced = min(sequence.shared, sequence.capacity) - start
+        self._count(held, self._prefixes.use(found) - replaced)
+        sequence.capacity = max(sequence.capacity, sequence.shared)
+        # What it fed itself still counts, as far as these blocks have it too.
+        for index, block in enumerate(found):
+            if block.fed < self.limits.block:
+                sequence.fed = min(fed, start + index * self.limits.block + block.fed)
+                break
+        self.catch_up(sequence)
+
+    def _publish(self, held: Holding, sequence: Sequence, end: int) -> None:
+        self._share(held, sequence, end)
+        start = sequence.shared
+        if sequence.scope is None or (count := (end - start) // self.limits.block) <= 0:
+            return
+        parent = sequence.blocks[-1] if start else sequence.scope
+        handles = self.pool.make_blocks(sequence.row, count)
+        sequence.blocks += self._prefixes.add(
+            held.blocks, parent, sequence.tokens, range(start, end), handles
+        )
+        sequence.shared += count * self.limits.block
+        self._mark_fed(sequence, start)
+
+    def _mark_fed(self, sequence: Sequence, start: int) -> None:
+        size = self.limits.block
+        for first in range(start - start % size, min(sequence.fed, sequence.shared), size):
+            sequence.blocks[first // size].fed = min(sequence.fed - first, size)
 
     def _count(self, held: Holding, slots: int) -> None:
         held.slots += slots

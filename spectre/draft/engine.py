@@ -11,11 +11,11 @@ from spectre.draft import tuning
 
 class Limits(NamedTuple):
     sequences: int
-    tokens: int  # slots, of sequences and branches together
+    tokens: int  # slots, of sequences, branches and idle blocks together
     length: int  # of one sequence
     step_rows: int  # in one draft step
     chunk: int = tuning.LARGEST_CHUNK  # tokens in one prefill
-    block: int = tuning.BLOCK_TOKENS  # slots are taken this many at a time
+    block: int = tuning.BLOCK_TOKENS  # slots are taken, and shared, this many at a time
     page: int = 1  # slots in a page of the engine's KV
 
 
@@ -37,9 +37,15 @@ class Feeds(NamedTuple):
 
 
 class Pool(Protocol):
-    """A sequence's KV lives in a row. Allocation returns None or False when memory is short."""
+    """A sequence's KV lives in a row: first the blocks that it shares, then slots of its own.
+
+    Allocation returns None or False when memory is short.
+    """
 
     def spare_rows(self) -> int: ...
+
+    def spare_slots(self) -> int:
+        """Those to be had at no cost to the server's own users, not even to their prefix cache."""
 
     def open_row(self) -> int | None: ...
 
@@ -54,6 +60,15 @@ class Pool(Protocol):
 
     def free_rows(self, rows: list[int]) -> None:
         """Either all the rows of one `fork_rows`, or sequences' rows. Forks go before their parents."""
+
+    def make_blocks(self, row: int, count: int) -> list[int]:
+        """Turns the first of the row's own slots into `count` blocks, which outlive it."""
+
+    def share_blocks(self, row: int, blocks: list[int]) -> None:
+        """Puts these after the row's blocks, and frees any slots of its own that they replace."""
+
+    def free_blocks(self, blocks: list[int]) -> None:
+        """No row has them any more."""
 
     def batch(self) -> AbstractContextManager[None]:
         """No fork or forward runs inside, so slots need to change hands only at its end."""

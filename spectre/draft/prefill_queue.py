@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
+from collections.abc import Callable
 
 
 class PrefillQueue:
     """The shortest goes first, so that one long prompt does not keep the rest from being drafted."""
 
     def __init__(self) -> None:
-        self.waiting: dict[int, int] = {}  # the tokens left, by number
+        self.waiting: dict[int, int] = {}  # the most tokens left, by number
         self._heap: list[tuple[int, int]] = []  # (tokens left, number), of which some are out of date
         self.tokens = 0
 
@@ -23,15 +24,24 @@ class PrefillQueue:
     def discard(self, number: int) -> None:
         self.tokens -= self.waiting.pop(number, 0)
 
-    def take(self, tokens: int) -> dict[int, int]:
-        """How many tokens to feed each sequence, at most `tokens` in all. Those that then have all leave."""
-        counts = {}
+    def take(self, tokens: int, claim: Callable[[int], int | None]) -> dict[int, int]:
+        """How many tokens to feed each sequence, at most `tokens` in all. Those that then have all leave.
+
+        `claim` gives the tokens that a sequence has left by now, or None if it must sit this chunk out.
+        """
+        counts, sitting_out = {}, {}
         while self._heap and (tokens or not self._heap[0][0]):
             left, number = heapq.heappop(self._heap)
-            if self.waiting.get(number) == left:
-                counts[number] = count = min(left, tokens)
-                tokens -= count
-                self.discard(number)
-                if count < left:
-                    self.put(number, left - count)
+            if self.waiting.get(number) != left:
+                continue
+            self.discard(number)
+            if (lacking := claim(number)) is None:
+                sitting_out[number] = left
+                continue
+            counts[number] = count = min(lacking, tokens)
+            tokens -= count
+            if count < lacking:
+                self.put(number, lacking - count)
+        for number, left in sitting_out.items():
+            self.put(number, left)
         return counts

@@ -10,6 +10,7 @@ from spectre.draft.cache import DraftCache, Sequence
 from spectre.draft.engine import Engine, Feeds
 from spectre.draft.inbox import Inbox
 from spectre.draft.job import Job
+from spectre.draft.prefixes import Block
 from spectre.draft.valve import Valve
 from spectre.link.protocol import MAX_BRANCHES, Ask, Message, Notice
 from spectre.settings import MAX_WIDTH, Settings
@@ -120,15 +121,30 @@ class DraftScheduler:
         shares = fair_shares([target.prefilling.tokens for target in targets], self._chunk)
         chunks, ready = [], {}
         for target, share in zip(targets, shares, strict=True):
-            counts, held = target.prefilling.take(share), target.held.sequences
+            counts, held = self._take_prefills(target, share), target.held.sequences
             chunks += [self._cache.feed(held[n], held[n].fed + count) for n, count in counts.items() if count]
             ready[target] = [number for number in counts if number not in target.prefilling.waiting]
         self._steps_to_chunk = tuning.STEPS_BETWEEN_CHUNKS
         if chunks:
-            self._resize_chunk(sum(shares), self._record(self._engine.prefill(chunks)))
+            tokens = sum(len(chunk[2]) for chunk in chunks)
+            self._resize_chunk(tokens, self._record(self._engine.prefill(chunks)))
         for target, numbers in ready.items():
             if numbers:
                 self._send(target, Notice(ready=numbers))
+
+    def _take_prefills(self, target: Target, tokens: int) -> dict[int, int]:
+        """One sequence fills a shared block. Not every backend lets others read it in that forward."""
+        claimed: set[Block] = set()
+
+        def claim(number: int) -> int | None:
+            sequence = target.held.sequences[number]
+            if block := self._cache.catch_up(sequence):
+                if block in claimed:
+                    return None
+                claimed.add(block)
+            return sequence.committed - sequence.fed
+
+        return target.prefilling.take(tokens, claim)
 
     def _resize_chunk(self, tokens: int, seconds: float) -> None:
         self.prefilled_tokens += tokens

@@ -73,7 +73,7 @@ class Service:
         for target in self.targets.values():
             if target.last_heard < now - tuning.SILENCE_SECONDS and target.peer not in self._inbox.queues:
                 self.faults.expired_sequences += len(target.held.sequences)
-                self.admission.close(target, target.held.sequences)
+                self.admission.forget(target)
             self.turns.end_job(target, if_done=True)
         return now - started
 
@@ -107,7 +107,7 @@ class Service:
 
     def _drop(self, target: Target) -> None:
         self.turns.end_job(target)
-        self.admission.close(target, target.held.sequences)
+        self.admission.forget(target)
 
     def _handle(self, event: Event) -> None:
         if (target := self.targets.get(event.peer)) is None:
@@ -135,7 +135,8 @@ class Service:
             if not target.greeted:
                 logger.info("SPECTRE target %d connected", target.peer)
             target.greeted, target.complaint, target.round = True, None, hello.round
-            self.admission.close(target, target.held.sequences.keys() - hello.sequences)
+            with self.cache.pool.batch():
+                self.admission.close(target, target.held.sequences.keys() - hello.sequences)
         self._welcome(target)
 
     def _take_ask(self, target: Target, ask: Ask) -> None:

@@ -112,6 +112,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AFTER,
                 "target.verify:widen_rows",
             ),
+            f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:renew_scopes"),
             "mem_cache.common.release_kv_cache": (BEFORE, "lifecycle:close_request"),
             "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
             "._resolve_spec_v2_tokens": (AFTER, "target.finishing:cut_runs"),
@@ -154,6 +155,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AFTER,
                 "lifecycle:add_records",
             ),
+            "managers.scheduler_components.pool_stats_observer.SchedulerPoolStatsObserver"
+            ".session_held_tokens": (AFTER, "lifecycle:add_block_slots"),
+            "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+            ".record_weight_version_after_update": (AFTER, "lifecycle:forget_old_weights"),
         },
         "tokenizer": {f"{_TOKENIZER}.SignalHandler.sigterm_handler": (AFTER, "lifecycle:announce_leaving")},
     },
@@ -191,7 +196,7 @@ MEMBERS = {
     # The scheduler and its parts
     "managers.scheduler.Scheduler": """
         chunked_prefill_size chunked_req device device_module disable_radix_cache draft_worker enable_overlap
-        forward_stream forward_stream_ctx idle_sleeper max_prefill_tokens max_req_len
+        forward_stream forward_stream_ctx grammar_manager idle_sleeper max_prefill_tokens max_req_len
         max_running_requests max_total_num_tokens metrics_collector metrics_collector_context model_config
         new_token_ratio_tracker page_size req_to_token_pool running_batch schedule_stream spec_algorithm
         token_to_kv_pool_allocator tokenizer tp_worker tree_cache waiting_queue weight_updater
@@ -252,10 +257,11 @@ MEMBERS = {
     "layers.logits_processor.LogitsProcessorOutput": "next_token_logits next_token_logprobs",
     "constrained.base_grammar_backend.BaseGrammarObject": "move_vocab_mask rollback",
     "constrained.base_grammar_backend.GrammarMask": "apply",
+    "constrained.grammar_manager.GrammarManager": "grammar_queue",
     "constrained.reasoner_grammar_backend.ReasonerGrammarObject": "grammar",
     # KV
     "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": """
-        alloc available_size free_group_begin free_group_end free_segment get_kvcache
+        alloc available_size free_group_begin free_group_end free_segment get_kvcache size
     """,
     "mem_cache.base_prefix_cache.BasePrefixCache": "evict evictable_size",
     "mem_cache.base_prefix_cache.EvictParams": "num_tokens",

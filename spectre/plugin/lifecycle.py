@@ -117,6 +117,19 @@ def forget_flushed(flushed: bool, *args: Any, **kwargs: Any) -> None:
             _Process.role.forget_flushed()
 
 
+def renew_scopes(flushed: bool, *args: Any, **kwargs: Any) -> None:
+    """A target's flush puts what its drafters have kept out of reach too."""
+    if flushed and isinstance(_Process.role, TargetRole):
+        _Process.role.scopes.renew()
+
+
+def forget_old_weights(*args: Any, **kwargs: Any) -> None:
+    """An update need not flush, and a prefix in steady use would then keep its stale KV for good."""
+    if isinstance(_Process.role, DraftRole):
+        with _Process.role.contained:
+            _Process.role.service.drop_everything()
+
+
 def sleep_unless_busy(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     if not (isinstance(_Process.role, DraftRole) and _Process.role.is_busy):
         original(*args, **kwargs)
@@ -126,6 +139,11 @@ def add_records(records: dict[str, Any], *args: Any, **kwargs: Any) -> None:
     """SGLang's leak checks count these as held."""
     if isinstance(_Process.role, DraftRole):
         records.update(_Process.role.engine.records)
+
+
+def add_block_slots(held: int, *args: Any, **kwargs: Any) -> int:
+    """A record counts only with a row, and shared blocks have none."""
+    return held + _Process.role.block_slots if isinstance(_Process.role, DraftRole) else held
 
 
 def announce_leaving(_result: None, handler: Any, *args: Any, **kwargs: Any) -> None:

@@ -25,9 +25,11 @@ class ToyEngine:
 
     def __init__(self, node, quality, step_seconds, limits, rows, slots):
         self.node, self.quality, self.step_seconds = node, quality, step_seconds
-        self.step_rows, self.page = limits.step_rows, limits.page
+        self.step_rows, self.page, self.block = limits.step_rows, limits.page, limits.block
         self.max_rows, self.max_slots = rows, slots
         self.rows, self.owned, self.kv = {}, {}, {}
+        self.blocks, self.shared = {}, {}  # the slots of each block, and the blocks of each row
+        self.filled = set()
         self.numbers = itertools.count(1)
         self.step_sizes = []
         self.chains, self.chunks, self.freed = [], [], []  # an item for each call
@@ -45,12 +47,15 @@ class ToyEngine:
     def spare_rows(self):
         return self.max_rows - len(self.rows)
 
+    def spare_slots(self):
+        return self.max_slots - len(self.kv)
+
     def open_row(self):
         if not self.spare_rows():
             return None
         self.node.now += self.open_seconds
         row = next(self.numbers)
-        self.rows[row], self.owned[row] = [], set()
+        self.rows[row], self.owned[row], self.shared[row] = [], set(), []
         return row
 
     def grow_row(self, row, length):
@@ -84,16 +89,47 @@ class ToyEngine:
             assert rows == self.fork_calls.pop(rows[0]), "freed a part of a fork"
         assert set(rows).isdisjoint(self.parents.values()), "freed a parent before its fork"
         for row in rows:
-            del self.rows[row]
+            del self.rows[row], self.shared[row]
             self.parents.pop(row, None)
             for slot in self.owned.pop(row):
                 del self.kv[slot]
 
+    def make_blocks(self, row, count):
+        blocks = [next(self.numbers) for _ in range(count)]
+        for block in blocks:
+            start = len(self.shared[row]) * self.block
+            self.blocks[block] = slots = self.rows[row][start : start + self.block]
+            assert len(slots) == self.block and self.owned[row].issuperset(slots)
+            self.owned[row].difference_update(slots)
+            self.shared[row].append(block)
+        return blocks
+
+    def share_blocks(self, row, blocks):
+        assert row not in self.parents.values(), "replaced slots that a fork reads"
+        for block in blocks:
+            start = len(self.shared[row]) * self.block
+            for slot in self.rows[row][start : start + self.block]:
+                self.owned[row].remove(slot)
+                del self.kv[slot]
+            self.rows[row][start : start + self.block] = self.blocks[block]
+            self.shared[row].append(block)
+
+    def free_blocks(self, blocks):
+        assert set(blocks).isdisjoint(itertools.chain(*self.shared.values())), "freed a block in use"
+        for block in blocks:
+            for slot in self.blocks.pop(block):
+                del self.kv[slot]
+
+    def context(self, row, length):
+        return [self.kv[slot] for slot in self.rows[row][:length]]
+
     def prefill(self, chunks):
         self.chunks.append([len(tokens) for _, _, tokens in chunks])
+        for row, start, _ in chunks:
+            assert not self.shared[row] or None not in self.context(row, start), "read KV before it was there"
         for row, start, tokens in chunks:
             for position, token in enumerate(tokens, start):
-                self._write(row, position, token)
+                self._write(row, position, token, fills=position < len(self.shared[row]) * self.block)
         seconds = self.prefill_seconds(sum(self.chunks[-1]))
         self.node.now += seconds
         return seconds
@@ -116,9 +152,12 @@ class ToyEngine:
         chances = [[0.7, 0.2, *[0.01] * 6][:top] for _ in rows]
         return Step([r[0] for r in ranked], ranked if top else [], chances if top else [], seconds)
 
-    def _write(self, row, position, token):
+    def _write(self, row, position, token, fills=False):
+        """Only a prefill may write to a block, and only once."""
         slot = self.rows[row][position]
-        assert slot in self.owned[row], "wrote into a shared prefix"
+        assert slot not in self.filled if fills else slot in self.owned[row], "wrote into a shared prefix"
+        if fills:
+            self.filled.add(slot)
         assert 0 <= token < VOCAB
         self.kv[slot] = token
 

@@ -10,7 +10,7 @@ from spectre.draft.service import Faults
 from spectre.draft.tuning import SILENCE_SECONDS
 from spectre.link.events import EventKind
 from spectre.link.protocol import Hello, Reply, Welcome, encode
-from tests.doubles.memory_fleet import TOKENIZER, new_entries, scripted
+from tests.doubles.memory_fleet import OTHER, SCOPE, TOKENIZER, VOCAB, new_entries, prompt_of, scripted
 
 ASK_SECONDS = 0.002  # The third ask of a turn passes its budget of 5 ms.
 
@@ -157,6 +157,39 @@ def test_work_grows_no_faster_than_the_sequences(path):
     def cost(count):
         targets = busy_drafter(count)
         return lines_run(lambda: (PATHS[path](count, *targets), targets[0].answers()))
+
+    few, more, many = map(cost, (32, 64, 256))
+    assert (many - more) / 192 == pytest.approx((more - few) / 32, rel=0.05)
+
+
+def related(numbers):
+    """Questions on one document, each with a block of its own."""
+    return [(n, 0, [*prompt_of(0, 96), *divmod(n, VOCAB), *prompt_of(n, 40)], []) for n in numbers]
+
+
+# What happens to `count` sequences that share a document and have their KV
+SHARING_PATHS = {
+    "join": lambda count, target: target.ask(related(range(count, 2 * count)), depth=0, scope=SCOPE),
+    "join unfilled": lambda count, target: target.ask(related(range(count, 2 * count)), 0, scope=OTHER),
+    "start over": lambda count, target: target.ask(related(range(count)), depth=0, scope=SCOPE),
+    "close": lambda count, target: target.ask([], depth=0, closed=range(count)),
+    "disconnect": lambda count, target: target.disconnect(),
+    "replace": lambda count, target: (
+        target.ask([], depth=0, closed=range(count)),
+        target.drafter.service.read(),
+        setattr(target.drafter.engine, "max_slots", len(target.drafter.engine.kv)),
+        target.ask(related(range(count)), depth=0, scope=OTHER),
+    ),
+}
+
+
+@pytest.mark.parametrize("path", SHARING_PATHS)
+def test_shared_blocks_cost_no_more_than_their_sequences(path):
+    def cost(count):
+        _, target = scripted(sequences=2 * count, length=160, chunk=64)
+        target.ask(related(range(count)), depth=0, scope=SCOPE)
+        target.answers()
+        return lines_run(lambda: (SHARING_PATHS[path](count, target), target.answers()))
 
     few, more, many = map(cost, (32, 64, 256))
     assert (many - more) / 192 == pytest.approx((more - few) / 32, rel=0.05)

@@ -6,6 +6,7 @@ import pytest
 
 from spectre.link.protocol import Reply
 from tests.doubles.memory_fleet import scripted
+from tests.doubles.related_asks import RelatedAsks, assert_right_kv
 from tests.doubles.toy_engine import VOCAB, reference
 
 
@@ -67,3 +68,29 @@ def test_every_draft_is_right_and_every_slot_counted(seed):
     service.read()
     assert checked > 20
     assert not drafter.engine.rows and not service.cache.tokens_held
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_sequences_that_share_blocks_have_their_own_kv_and_every_slot_is_counted(seed):
+    draw, tokens = random.Random(seed), (480, 1024, 8192)[seed % 3]
+    drafter, *targets = scripted(
+        2, sequences=8, tokens=tokens, slots=2048, chunk=(24, 64)[seed % 2], page=(1, 16)[seed // 12], rows=20
+    )
+    service, cache, askers = drafter.service, drafter.service.cache, [RelatedAsks(draw, t) for t in targets]
+    for _ in range(300):
+        draw.choice(askers).ask()
+        for _ in range(draw.randint(0, 5)):
+            service.read()
+            service.turns.step(draw.randint(1, 4))
+            assert cache.tokens_held + cache.idle_tokens == len(drafter.engine.kv) <= tokens
+            assert cache.tokens_held == len({slot for row in drafter.engine.rows.values() for slot in row})
+            assert_right_kv(service, drafter.engine.context)
+            if draw.random() < 0.02:
+                service.admission.give_way()
+    for target in targets:
+        target.answers()
+        assert not service.targets[target.name].prefilling.tokens
+        target.disconnect()
+    service.read()
+    assert cache.reused_tokens > 500
+    assert not (drafter.engine.kv or cache.tokens_held or cache.idle_tokens)

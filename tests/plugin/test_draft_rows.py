@@ -40,6 +40,7 @@ def real_pools(page, rows=8, slots=256, context=128):
         page_size=page,
         max_running_requests=rows,
         waiting_queue=[],
+        grammar_manager=SimpleNamespace(grammar_queue=[]),
         chunked_req=None,
         running_batch=SimpleNamespace(batch_is_full=True),
         new_token_ratio_tracker=SimpleNamespace(current=1.0),
@@ -71,6 +72,8 @@ def assert_adds_up(server, rows):
     slots = [number * page + offset for number in allocator.free_pages.tolist() for offset in range(page)]
     for record in records:
         slots += slots_of(server, record.req_pool_idx, record.kv_allocated_len)[record.cache_protected_len :]
+    if rows.blocks.held:
+        slots += rows.blocks.read(list(rows.blocks._lines)).tolist()
     assert len(set(slots)) == len(slots) == allocator.size - server.tree_cache.evictable_size()
     assert sorted(pool.free_slots + [record.req_pool_idx for record in records]) == [*range(1, pool.size + 1)]
 

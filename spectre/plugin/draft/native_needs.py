@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from spectre.draft.service import Service
 from spectre.host import CLIP_MAX_NEW_TOKENS
 
 
@@ -34,17 +35,44 @@ class NativeNeeds:
         free = scheduler.token_to_kv_pool_allocator.available_size() + scheduler.tree_cache.evictable_size()
         return free - self._tokens
 
+    def reclaim(self, service: Service, native_present: bool) -> None:
+        """Takes back what the next native batch needs. Idle blocks go first, and for its cache's sake too."""
+        cache = service.cache
+        while True:
+            if cache.idle_tokens:
+                cache.drop_idle(self._shortfall())
+            is_short = native_present and cache.sequences and min(self.spare_rows(), self.spare_tokens()) < 0
+            if not (is_short and service.admission.give_way()):
+                return
+
+    def _shortfall(self) -> int:
+        """The slots to free, so that no request of the server's waits for any or evicts a cached prefix."""
+        scheduler = self._scheduler
+        arriving = [*scheduler.waiting_queue, *scheduler.grammar_manager.grammar_queue]
+        unadmitted = sum(map(self._to_admit, arriving)) - sum(
+            map(self._to_admit, scheduler.waiting_queue[:1])
+        )
+        if scheduler.chunked_req is not None:
+            arriving.append(scheduler.chunked_req)
+        written = sum(map(_to_prefill, arriving)) + (len(arriving) + len(self._running)) * scheduler.page_size
+        free = scheduler.token_to_kv_pool_allocator.available_size()
+        return max(written - free, unadmitted - self.spare_tokens())
+
     def _count_tokens(self) -> int:
         """What SGLang's admission sets aside for the running requests, plus the next one to be admitted."""
         scheduler = self._scheduler
         page, ratio = scheduler.page_size, scheduler.new_token_ratio_tracker.current
+        tokens = sum(int(_to_generate(req) * ratio) + 2 * page for req in self._running)
+        next_up = scheduler.chunked_req, *scheduler.waiting_queue[:1]
+        return tokens + sum(self._to_admit(req) for req in next_up if req is not None)
 
-        def to_generate(req: Any) -> int:
-            return min(max(req.sampling_params.max_new_tokens - len(req.output_ids), 0), CLIP_MAX_NEW_TOKENS)
+    def _to_admit(self, req: Any) -> int:
+        return _to_prefill(req) + _to_generate(req) + 2 * self._scheduler.page_size + 1
 
-        tokens = sum(int(to_generate(req) * ratio) + 2 * page for req in self._running)
-        for req in (scheduler.chunked_req, *scheduler.waiting_queue[:1]):
-            if req is not None:
-                to_prefill = len(req.origin_input_ids) + len(req.output_ids) - req.kv.kv_allocated_len
-                tokens += to_prefill + to_generate(req) + 2 * page + 1
-        return tokens
+
+def _to_prefill(req: Any) -> int:
+    return len(req.origin_input_ids) + len(req.output_ids) - req.kv.kv_allocated_len
+
+
+def _to_generate(req: Any) -> int:
+    return min(max(req.sampling_params.max_new_tokens - len(req.output_ids), 0), CLIP_MAX_NEW_TOKENS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import logging
-import math
 import time
 from dataclasses import asdict, replace
 from typing import Any
@@ -31,10 +30,10 @@ class DraftRole:
     def __init__(self, scheduler: Any, settings: Settings, tokenizer: str, token_count: int) -> None:
         self._scheduler = scheduler
         self._settings = settings
-        limits = _limits(scheduler, settings)
         vocab_size = scheduler.model_config.vocab_size
         self._needs = NativeNeeds(scheduler)
         self._rows = DraftRows(scheduler, self._needs)
+        limits = _limits(scheduler, settings, self._rows.blocks.size)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
         self.switched_off = [] if self._rows.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
@@ -56,6 +55,11 @@ class DraftRole:
     def is_busy(self) -> bool:
         return self.service.turns.has_work
 
+    @property
+    def block_slots(self) -> int:
+        """Those that SGLang's leak checks find in no row's record."""
+        return self._rows.blocks.held
+
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         """Runs a burst of draft work, then makes sure that the next native batch has its memory."""
         if self._scheduler.weight_updater.offload_tags:
@@ -66,9 +70,7 @@ class DraftRole:
         native_present = needs.update(running_batch, last_batch)
         with self.contained:
             self.service.run(native_present)
-        while native_present and self._rows.records and min(needs.spare_rows(), needs.spare_tokens()) < 0:
-            if not self.service.admission.give_way():
-                break
+        needs.reclaim(self.service, native_present)
 
     def housekeep(self) -> None:
         failures, now = self.link.counters()["auth_failures"], time.monotonic()
@@ -100,6 +102,7 @@ class DraftRole:
             "leaving": service.leaving,
             "sequences": cache.sequences,
             "kv_tokens": cache.tokens_held,
+            "idle_kv_tokens": cache.idle_tokens,
             "rows": len(self._rows.records),
             "switched_off": self.switched_off,
             "native_load": turns.valve.native_load,
@@ -120,6 +123,7 @@ class DraftRole:
                 "eager_steps": self.engine.eager_steps,
                 "drafted_tokens": turns.drafted_tokens,
                 "prefilled_tokens": turns.prefilled_tokens,
+                "reused_tokens": cache.reused_tokens,
                 "busy_seconds": turns.busy_seconds,
                 "valve_openings": turns.valve.openings,
                 "longest_burst": turns.valve.longest_burst,
@@ -132,8 +136,7 @@ class DraftRole:
         }
 
 
-def _limits(scheduler: Any, settings: Settings) -> Limits:
-    block = math.lcm(tuning.BLOCK_TOKENS, scheduler.page_size)
+def _limits(scheduler: Any, settings: Settings, block: int) -> Limits:
     rows = scheduler.req_to_token_pool.size
     # A step beyond the largest graph would run eagerly. Without graphs, backends size buffers by the pool.
     graph_rows = getattr(scheduler.tp_worker.model_runner.decode_cuda_graph_runner, "max_bs", rows)

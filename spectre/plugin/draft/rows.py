@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from spectre.draft import tuning
 from spectre.host import EvictParams, ReqKvInfo
+from spectre.plugin.draft.blocks import BlockSlots
 from spectre.plugin.draft.native_needs import NativeNeeds
 from spectre.plugin.uploads import Uploads
 
@@ -30,16 +33,23 @@ class DraftRows:
         self._kv = self._allocator.get_kvcache()
         self._uploads = Uploads(self._pool.req_to_token.device)
         self.records: dict[str, ReqKvInfo] = {}  # in the form that SGLang's leak checks read
+        block = math.lcm(tuning.BLOCK_TOKENS, self._page)
+        self.blocks = BlockSlots(self._pool.req_to_token, self._allocator.size, block)
         self._fork_slots: dict[int, torch.Tensor] = {}
         self._in_batch = False
         self._growing: dict[int, int] = {}  # by row, the slots that it was promised
         self._freed: list[torch.Tensor] = []  # whole pages that the allocator has yet to get back
         self._promised = 0  # the former less the latter, in slots
+        self._making: dict[int, list[int]] = {}  # by row, the blocks that its promised slots will become
+        self._sharing: dict[int, tuple[int, list[int]]] = {}  # by row, (start, blocks) not yet written to it
         self.evicted_cache_tokens = 0  # of the users' prefix cache, to make room for drafts
         self.can_fork = self._page == 1 or self._prepare_page_copies()
 
     def spare_rows(self) -> int:
         return max(0, self._needs.spare_rows())
+
+    def spare_slots(self) -> int:
+        return min(self._allocator.available_size(), self._needs.spare_tokens()) - self._promised
 
     def open_row(self) -> int | None:
         if not self.spare_rows():
@@ -90,19 +100,43 @@ class DraftRows:
         return rows
 
     def free_rows(self, rows: list[int]) -> None:
+        if not self._making.keys().isdisjoint(rows):
+            self._settle_now()  # Others may share those blocks already.
         records = [self.records.pop(label) for label in map(_label, rows) if label in self.records]
         if not records:
             return
         if rows[0] in self._fork_slots:
             freed = [self._fork_slots.pop(rows[0])]
         else:
-            freed = [self._pool.req_to_token[r.req_pool_idx, : r.kv_allocated_len] for r in records]
-        self._freed += freed
-        self._promised -= sum(map(len, freed)) + sum(self._growing.pop(row, 0) for row in rows)
+            freed = [self._own_slots(record, record.kv_allocated_len) for record in records]
+        for row in rows:
+            self._promised -= self._growing.pop(row, 0)
+            self._sharing.pop(row, None)
         self._pool.free_rows(rows)
-        # Otherwise admission stays shut until one of the server's own requests leaves.
-        self._scheduler.running_batch.batch_is_full = False
-        self._settle()
+        self._free(freed)
+
+    def make_blocks(self, row: int, count: int) -> list[int]:
+        if row in self._making:
+            self._settle_now()
+        blocks, record = self.blocks.name(count), self.records[_label(row)]
+        if record.cache_protected_len + count * self.blocks.size <= record.kv_allocated_len:
+            self._make(row, blocks)
+        else:
+            self._making[row] = blocks
+        return blocks
+
+    def share_blocks(self, row: int, blocks: list[int]) -> None:
+        if row in self._growing or row in self._sharing:
+            self._settle_now()
+        record = self.records[_label(row)]
+        end = record.cache_protected_len + len(blocks) * self.blocks.size
+        replaced = self._own_slots(record, min(end, record.kv_allocated_len))
+        record.cache_protected_len, record.kv_allocated_len = end, max(end, record.kv_allocated_len)
+        self._sharing[row] = end - len(blocks) * self.blocks.size, blocks
+        self._free([replaced])
+
+    def free_blocks(self, blocks: list[int]) -> None:
+        self._free(self.blocks.take(blocks))
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -118,17 +152,44 @@ class DraftRows:
         """After a flush has reset the pools, freeing would hand the same slots back twice."""
         self.records.clear()
         self._fork_slots.clear()
+        self.blocks.clear()
+
+    def _own_slots(self, record: ReqKvInfo, end: int) -> torch.Tensor:
+        return self._pool.req_to_token[record.req_pool_idx, record.cache_protected_len : end]
+
+    def _make(self, row: int, blocks: list[int]) -> None:
+        record = self.records[_label(row)]
+        end = record.cache_protected_len + len(blocks) * self.blocks.size
+        self.blocks.write(blocks, self._own_slots(record, end))
+        record.cache_protected_len = end
+
+    def _free(self, freed: list[torch.Tensor]) -> None:
+        if count := sum(map(len, freed)):
+            self._freed += freed
+            self._promised -= count
+        # Otherwise admission stays shut until one of the server's own requests leaves.
+        self._scheduler.running_batch.batch_is_full = False
+        self._settle()
 
     def _settle(self) -> None:
-        if self._in_batch:
-            return
-        freed, growing = self._freed, self._growing
-        self._freed, self._growing, self._promised = [], {}, 0
+        if not self._in_batch:
+            self._settle_now()
+
+    def _settle_now(self) -> None:
+        freed, growing, making, sharing = self._freed, self._growing, self._making, self._sharing
+        self._freed, self._growing, self._making, self._sharing, self._promised = [], {}, {}, {}, 0
         # First, since these are views of rows that may have a new owner.
         if freed:
             self._allocator.free_segment(torch.cat(freed).long(), start_pos=0)
-        if not growing:
-            return
+        if growing:
+            self._grow(growing)
+        for row, blocks in making.items():
+            self._make(row, blocks)
+        for row, (start, blocks) in sharing.items():
+            slots = self.blocks.read(blocks)
+            self._pool.req_to_token[row, start : start + len(slots)] = slots
+
+    def _grow(self, growing: dict[int, int]) -> None:
         counts = list(growing.values())
         slots = self._allocate(sum(counts))
         if slots is None:
