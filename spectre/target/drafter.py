@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from spectre.link.protocol import Reply, Welcome
 from spectre.settings import MAX_BATCH_SIZE
+from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
 from spectre.target.policy.costs import Speed, context_band
 from spectre.target.policy.tuning import MAX_DEADLINE_SECONDS, MISSES_TO_OPEN, REST_ROUNDS, REST_SECONDS
@@ -101,6 +102,7 @@ class Drafter:
         self.fault: str | None = None
         self.breaker, self.speed, self.is_shared = Breaker(), Speed(), False
         self.sequences: dict[int, Placement] = {}
+        self.seen = Seen()
         self.prefilling: set[int] = set()
         self.closed: list[int] = []  # and not yet told of it
         self.pending: dict[int, Pending] = {}

@@ -46,7 +46,10 @@ class Fleet:
         if (size := drafter.welcome.vocab_size) < self._vocab_size:
             entries = [(n, at, _known(new, size), _known(tested, size)) for n, at, new, tested in entries]
         self._asks += 1
-        self._link.send(drafter.peer, encode(Ask(self._asks, entries, depth, fanout, drafter.take_closed())))
+        opened = drafter.find(entry[0] for entry in entries if not entry[1])
+        scopes = [(placement.number, scope) for placement in opened if (scope := placement.request.scope)]
+        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes)
+        self._link.send(drafter.peer, encode(ask))
         return self._asks
 
     def poll(self, timeout: float = 0.0) -> None:
@@ -98,6 +101,7 @@ class Fleet:
         if event.kind != EventKind.MESSAGE:
             self.placements.vacate(drafter)
             drafter.take_closed(len(drafter.closed))
+            drafter.seen.clear()
             drafter.connected, drafter.fault = event.kind == EventKind.UP, _FAULTS.get(event.kind)
             drafter.welcome, drafter.breaker, drafter.next_hello = NO_WELCOME, Breaker(), 0.0
             return

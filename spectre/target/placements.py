@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from spectre.link.protocol import MAX_FEED_TOKENS, Entry, Notice
 from spectre.settings import MAX_WIDTH
 from spectre.target import causes
+from spectre.target.affinity import marks_of
 from spectre.target.drafter import Drafter, Placement
 from spectre.target.policy import tuning
 from spectre.target.requests import Request
@@ -51,7 +52,7 @@ class Placements:
                     placement.turned_away = causes.OVER_MAX_BATCH_SIZE
                     continue
                 room -= 1
-                self._assign(placement, _quickest(usable), keep_for(request.prompt_length))
+                self._assign(placement, _choose(usable, request), keep_for(request.prompt_length))
             active.append(placement)
         return active if usable else []
 
@@ -71,7 +72,11 @@ class Placements:
             placement.drafter, placement.ready = None, False
 
     def close(self, request: Request) -> None:
-        self.withdraw(self.of.pop(request, None))
+        placement = self.of.pop(request, None)
+        # A chat's next turn begins with this reply. A drafter that never had a rival needs no record.
+        if placement and placement.drafter and placement.drafter.seen.is_kept:
+            placement.drafter.seen.add(marks_of(request))
+        self.withdraw(placement)
 
     def vacate(self, drafter: Drafter) -> None:
         for placement in list(drafter.sequences.values()):
@@ -97,6 +102,8 @@ class Placements:
         for placement in refused:
             placement.retry_round = self._rounds + tuning.RETRY_ROUNDS
             placement.turned_away = causes.DRAFTER_FULL
+            if drafter.seen.is_kept:  # or it would be offered to the same full drafter for ever
+                drafter.seen.remove(marks_of(placement.request))
             self.withdraw(placement)
         return len(refused)
 
@@ -141,16 +148,28 @@ def cut(placement: Placement, keep: float, drafter_length: int) -> None:
     placement.limit = room + placement.skip
 
 
-def _quickest(usable: list[Drafter]) -> Drafter:
+def _choose(usable: list[Drafter], request: Request) -> Drafter:
+    if len(usable) == 1:
+        return usable[0]
+    marks = marks_of(request)
+    known = {drafter: drafter.seen.count(marks) for drafter in usable}
+    most = max(known.values())
+    chosen = _quickest({drafter: most - count for drafter, count in known.items()})
+    chosen.seen.add(marks)
+    return chosen
+
+
+def _quickest(handicaps: dict[Drafter, int]) -> Drafter:
+    """A handicap is the prefill that another drafter would be spared, counted in sequences."""
     # A drafter not yet measured borrows the best speed, so that it gets tried.
-    best_step = min((d.speed.latency(1, 1) for d in usable if d.speed.steps), default=1.0)
+    best_step = min((d.speed.latency(1, 1) for d in handicaps if d.speed.steps), default=1.0)
 
     def delay(drafter: Drafter) -> float:
         step = drafter.speed.latency(1, 1) if drafter.speed.steps else best_step
         load = drafter.welcome.occupancy + drafter.welcome.native_load
-        return step * (len(drafter.sequences) + 1) * (1 + tuning.LOAD_WEIGHT * load)
+        return step * (len(drafter.sequences) + 1 + handicaps[drafter]) * (1 + tuning.LOAD_WEIGHT * load)
 
-    return min(usable, key=delay)
+    return min(handicaps, key=delay)
 
 
 def choose_probed(active: list[Placement]) -> list[Placement]:

@@ -134,6 +134,27 @@ def test_draft_kv_gives_the_drafters_users_no_cache_hit(target, drafter):
     assert hits[0] <= 1 and hits[1] >= 190
 
 
+def test_a_later_question_reuses_draft_kv_of_its_own_salt_alone(plain, target, drafter):
+    target.retune(mode="ordinary", width=4)
+    document = prompt_of(556, 640)
+
+    def reused(seed, salt):
+        prompt, before = document + prompt_of(seed, 20), target.status()["totals"]
+        tokens = drafter.total("reused_tokens")
+        reply = target.generate(prompt, 80, {"cache_salt": salt})
+        assert reply["output_ids"] == plain.tokens(prompt, 80)
+        assert_whole(drafter)
+        accepted, drafted = (target.total(n) - before[n] for n in ("accepted_tokens", "drafted_tokens"))
+        # With wrong KV, drafts would pass only by chance.
+        assert accepted > 0.15 * drafted > 0
+        return drafter.total("reused_tokens") - tokens
+
+    assert [reused(1, "a"), reused(2, "a"), reused(3, "b")] == [0, 640, 0]
+    assert drafter.status()["idle_kv_tokens"] >= 2 * 640
+    drafter.flush()
+    assert drafter.status()["idle_kv_tokens"] == 0
+
+
 def test_a_request_that_opts_out_sends_nothing_and_neither_does_a_health_probe(plain, target, drafter):
     target.retune(mode="ordinary", width=4)
     assert_whole(drafter)
@@ -151,6 +172,7 @@ def test_a_request_that_opts_out_sends_nothing_and_neither_does_a_health_probe(p
 
 def test_compression_sends_a_fifth_and_changes_nothing(plain, target, drafter):
     target.retune(mode="ordinary", width=4, context_keep=0.2)
+    drafter.flush()  # Another test's prompt may begin like this one.
     prompt, prefilled = prompt_of(8, 900), drafter.total("prefilled_tokens")
     assert target.tokens(prompt, 80) == plain.tokens(prompt, 80)
     assert 180 <= drafter.total("prefilled_tokens") - prefilled < 300
