@@ -50,3 +50,13 @@ def test_every_experiment_runs_on_one_set_of_servers(tmp_path, monkeypatch):
         "p=0.1 against",
     ):
         assert expected in text
+
+
+def test_reuse_pairs_six_trials_of_each_case(tmp_path, monkeypatch):
+    launches = MockLaunches(tmp_path, monkeypatch)
+    write_datasets(tmp_path)
+    flags = ["--spec-bench", tmp_path / "spec-bench.jsonl", "--results-dir", tmp_path, "--max-tokens", 6]
+    text = python("-m", "benchmarks.reuse", *launches.flags, *flags)
+    launches.assert_all_stopped()
+    # The mock drafter reuses nothing.
+    assert text.count("100.0%") == text.count("6/6") == 2 and "6 trials" in text
