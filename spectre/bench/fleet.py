@@ -24,6 +24,7 @@ class Deployment:
     drafter: Endpoint | None
     devices: int | None
     can_flush: bool = True
+    is_launched: bool = False
 
 
 class Fleet(Protocol):
@@ -111,7 +112,7 @@ class LaunchedFleet:
         slowed = drafter is not None and conditions.slowdown > 1
         try:
             with throttled(servers[1], conditions.slowdown) if slowed else contextlib.nullcontext():
-                yield Deployment(target, drafter, devices, can_flush=system.kind not in LLAMA_KINDS)
+                yield Deployment(target, drafter, devices, system.kind not in LLAMA_KINDS, is_launched=True)
         except BenchError:
             self._check_alive(servers)
             raise

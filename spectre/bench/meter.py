@@ -19,7 +19,8 @@ CAPACITY_REQUESTS = 6
 CACHE_NOTES = {
     "flush": "Each SGLang server's prefix cache was flushed before every trial.",
     "prime": "Before every trial each prompt was put in the server's prefix cache, identically for every "
-    "system, so first-token times leave out the target's prefill. A drafter's prefill counts as decoding.",
+    "system, so first-token times leave out the target's prefill. A drafter that was launched for the run "
+    "was flushed, so its prefill counts as decoding.",
     "keep": "Prefix caches were left alone, so later trials may have found their prompts cached.",
 }
 
@@ -116,6 +117,8 @@ class Meter:
         # For every trial: a prompt may have been evicted, or cached by another system on the same server.
         if self._method.prefix_cache == "prime":
             _prime(target, requests, cell.load)
+            if deployment.drafter and deployment.is_launched:
+                deployment.drafter.flush_cache()
         elif self._method.prefix_cache == "flush" and deployment.can_flush:
             target.flush_cache()
         before = target.spectre_states()

@@ -23,6 +23,7 @@ COUNTERS = {
     "draft": {
         "steps": "Forwards run for targets.",
         "prefilled_tokens": "Prompt tokens prefilled for targets.",
+        "reused_tokens": "Prompt tokens whose KV was there already.",
         "busy_seconds": "Time spent in forwards for targets.",
         "valve_openings": "Times that draft work was paused for a native batch.",
         "evicted_sequences": "Sequences dropped for native requests or for another target's share.",
@@ -69,6 +70,7 @@ class Metrics:
             return
         self._count("draft_rows", "Rows of draft steps.", values["drafted_tokens"], role=role)
         self._set("kv_tokens", "KV slots held for targets.", status["kv_tokens"], role=role)
+        self._set("idle_kv_tokens", "KV slots kept for reuse.", status["idle_kv_tokens"], role=role)
         self._set(
             "kv_tokens_limit", "KV slots that targets may hold.", status["limits"]["kv_tokens"], role=role
         )

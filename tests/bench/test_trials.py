@@ -15,7 +15,7 @@ from spectre.bench.data import Request, Workload
 from spectre.bench.endpoint import Endpoint
 from spectre.bench.fleet import Deployment, LaunchedFleet, RunningFleet
 from spectre.bench.heats import Cell, plan_heats
-from spectre.bench.meter import Method
+from spectre.bench.meter import Meter, Method
 from spectre.bench.report import APART, METHOD, SPEED, TRIALS, footnotes, grids
 from spectre.bench.results import Results
 from spectre.bench.sweep import run_sweep
@@ -126,6 +126,15 @@ def test_all_prompts_are_primed_before_any_trial_and_each_again_before_its_own(m
     measure(machine, "ab", prefix_cache="prime")
     served = [f"{name[0]}{text}{tokens}" for name, text, tokens in machine.served]
     assert " ".join(served) == "pa1 pb1 pa2 sa1 sb1 sa2 pa1 pa5 sa1 sa5 sb1 sb5 pb1 pb5"
+
+
+@pytest.mark.parametrize("is_launched", [True, False])
+def test_priming_leaves_a_launched_drafter_nothing_to_reuse_and_never_flushes_anothers(is_launched):
+    cell = Cell(System("auto"), workload("a"), Load())
+    with MockServer(step_seconds=0) as target, MockServer(step_seconds=0) as drafter:
+        deployment = Deployment(Endpoint(target.url), Endpoint(drafter.url), 2, is_launched=is_launched)
+        Meter(Method("prime")).run_trial(cell, deployment, cell.workload.requests, 0, lambda: None)
+    assert [path.partition("?")[0] for path, _ in drafter.requests] == ["/flush_cache"] * is_launched
 
 
 def test_a_failed_request_costs_only_its_trial(measure):
