@@ -9,7 +9,7 @@ from spectre.target.ledger import Recent
 from spectre.target.policy import paper
 from spectre.target.policy.auto import Auto
 from spectre.target.policy.base import Policy
-from spectre.target.policy.planner import Plan
+from spectre.target.policy.planner import PLAIN
 from spectre.target.requests import Request, Requests
 from spectre.target.round import NO_DRAFT, Proposal, fit, judge
 from spectre.target.sources import Source, most_confident
@@ -24,33 +24,44 @@ class Coordinator:
         self.remote = Remote(fleet, settings.max_batch_size)
         self.sources: list[Source] = [self.remote]
         self._offering: list[Source] = []
+        self._is_plain = False
         self.retune(settings, widths)
 
     def begin(self, batch: int, widest: int = MAX_WIDTH, may_draft: bool = True) -> bool:
         """Returns whether any source will be asked. If so, commit every earlier round before `prepare`."""
         plan = self.policy.plan(self.remote.view(batch, widest))
-        self._offering = [source for source in self.sources if source.begin(plan if may_draft else Plan(1))]
+        self._offering = [source for source in self.sources if source.begin(plan if may_draft else PLAIN)]
+        self._is_plain = plan.is_plain or not may_draft
         return bool(self._offering)
 
     def prepare(self, requests: list[Request]) -> Proposal:
         offers = reduce(most_confident, [source.offer(requests) for source in self._offering] or [{}])
-        width, drafts, waited = 1, [NO_DRAFT] * len(requests), 0.0
+        width, drafts = 1, [NO_DRAFT] * len(requests)
         if offers:
             width = self.policy.choose_width([len(draft.tokens) for draft in offers.values()])
-            drafts, waited = fit(requests, offers, width), self.remote.waited
-        proposal = Proposal(requests, drafts, width, waited, self.remote.census(requests))
+            drafts = fit(requests, offers, width)
+        census = self.remote.census(requests)
+        proposal = Proposal(requests, drafts, width, self.remote.waited, census, self._is_plain)
         for source in self.sources:
             source.anticipate(proposal)
         return proposal
 
-    def commit(self, proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> None:
+    def commit(
+        self,
+        proposal: Proposal,
+        samples: list[list[int]],
+        counts: list[int],
+        seconds: float,
+        exposed: float = 0.0,
+    ) -> None:
+        """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
         verdict = judge(proposal, samples, counts, seconds)
         self.requests.commit(proposal.requests, samples, counts)
         self.policy.observe(verdict)
         for source in self.sources:
             source.observe(verdict)
         self.totals.observe(verdict)
-        self.recent.observe(verdict, self.policy)
+        self.recent.observe(verdict, self.policy, exposed)
 
     def introduce(self, requests: list[Request]) -> None:
         for source in self.sources:

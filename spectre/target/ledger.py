@@ -53,10 +53,24 @@ class Tally:
     accepted: int = 0
     guesses: int = 0  # first drafts and probes
     right_guesses: int = 0
+    # Only rounds at a batch whose plain step has been timed are priced, and have their seconds counted.
+    priced: int = 0
+    unpriced: int = 0
     seconds: float = 0.0
     plain_seconds: float = 0.0  # that plain decoding would have needed for the same tokens
     served_seconds: float = 0.0
     served_plain_seconds: float = 0.0
+
+    @property
+    def is_priced(self) -> bool:
+        return self.priced > self.unpriced
+
+    def price(self, traffic: int, served: int, accepted: int, seconds: float, plain_seconds: float) -> None:
+        self.priced += traffic
+        self.seconds += traffic * seconds
+        self.plain_seconds += (traffic + accepted) * plain_seconds
+        self.served_seconds += served * seconds
+        self.served_plain_seconds += (served + accepted) * plain_seconds
 
 
 class Recent:
@@ -78,7 +92,7 @@ class Recent:
         tally.guesses += tried
         tally.right_guesses += right
 
-    def observe(self, verdict: Verdict, policy: Policy) -> None:
+    def observe(self, verdict: Verdict, policy: Policy, exposed: float) -> None:
         proposal, counts, census = verdict.proposal, verdict.counts, verdict.proposal.census
         if len(census.bystanders) == len(counts):
             return
@@ -93,18 +107,19 @@ class Recent:
         self.count_guesses(drafted, first_passed)
         # Drafts that were planned for and did not come are late, whatever the estimates say.
         limit = policy.limit
-        is_late = limit == causes.UNMEASURED and policy.current.width > 1 and not drafted
+        is_late = (
+            limit == causes.UNMEASURED and policy.current.width > 1 and not (drafted or proposal.is_plain)
+        )
         tally.served[causes.TOO_SLOW if is_late else limit] += census.served
         tally.held_back.update(census.held_back)
         tally.drafted += drafted
         tally.accepted += accepted
+        if proposal.width > 1 and not policy.plain_steps.is_timed(len(counts)):
+            tally.unpriced += traffic
+            return
         # Both from the table, so that a stall is neither gain nor loss.
-        seconds = policy.verify.seconds(len(counts), proposal.width) + proposal.waited
-        plain_seconds = policy.verify.seconds(len(counts), 1)
-        tally.seconds += traffic * seconds
-        tally.plain_seconds += (traffic + accepted) * plain_seconds
-        tally.served_seconds += census.served * seconds
-        tally.served_plain_seconds += (census.served + accepted) * plain_seconds
+        seconds = policy.verify.seconds(len(counts), proposal.width) + proposal.waited + exposed
+        tally.price(traffic, census.served, accepted, seconds, policy.verify.seconds(len(counts), 1))
 
     def _present(self) -> Tally:
         now = self._clock()

@@ -25,7 +25,7 @@ def diagnose(coordinator: Coordinator) -> str:
 
 
 def _gain(recent: Tally) -> float:
-    return recent.plain_seconds / recent.seconds if recent.seconds else 1.0
+    return recent.plain_seconds / recent.seconds if recent.is_priced else 1.0
 
 
 def _held_back(recent: Tally) -> dict[str, float]:
@@ -42,11 +42,14 @@ def _limits_of_served(recent: Tally) -> Counter[str]:
         late = recent.served[causes.TOO_SLOW]
         late = late if late >= tuning.ENOUGH_LATE_ROUNDS else 0
         return Counter({causes.TOO_SLOW: late, causes.UNMEASURED: served - late})
-    if recent.accepted and recent.served_plain_seconds >= tuning.WORTHWHILE_GAIN * recent.served_seconds:
+    is_gaining = recent.served_plain_seconds > tuning.WORTHWHILE_GAIN * recent.served_seconds
+    if recent.accepted and recent.is_priced and is_gaining:
         return Counter()
     if recent.right_guesses < tuning.POOR_ACCEPTANCE * recent.guesses:
         return Counter({causes.LOW_ACCEPTANCE: served})
-    return recent.served
+    # A drafter that could be faster may be helping all the same.
+    unknown = 0 if recent.is_priced else recent.served[causes.TOO_SLOW]
+    return recent.served - Counter({causes.TOO_SLOW: unknown}) + Counter({causes.UNMEASURED: unknown})
 
 
 def report(coordinator: Coordinator) -> dict[str, Any]:

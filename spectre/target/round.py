@@ -33,6 +33,7 @@ class Proposal(Struct, frozen=True):
     width: int = 1
     waited: float = 0.0  # for the drafts, in seconds
     census: Census = Census()
+    is_plain: bool = False  # by its plan, and not for want of drafts
 
 
 class Verdict(Struct, frozen=True):

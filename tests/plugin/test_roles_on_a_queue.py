@@ -109,6 +109,19 @@ def test_a_probe_is_not_booked_the_host_work_that_plain_decoding_would_hide(targ
     assert target.status()["totals"]["verify_seconds"] == pytest.approx(3 * (VERIFY + HOST))
 
 
+def test_the_gain_counts_the_host_work_that_a_wait_for_tokens_exposed(target, device):
+    req = new_request()
+    prefill(target, device, req)
+    with (
+        mock.patch.object(target.coordinator, "begin", return_value=True),
+        mock.patch.object(target.coordinator.fleet, "outage", return_value=None),
+    ):
+        for _ in range(40):
+            device.now = device.free_at + 0.01
+            verify(target, device, [req])
+    assert target.status()["last_minute"]["gain"] == pytest.approx(VERIFY / (VERIFY + 0.01), rel=0.03)
+
+
 @pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "commit", "close"])
 def test_a_bug_anywhere_in_the_targets_policy_is_contained(target, device, broken):
     req = new_request()

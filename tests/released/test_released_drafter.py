@@ -94,7 +94,7 @@ def test_its_drafts_are_accepted(mode):
 def test_what_it_misses_is_sent_again():
     drafter, target = pair("ordinary")
     target.start(PROMPT, COUNT)
-    for _ in range(3):
+    for _ in range(8):  # past the plain steps, which send it nothing
         target.run_round()
     drafter.sequences = Sequences()
     for _ in range(3):

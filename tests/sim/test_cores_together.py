@@ -65,7 +65,7 @@ def test_a_finished_sequence_that_runs_one_more_round_gets_no_drafts():
     world.add_drafter(quality=1.0)
     target = world.add_target("ordinary")
     finished, _ = (target.start(prompt, 100) for prompt in world.prompts(2))
-    for _ in range(5):
+    for _ in range(10):
         target.run_round()
     finished.max_length = len(finished.tokens)
     assert [len(draft.tokens) for draft in target.run_round().drafts] == [0, 3]

@@ -49,8 +49,17 @@ class Pair:
         self.run(count)
         return self.status["totals"]["accepted_tokens"] - before
 
+    def pass_plain_steps(self, batch=1):
+        """Gets the first batch size's timed plain steps over with, so that the next rounds are all wide."""
+        for _ in range(batch):
+            self.start(1000)
+        while not self.coordinator.policy.plain_steps.is_timed(batch):
+            self.run(1)
+        self.finish()
+        self.target.idle(61)
+        self.target.widths.clear()
+
     def time_plain_rounds(self, batch, rounds=3):
-        """A fixed mode that always has drafts in time would only guess what they cost."""
         for _ in range(batch):
             self.start_undrafted("short", is_traffic=False)
         self.run(rounds)

@@ -173,6 +173,8 @@ def test_a_drafter_sees_both_ends_in_whatever_pieces_they_travel(keep, room, hea
 @pytest.mark.parametrize("width", [2, 4])
 def test_serial_asks_for_just_the_drafts_that_fit_and_none_for_a_last_token(width):
     pair = Pair("serial", {"quality": 1.0}, widths=(width,))
+    pair.pass_plain_steps()
+    pair.target.sent.clear()
     assert pair.serve(2 + 10 * width) == 10 * (width - 1)
     asks = [m for m in map(Decoder(VOCAB).decode, pair.target.sent) if isinstance(m, Ask) and m.depth]
     assert [ask.depth for ask in asks] == [width - 1] * 10

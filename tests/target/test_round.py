@@ -48,6 +48,7 @@ def test_every_mode_has_a_policy():
 def test_a_new_policy_needs_only_its_entry(monkeypatch):
     monkeypatch.setitem(POLICIES, "hybrid", Narrowest)
     pair = Pair("hybrid", {"quality": 1.0})
+    pair.pass_plain_steps(3)
     pair.target.generate(pair.world.prompts(3), 100)
     assert set(pair.target.widths[3:-1]) == {2}
     assert pair.status["totals"]["accepted_tokens"] > 3 * 45
@@ -75,6 +76,7 @@ def test_a_new_source_drafts_its_own_length_for_each_request_with_no_drafter():
 @pytest.mark.parametrize(("confidence", "winner"), [(1.0, "oracle"), (0.1, "remote")])
 def test_a_new_source_competes_with_the_drafter_by_confidence(confidence, winner):
     pair = Pair("ordinary")
+    pair.pass_plain_steps(2)
     first, _ = pair.start(500), pair.start(500)
     pair.coordinator.sources.append(Oracle({first: 3}, confidence))
     for proposal in pair.run(30)[5:]:

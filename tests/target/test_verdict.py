@@ -34,6 +34,7 @@ def test_helping_gives_the_measured_gain_and_ages_out(mode):
 @pytest.mark.parametrize("quality", [0.0, 1.0])
 def test_a_few_rounds_are_no_evidence(quality):
     pair = Pair("ordinary", {"quality": quality})
+    pair.pass_plain_steps()
     pair.start(100)
     pair.run(5)
     assert pair.diagnosis == "not measured"

@@ -196,12 +196,15 @@ class TargetRole:
             done.copied.synchronize()
             tokens = done.tokens.tolist()
             if done.proposal is not None and done.counts is not None:
-                self.coordinator.commit(done.proposal, tokens, done.counts.tolist(), self._time(done))
+                self.coordinator.commit(done.proposal, tokens, done.counts.tolist(), *self._time(done))
             else:
                 self._requests.start(done.prefilled, tokens)
 
-    def _time(self, done: _InFlight) -> float:
-        """After a prefill the host's usual share is assumed, or that round would pass for a cheaper kind."""
+    def _time(self, done: _InFlight) -> tuple[float, float]:
+        """T_T, and what the round took beyond it and its waits.
+
+        After a prefill the host's usual share is assumed, or that round would pass for a cheaper kind.
+        """
         assert done.proposal is not None and done.started is not None
         if done.last_round_ended is not None:
             host = seconds_between(done.last_round_ended, done.started) - done.proposal.waited
@@ -210,7 +213,7 @@ class TargetRole:
         parts = seconds_between(done.started, done.copied), self._host_seconds
         # Such a round stands for plain decoding, which would have hidden the host behind the last forward.
         is_hidden = done.was_synchronous and done.proposal.width == 1 and self._hides_host
-        return max(parts) if is_hidden else sum(parts)
+        return (max(parts), min(parts)) if is_hidden else (sum(parts), 0.0)
 
     def _recover(self) -> None:
         """No history can be trusted any more, so every open request is forgotten before anything may fail."""

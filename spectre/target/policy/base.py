@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from spectre.target import causes
 from spectre.target.policy import tuning
 from spectre.target.policy.costs import CostTable, Speed, bucket
-from spectre.target.policy.planner import Acceptance, Plan, Planner
+from spectre.target.policy.plain_steps import PlainSteps
+from spectre.target.policy.planner import PLAIN, Acceptance, Plan, Planner
 from spectre.target.round import Verdict
 
 
@@ -32,6 +33,7 @@ class Policy(ABC):
     def __init__(self, widths: Iterable[int]) -> None:
         self.widths = self._all_widths = sorted({1, *widths})
         self.acceptance, self.verify = Acceptance(), CostTable()
+        self.plain_steps = PlainSteps(self.verify)
         self.current, self.batch = Plan(self.least_width()), 1
         self.step = 0.0  # T_D, with the link's delay spread over a chain
         self.terms = 1.0, self.step, 0.0, 1  # L, T_D, T_T and γ
@@ -73,6 +75,8 @@ class Policy(ABC):
             self._review_plan(view.drafted)
         else:
             self._planned_for, self.current = None, Plan(self.least_width())
+        if self.plain_steps.take_turn(view.batch):
+            return PLAIN
         if (width := self.current.width) > 1:
             return self.current._replace(depth=width if self.looks_ahead else 0)
         # A lone guess of the next token tracks acceptance, at no cost to the target.
@@ -87,6 +91,7 @@ class Policy(ABC):
         first, later = verdict.first_passed, verdict.accepted - verdict.first_passed
         self.acceptance.observe(first, verdict.drafted)
         self.acceptance.observe(later, later + verdict.rejected - (verdict.drafted - first), is_later=True)
+        self.plain_steps.observe(verdict)
         self.verify.observe(len(verdict.counts), verdict.proposal.width, verdict.seconds)
 
     def observe_lookaheads(self, width: int, fanout: int, tried: int, survived: int, by_chain: int) -> None:
@@ -113,7 +118,7 @@ class Policy(ABC):
             return causes.LOW_ACCEPTANCE
         if self.gain_with_free_drafts >= tuning.WORTHWHILE_GAIN * max(self.gain, 1.0):
             return causes.TOO_SLOW
-        if self.gain >= tuning.WORTHWHILE_GAIN:
+        if self.gain >= tuning.WORTHWHILE_GAIN or not self.verify.is_measured(self.batch, 1):
             return causes.UNMEASURED
         return causes.BATCH_TOO_LARGE if self.batch > 1 and self._pays_alone() else causes.VERIFY_TOO_COSTLY
 

@@ -47,6 +47,13 @@ class CostTable:
                 self._cells[key] *= ratio**tuning.COST_GAIN
                 self._estimates.clear()
 
+    def correct(self, batch: int, width: int, seconds: float) -> None:
+        """For a shape that is seldom run, and so has been charged with every slow-down of the others."""
+        key = bucket(batch), width
+        if key in self._cells and 0 < seconds < tuning.PLAIN_DOUBT * self._cells[key] * self._scale:
+            self._cells[key] = seconds / self._scale
+            self._estimates.clear()
+
     def most_rows(self) -> int:
         return max((batch * width for batch, width in self._cells), default=0)
 
@@ -77,7 +84,10 @@ class CostTable:
         return (bucket(batch), width) in self._cells
 
     def is_settled(self, batch: int, width: int) -> bool:
-        return self._samples[bucket(batch), width] >= tuning.SETTLED_SAMPLES
+        return not self.samples_missing(batch, width)
+
+    def samples_missing(self, batch: int, width: int) -> int:
+        return tuning.SETTLED_SAMPLES - self._samples[bucket(batch), width]
 
     def seconds(self, batch: int, width: int = 1) -> float:
         """The measured time, a guess from shapes of similar size, or 0 before any measurement."""

@@ -60,6 +60,10 @@ class Plan(NamedTuple):
     fanout: int = 1
     rate: float = 0.0  # predicted tokens per second
     depth: int = 0  # of this round's look-ahead
+    is_plain: bool = False  # No source may draft, and none is waited for.
+
+
+PLAIN = Plan(1, is_plain=True)
 
 
 def first_feeds(width: int, fanout: int) -> int:

@@ -36,6 +36,11 @@ TRIAL_PERIOD, SETTLED_TURNS = 16, 8  # In rounds and periods: a width that is kn
 TRIAL_REACH = 0.9  # A rival further below the plan's rate is not there by an error of measurement.
 TRIAL_BUDGET = 0.005  # Of all rounds, so that trials cost less than noise does.
 
+# Plain steps, which a gain is measured against
+PLAIN_PATIENCE = (4, 32, 128)  # Wide rounds at the first, second and any later batch size. Most soon pass.
+PLAIN_PERIOD = 512  # Wide rounds. A step also costs the look-aheads around it, up to two rounds in all.
+PLAIN_DOUBT = 0.9  # Noise only adds time, so one step this far below the estimate replaces it.
+
 # What a drafter sees
 LONG_CONTEXT = 2048  # Below it a draft step is bound by the weights, and compression saves nothing.
 AUTOMATIC_KEEP = 0.1  # Of a long prompt. A milder cut would not repay its prefill.

@@ -65,6 +65,8 @@ class Remote(Source):
 
     def begin(self, plan: Plan) -> bool:
         self._plan, self._active, self.waited = plan, [], 0.0
+        if plan.is_plain:
+            self._lookaheads = {}  # Nobody needs them, so they are neither late nor wrong.
         has_work = any(self._has_takers or drafter.sequences for drafter in self._fleet.usable)
         self._is_drafting = has_work and (plan.width > 1 or plan.depth > 0)
         return self._is_drafting or bool(self._lookaheads)
