@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/*)
+SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/lookup/*)
 
 # Without cached bytecode, each of a server's processes would compile SGLang and torch again.
 unexport PYTHONDONTWRITEBYTECODE

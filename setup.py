@@ -32,7 +32,14 @@ extensions = [
         extra_compile_args=["-O2", "-Wall", "-Wextra", "-pthread"],
         extra_link_args=["-pthread"],
         libraries=["dl"],
-    )
+    ),
+    Pybind11Extension(
+        "spectre._lookup",
+        sources=sorted(glob("csrc/lookup/*.cpp")),
+        depends=sorted(glob("csrc/lookup/*.h")),
+        cxx_std=17,
+        extra_compile_args=["-O2", "-Wall", "-Wextra"],
+    ),
 ]
 if platform.machine() == "x86_64":
     extensions.append(
