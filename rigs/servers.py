@@ -130,6 +130,10 @@ class Sglang:
     def total(self, name):
         return sum(status["totals"][name] for status in self.statuses())
 
+    def accepted_from_drafters(self):
+        totals = [status["totals"] for status in self.statuses()]
+        return sum(each["accepted_tokens"] - each["lookup_accepted_tokens"] for each in totals)
+
     @contextlib.contextmanager
     def slowed(self, seconds=0.03):
         """These models are so small that `auto` rightly verifies no draft, unless each forward has a cost."""
@@ -141,11 +145,11 @@ class Sglang:
 
     @contextlib.contextmanager
     def accepting_drafts(self):
-        """Fails unless drafts are accepted within the block."""
-        accepted = self.total("accepted_tokens")
+        """Fails unless a drafter's drafts are accepted within the block."""
+        accepted = self.accepted_from_drafters()
         with self.slowed() if self.status()["mode"] == "auto" else contextlib.nullcontext():
             yield
-        assert self.total("accepted_tokens") > accepted, self.status()
+        assert self.accepted_from_drafters() > accepted, self.status()
 
     def usable_drafters(self):
         return min(sum(d["state"] == "up" for d in status["drafters"]) for status in self.statuses())

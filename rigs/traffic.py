@@ -63,8 +63,8 @@ class Traffic:
         eventually(lambda: self.finished >= goal or self.problems, 120)
 
     def await_drafts(self):
-        accepted = self._server.total("accepted_tokens")
-        eventually(lambda: self._server.total("accepted_tokens") > accepted + 50 or self.problems, 90)
+        accepted = self._server.accepted_from_drafters()
+        eventually(lambda: self._server.accepted_from_drafters() > accepted + 50 or self.problems, 90)
 
     def _run(self):
         while not self._stopping and not self.problems:

@@ -27,6 +27,7 @@ def server_args(
     max_batch_size: int | None = None,
     mode: Literal["serial", "ordinary", "parallel", "hybrid", "auto"] | None = None,
     context_keep: float | None = None,
+    no_lookup: bool | None = None,
     draft_priority: bool | None = None,
     max_draft_priority_steps: int | None = None,
     kv_share: float | None = None,

@@ -46,6 +46,7 @@ class Settings:
     max_batch_size: int = 256
     mode: str = "auto"
     context_keep: float | None = None
+    no_lookup: bool = False
     draft_priority: bool = True
     max_draft_priority_steps: int = DEFAULT_PRIORITY_STEPS
     kv_share: float = 0.5

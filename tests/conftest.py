@@ -65,7 +65,7 @@ def replies(plain):
 
 @pytest.fixture
 def target(shared):
-    shared.target.retune(mode="auto", width=8, context_keep=0)
+    shared.target.retune(mode="auto", width=8, context_keep=0, lookup=1)
     yield shared.target
     assert shared.target.total("internal_errors") == 0, shared.target.log[-4000:]
 

@@ -31,7 +31,8 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
     if system.is_spectre:
         drafter = DrafterNode(network, lambda node: TraceEngine(node, trace, step, machine.prefill), _LIMITS)
         drafter.interruptible = machine.interruptible
-    settings = Settings("target", mode=system.kind if system.is_spectre else "auto")
+    # A trace holds no text. It only repeats when it wraps round, which lookup would take for a copy.
+    settings = Settings("target", mode=system.kind if system.is_spectre else "auto", no_lookup=True)
     widths = [width for width in machine.widths if width <= system.width]
     return TargetNode(network, settings, widths, trace.next_token, verify)
 

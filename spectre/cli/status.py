@@ -15,7 +15,7 @@ from spectre.target.state_log import ADVICE
 
 _WATCH_SECONDS = 2.0
 _EXPLANATIONS = {
-    causes.NO_DRAFTER: "none can be reached, so requests decode plainly",
+    causes.NO_DRAFTER: "none can be reached, so drafts can come only from a request's own text",
     causes.UNMEASURED: "send requests that run for a few rounds, then look again",
     causes.LOW_ACCEPTANCE: "the drafter seldom guesses right; use a closer model, or let it see more context",
     causes.TOO_SLOW: "drafts take longer than they save; use a smaller model, or give it less other work",

@@ -11,6 +11,8 @@ COUNTERS = {
         "committed_tokens": "Tokens committed by verifies.",
         "drafted_tokens": "Drafts verified. Padding is not counted.",
         "accepted_tokens": "Drafts accepted.",
+        "lookup_drafted_tokens": "Drafts verified that came from the request's own text.",
+        "lookup_accepted_tokens": "Drafts accepted that came from the request's own text.",
         "lookaheads": "Look-aheads that arrived in time.",
         "rollbacks": "Look-aheads that arrived in time and guessed wrong.",
         "late_lookaheads": "Look-aheads that had not arrived when they were needed.",

@@ -1,7 +1,6 @@
 """The target's side of a round: `begin`, `prepare`, the host's verify, then `commit`."""
 
 from collections.abc import Hashable, Iterable
-from functools import reduce
 
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.target.fleet import Fleet
@@ -11,8 +10,9 @@ from spectre.target.policy.auto import Auto
 from spectre.target.policy.base import Policy
 from spectre.target.policy.planner import PLAIN
 from spectre.target.requests import Request, Requests
-from spectre.target.round import NO_DRAFT, Proposal, fit, judge
-from spectre.target.sources import Source, most_confident
+from spectre.target.round import NO_DRAFT, Proposal, find_copies, fit, judge
+from spectre.target.sources import Offers, Source, most_confident
+from spectre.target.sources.lookup import Lookup
 from spectre.target.sources.remote import Remote
 
 POLICIES: dict[str, type[Policy]] = {**paper.MODES, "auto": Auto}
@@ -22,7 +22,6 @@ class Coordinator:
     def __init__(self, settings: Settings, widths: Iterable[int], fleet: Fleet) -> None:
         self.requests, self.fleet, self.totals = Requests(), fleet, fleet.totals
         self.remote = Remote(fleet, settings.max_batch_size)
-        self.sources: list[Source] = [self.remote]
         self._offering: list[Source] = []
         self._is_plain = False
         self.retune(settings, widths)
@@ -35,13 +34,15 @@ class Coordinator:
         return bool(self._offering)
 
     def prepare(self, requests: list[Request]) -> Proposal:
-        offers = reduce(most_confident, [source.offer(requests) for source in self._offering] or [{}])
+        offers: Offers = {}
+        for source in self._offering:
+            offers = most_confident(offers, source.offer(requests, offers))
         width, drafts = 1, [NO_DRAFT] * len(requests)
         if offers:
-            width = self.policy.choose_width([len(draft.tokens) for draft in offers.values()])
+            width = self.policy.choose_width(offers.values())
             drafts = fit(requests, offers, width)
-        census = self.remote.census(requests)
-        proposal = Proposal(requests, drafts, width, self.remote.waited, census, self._is_plain)
+        census, copies = self.remote.census(requests), find_copies(drafts) if width > 1 else ()
+        proposal = Proposal(requests, drafts, width, self.remote.waited, census, self._is_plain, copies)
         for source in self.sources:
             source.anticipate(proposal)
         return proposal
@@ -77,3 +78,7 @@ class Coordinator:
         self.mode, self.policy = settings.mode, POLICIES[settings.mode](widths)
         self.recent = Recent(self.fleet.clock)
         self.remote.retune(self.policy, settings.context_keep, self.recent)
+        # A source that needs no wait goes first, so that nobody waits for what it has.
+        self.sources: list[Source] = [self.remote]
+        if isinstance(self.policy, Auto) and not settings.no_lookup:
+            self.sources.insert(0, Lookup(self.policy))

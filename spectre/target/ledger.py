@@ -21,6 +21,8 @@ class Totals:
     drafted_rounds: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    lookup_drafted_tokens: int = 0
+    lookup_accepted_tokens: int = 0
     lookaheads: int = 0
     rollbacks: int = 0
     late_lookaheads: int = 0
@@ -39,6 +41,8 @@ class Totals:
         self.drafted_rounds += verdict.drafted
         self.drafted_tokens += verdict.proposed
         self.accepted_tokens += verdict.accepted
+        self.lookup_drafted_tokens += verdict.copied.proposed
+        self.lookup_accepted_tokens += verdict.copied.accepted
         self.verify_seconds += verdict.seconds
 
 
@@ -51,7 +55,7 @@ class Tally:
     served: Counter[str] = field(default_factory=Counter)
     drafted: int = 0
     accepted: int = 0
-    guesses: int = 0  # first drafts and probes
+    guesses: int = 0  # a drafter's first drafts and probes
     right_guesses: int = 0
     # Only rounds at a batch whose plain step has been timed are priced, and have their seconds counted.
     priced: int = 0
@@ -99,12 +103,15 @@ class Recent:
         tally, traffic = self._present(), census.served + census.held_back.total()
         if not traffic:
             return
-        drafted, accepted, first_passed = verdict.drafted, verdict.accepted, verdict.first_passed
+        drafted, accepted = verdict.drafted, verdict.accepted
+        guesses, right = drafted - verdict.copied.drafted, verdict.first_passed - verdict.copied.first_passed
         for index in census.bystanders:
-            drafted -= bool(proposal.drafts[index].tokens)
+            has_draft, is_guess = bool(proposal.drafts[index].tokens), index not in proposal.copies
+            drafted -= has_draft
             accepted -= counts[index] - 1
-            first_passed -= counts[index] > 1
-        self.count_guesses(drafted, first_passed)
+            guesses -= has_draft and is_guess
+            right -= counts[index] > 1 and is_guess
+        self.count_guesses(guesses, right)
         # Drafts that were planned for and did not come are late, whatever the estimates say.
         limit = policy.limit
         is_late = (

@@ -18,10 +18,14 @@ def diagnose(coordinator: Coordinator) -> str:
     is_missed = outage is not None and outage != causes.UNMEASURED and recent.held_back[outage]
     if outage is not None and (is_missed or outage not in causes.WHILE_RESTING):
         return outage
-    is_evidence = recent.accepted and recent.guesses >= tuning.ENOUGH_GUESSES
-    if is_evidence and _gain(recent) >= tuning.WORTHWHILE_GAIN:
+    if _may_claim_gain(recent) and _gain(recent) >= tuning.WORTHWHILE_GAIN:
         return causes.HELPING
     return next(iter(_held_back(recent)), causes.UNMEASURED)
+
+
+def _may_claim_gain(recent: Tally) -> bool:
+    is_evidence = max(recent.guesses, recent.drafted) >= tuning.ENOUGH_GUESSES
+    return is_evidence and recent.accepted > 0 and recent.is_priced
 
 
 def _gain(recent: Tally) -> float:
@@ -37,14 +41,14 @@ def _held_back(recent: Tally) -> dict[str, float]:
 
 def _limits_of_served(recent: Tally) -> Counter[str]:
     served = recent.served.total()
+    is_gaining = recent.served_plain_seconds > tuning.WORTHWHILE_GAIN * recent.served_seconds
+    if _may_claim_gain(recent) and is_gaining:
+        return Counter()
     if recent.guesses < tuning.ENOUGH_GUESSES:
         # A drafter that is late in every round never has a guess to show.
         late = recent.served[causes.TOO_SLOW]
         late = late if late >= tuning.ENOUGH_LATE_ROUNDS else 0
         return Counter({causes.TOO_SLOW: late, causes.UNMEASURED: served - late})
-    is_gaining = recent.served_plain_seconds > tuning.WORTHWHILE_GAIN * recent.served_seconds
-    if recent.accepted and recent.is_priced and is_gaining:
-        return Counter()
     if recent.right_guesses < tuning.POOR_ACCEPTANCE * recent.guesses:
         return Counter({causes.LOW_ACCEPTANCE: served})
     # A drafter that could be faster may be helping all the same.

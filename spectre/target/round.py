@@ -2,6 +2,7 @@
 
 import operator
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -12,6 +13,8 @@ class Draft(Struct, frozen=True, gc=False):
     tokens: list[int]  # They follow the request's last token.
     confidence: float = 0.0  # the chance that the first of them passes
     source: str | None = None
+    # Item d is the tokens that d of them should add. Only a copy from the text knows its own.
+    gains: Sequence[float] = ()
 
 
 NO_DRAFT = Draft([])
@@ -34,6 +37,17 @@ class Proposal(Struct, frozen=True):
     waited: float = 0.0  # for the drafts, in seconds
     census: Census = Census()
     is_plain: bool = False  # by its plan, and not for want of drafts
+    copies: tuple[int, ...] = ()  # where the drafts are from the request's own text
+
+
+class Copied(Struct, frozen=True):
+    """The part of a verdict's counts that says nothing of any drafter."""
+
+    proposed: int = 0
+    accepted: int = 0
+    drafted: int = 0
+    first_passed: int = 0
+    rejected: int = 0
 
 
 class Verdict(Struct, frozen=True):
@@ -48,6 +62,7 @@ class Verdict(Struct, frozen=True):
     drafted: int  # requests, as are the next two
     first_passed: int
     rejected: int
+    copied: Copied = Copied()
 
 
 def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> list[Draft]:
@@ -58,13 +73,21 @@ def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> li
         # Under overlap, a request that has all its tokens can be in one more batch.
         most = width - 1 if width <= remaining else max(remaining - 1, 0)
         if len(draft.tokens) > most:
-            draft = Draft(draft.tokens[:most], draft.confidence, draft.source)
+            draft = Draft(draft.tokens[:most], draft.confidence, draft.source, draft.gains)
         drafts.append(draft)
     return drafts
 
 
+def find_copies(drafts: list[Draft]) -> tuple[int, ...]:
+    return tuple([index for index, draft in enumerate(drafts) if draft.gains and draft.tokens])
+
+
 def judge(proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> Verdict:
-    batch, lengths = len(counts), [len(draft.tokens) for draft in proposal.drafts]
-    tokens = sum(lengths), sum(counts) - batch
-    requests = batch - lengths.count(0), batch - counts.count(1), sum(map(operator.le, counts, lengths))
-    return Verdict(proposal, samples, counts, seconds, *tokens, *requests)
+    lengths, copies = [len(draft.tokens) for draft in proposal.drafts], proposal.copies
+    copied = Copied(*_count([lengths[i] for i in copies], [counts[i] for i in copies]))
+    return Verdict(proposal, samples, counts, seconds, *_count(lengths, counts), copied)
+
+
+def _count(lengths: list[int], counts: list[int]) -> tuple[int, int, int, int, int]:
+    batch, rejected = len(counts), sum(map(operator.le, counts, lengths))
+    return sum(lengths), sum(counts) - batch, batch - lengths.count(0), batch - counts.count(1), rejected

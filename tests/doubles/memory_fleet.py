@@ -101,6 +101,8 @@ class World(Network):
         )
 
     def add_target(self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, **settings):
+        """The toy model soon loops, so lookup would do a drafter's work unless a test asks for it."""
+        settings = {"no_lookup": True} | settings
         return ToyTarget(self, Settings("target", mode=mode, **settings), widths, target_model, verify)
 
     def prompts(self, count, length=None):

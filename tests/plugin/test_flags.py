@@ -194,6 +194,23 @@ def test_a_switch_can_be_set_either_way(settings, flags, config, priority, insec
     assert (read.draft_priority, read.insecure) == (priority, insecure)
 
 
+@pytest.mark.parametrize(
+    ("flags", "config", "is_off"),
+    [
+        ("", "spectre-mode: auto", False),
+        ("--spectre-no-lookup", "spectre-mode: auto", True),
+        ("", "spectre-no-lookup: true", True),
+        ("--spectre-no-lookup false", "spectre-no-lookup: true", False),
+    ],
+)
+def test_lookup_can_be_turned_off(settings, flags, config, is_off):
+    assert settings(f"{TARGET} {flags}", config).no_lookup is is_off
+
+
+def test_python_can_turn_lookup_off():
+    assert spectre.server_args("target", no_lookup=True, model_path="any")._spectre.no_lookup
+
+
 def test_a_switch_that_is_off_needs_no_role():
     assert not hasattr(parse(["--model-path", "any", "--spectre-insecure", "false"]), "_spectre")
 

@@ -122,6 +122,27 @@ def test_the_gain_counts_the_host_work_that_a_wait_for_tokens_exposed(target, de
     assert target.status()["last_minute"]["gain"] == pytest.approx(VERIFY / (VERIFY + 0.01), rel=0.03)
 
 
+def test_lookup_can_be_switched_while_a_request_runs(target, device):
+    def is_drafted():
+        """The model says 1 for ever, and accepts no draft."""
+        widths = []
+        for _ in range(10):
+            widths.append(target.before_verify([req]).width)
+            device.launch(VERIFY)
+            ones = torch.ones(widths[-1], dtype=torch.int64)
+            target.after_verify(
+                SimpleNamespace(next_token_ids=ones, accept_lens=ones[:1], can_run_cuda_graph=True)
+            )
+        return max(widths) > 1
+
+    req = new_request()
+    prefill(target, device, req)
+    for lookup in (0, 1, 0):
+        target.retune({"lookup": lookup})
+        assert is_drafted() == bool(lookup)
+    assert target.status()["totals"]["internal_errors"] == 0
+
+
 @pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "commit", "close"])
 def test_a_bug_anywhere_in_the_targets_policy_is_contained(target, device, broken):
     req = new_request()

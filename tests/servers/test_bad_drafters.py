@@ -83,6 +83,26 @@ def test_status_says_why_speculation_is_not_helping(plain, target, mock, capsys)
     assert "not helping: drafter too slow" in said(target, capsys)
 
 
+def test_a_reply_that_repeats_itself_is_drafted_from_its_own_text(plain, target, mock):
+    mock.wrong = True
+    # With three tokens to choose from, the reply is full of matches, both right and wrong.
+    request = {"prompt": prompt_of(1), "count": 100, "logit_bias": dict.fromkeys(("70", "71", "72"), 40)}
+    expected = plain.tokens(**request)
+
+    def copied():
+        before = target.status()["totals"]
+        assert target.tokens(**request) == expected
+        return [
+            target.total(name) - before[name] for name in ("lookup_drafted_tokens", "lookup_accepted_tokens")
+        ]
+
+    with target.slowed():
+        drafted, accepted = copied()
+    assert drafted > accepted > 20
+    target.retune(lookup=0)
+    assert copied() == [0, 0]
+
+
 def test_another_tokenizer_is_refused_logged_once_and_sent_nothing(plain, target, mock, capsys):
     mock.tokenizer = "f" * 16
     target.await_drafters(0)

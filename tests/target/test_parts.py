@@ -66,7 +66,7 @@ def test_a_verify_is_only_as_wide_as_the_drafts_at_hand_pay_for(with_drafts, wid
     learn(policy.acceptance, 0.5)
     settle(policy.verify, 16, {1: 0.1, 2: 0.11, 4: 0.13})
     policy.batch, policy.current = 16, Plan(4, rate=100.0)
-    assert policy.choose_width([3] * with_drafts + [0] * (16 - with_drafts)) == width
+    assert policy.choose_width([Draft([1, 2, 3])] * with_drafts + [Draft([])] * (16 - with_drafts)) == width
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_only_a_close_rival_is_measured_again_and_seldom(rival_rate, tried_in):
     for number in range(1, 300):
         policy.plan(View(batch=1, widest=4, drafted=0, drafters=[]))
         policy.consider_trial(Plan(2, rate=100.0), [Plan(4, rate=rival_rate)])
-        rounds += [number] * (policy.choose_width([1]) == 4)
+        rounds += [number] * (policy.choose_width([Draft([1])]) == 4)
     assert rounds == tried_in
 
 

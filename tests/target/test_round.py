@@ -29,7 +29,7 @@ class Oracle(Source):
     def __init__(self, lengths, confidence=1.0):
         self.lengths, self.confidence, self.accepted, self.closed = lengths, confidence, 0, []
 
-    def offer(self, requests):
+    def offer(self, requests, rivals):
         served = [request for request in requests if request in self.lengths]
         return {r: Draft(reference(r.tokens, self.lengths[r]), self.confidence, "oracle") for r in served}
 
@@ -88,6 +88,13 @@ def test_an_empty_draft_beats_none_however_confident():
     for empty in (NO_DRAFT, Draft([], 0.9)):
         assert most_confident({request: empty}, {request: some}) == {request: some}
         assert most_confident({request: some}, {request: empty}) == {request: some}
+
+
+@pytest.mark.parametrize(("longer", "wins"), [([1, 2, 3], True), ([1, 9, 3], False)])
+def test_a_draft_that_extends_a_more_confident_one_wins(longer, wins):
+    request, short, long = Request([]), Draft([1, 2], 0.9), Draft(longer, 0.5)
+    for one, other in ((short, long), (long, short)):
+        assert most_confident({request: one}, {request: other}) == {request: long if wins else short}
 
 
 def test_a_proposal_is_frozen():

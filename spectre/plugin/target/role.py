@@ -139,6 +139,8 @@ class TargetRole:
             settings = replace(settings, mode=dict(enumerate(MODES)).get(changes.pop("mode"), "unknown"))
         if "context_keep" in changes:
             settings = replace(settings, context_keep=changes.pop("context_keep") or None)
+        if "lookup" in changes:
+            settings = replace(settings, no_lookup=not changes.pop("lookup"))
         if changes:
             raise ValueError(f"a target has no setting {next(iter(changes))}")
         self.coordinator.retune(settings, self._worker.widths.up_to(width))

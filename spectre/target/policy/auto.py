@@ -1,9 +1,12 @@
 """Chooses each round's width, fan-out and waiting by the tokens a second that they promise."""
 
+from collections.abc import Collection, Sequence
+
 from spectre.target.policy import tuning
 from spectre.target.policy.base import Policy
 from spectre.target.policy.costs import bucket
 from spectre.target.policy.planner import Plan, Planner, first_feeds
+from spectre.target.round import Draft
 
 
 class Auto(Policy):
@@ -41,24 +44,60 @@ class Auto(Policy):
             seconds += self.verify.seconds(self.batch, plan.width) - self.verify.seconds(self.batch, 1)
         return rolled_back * self.acceptance.worth(plan.width, plan.fanout) > seconds * plan.rate
 
-    def choose_width(self, lengths: list[int]) -> int:
+    def choose_width(self, drafts: Collection[Draft]) -> int:
+        lengths = [len(draft.tokens) for draft in drafts if draft.tokens and not draft.gains]
+        if copies := [draft.gains for draft in drafts if draft.gains]:
+            return self._choose_width_with_copies(lengths, list(map(sum, zip(*copies, strict=True))))
         round_, width, waste = self._trial
         if round_ == self.rounds:
             self._wasted += waste
             return width
-        covering = super().choose_width(lengths)
-        longest, drafted = max(lengths), len(lengths) - lengths.count(0)
+        covering, rate = super().choose_width(drafts), self.current.rate
+        return max(
+            (width for width in self.widths if width <= covering),
+            key=lambda width: self._gain(lengths, width) - rate * self.verify.seconds(self.batch, width),
+        )
 
-        def surplus(width: int) -> float:
-            gain = drafted * (self.acceptance.length(min(width, longest + 1)) - 1)
-            return gain - self.current.rate * self.verify.seconds(self.batch, width)
+    def price_copies(self, gains: Sequence[float]) -> tuple[float, int]:
+        """The best speed-up over plain decoding that copies alone promise, and its width."""
+        if not self.verify:
+            return 1.0, 1
+        plain, widest = self.verify.seconds(self.batch, 1), min(self.widest_known(), len(gains))
+        speeds = {
+            w: (1 + gains[w - 1] / self.batch) * plain / self._hope(w) for w in self.widths if w <= widest
+        }
+        best = max(speeds, key=speeds.__getitem__)
+        return speeds[best], best
 
-        return max((width for width in self.widths if width <= covering), key=surplus)
+    def _choose_width_with_copies(self, lengths: list[int], gains: list[float]) -> int:
+        rate = self.price_copies(gains)[0] * self.batch / self.verify.seconds(self.batch, 1)
+        if self.current.width > 1:
+            rate = max(rate, self.current.rate)
+        return max(
+            (width for width in self.widths if width <= len(gains)),
+            key=lambda width: self._gain(lengths, width) + gains[width - 1] - rate * self._hope(width),
+        )
+
+    def _gain(self, lengths: list[int], width: int) -> float:
+        """The tokens that a drafter's drafts of these lengths should add."""
+        return len(lengths) * (self.acceptance.length(min(width, max(lengths, default=0) + 1)) - 1)
+
+    def _hope(self, width: int) -> float:
+        """A verify's seconds. Copies have no trials, so now and then a width's first runs are doubted."""
+        verify, batch = self.verify, self.batch
+        seconds = verify.seconds(batch, width)
+        if (
+            self.rounds % tuning.TRIAL_PERIOD
+            or verify.is_settled(batch, width)
+            or not verify.is_measured(batch, width)
+        ):
+            return seconds
+        return min(seconds, verify.seconds(batch, 1) * width**tuning.GROWTH_PRIOR)
 
     def choose_fanout(self, width: int, drafted: int) -> int:
-        """A verify narrower than planned is over sooner, and the look-ahead must still arrive in time."""
+        """A verify narrower than planned is over sooner, and a wider one has more drafts to feed again."""
         fanout, depth = self.current.fanout, self.current.width
-        if width < depth:
+        if width != depth:
             seconds = self.verify.seconds(self.batch, width) / tuning.LOOKAHEAD_MARGIN
             while fanout > 1 and self.latency(drafted, fanout, depth, first_feeds(width, fanout)) > seconds:
                 fanout = int(fanout * tuning.FANOUT_STEP)

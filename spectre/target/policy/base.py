@@ -1,7 +1,7 @@
 """What every policy learns, and what it must decide. A new one is a subclass, and an entry in `POLICIES`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from spectre.target import causes
@@ -9,7 +9,7 @@ from spectre.target.policy import tuning
 from spectre.target.policy.costs import CostTable, Speed, bucket
 from spectre.target.policy.plain_steps import PlainSteps
 from spectre.target.policy.planner import PLAIN, Acceptance, Plan, Planner
-from spectre.target.round import Verdict
+from spectre.target.round import Draft, Verdict
 
 
 class DrafterView(Protocol):
@@ -61,9 +61,9 @@ class Policy(ABC):
         """The narrowest of `widths` that it plans, and so its plan while nothing is measured."""
         return 1
 
-    def choose_width(self, lengths: list[int]) -> int:
-        """The verify's width, given the lengths of the drafts at hand."""
-        longest = min(max(lengths), self.current.width - 1)
+    def choose_width(self, drafts: Collection[Draft]) -> int:
+        """The verify's width, given the drafts at hand."""
+        longest = min(max([len(draft.tokens) for draft in drafts]), self.current.width - 1)
         return next(width for width in self.widths if width > longest)
 
     def choose_fanout(self, width: int, drafted: int) -> int:
@@ -88,9 +88,11 @@ class Policy(ABC):
         self._probe_phase = 0
 
     def observe(self, verdict: Verdict) -> None:
-        first, later = verdict.first_passed, verdict.accepted - verdict.first_passed
-        self.acceptance.observe(first, verdict.drafted)
-        self.acceptance.observe(later, later + verdict.rejected - (verdict.drafted - first), is_later=True)
+        copied = verdict.copied
+        drafted, first = verdict.drafted - copied.drafted, verdict.first_passed - copied.first_passed
+        later, rejected = verdict.accepted - copied.accepted - first, verdict.rejected - copied.rejected
+        self.acceptance.observe(first, drafted)
+        self.acceptance.observe(later, later + rejected - (drafted - first), is_later=True)
         self.plain_steps.observe(verdict)
         self.verify.observe(len(verdict.counts), verdict.proposal.width, verdict.seconds)
 

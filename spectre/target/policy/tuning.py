@@ -41,6 +41,12 @@ PLAIN_PATIENCE = (4, 32, 128)  # Wide rounds at the first, second and any later 
 PLAIN_PERIOD = 512  # Wide rounds. A step also costs the look-aheads around it, up to two rounds in all.
 PLAIN_DOUBT = 0.9  # Noise only adds time, so one step this far below the estimate replaces it.
 
+# Drafts from a request's own text
+INDEXED_A_ROUND = 8192  # Tokens of prompts, so that a long one is spread over rounds and stalls none.
+WORTH_A_WAIT = 1.1  # Waiting for the last round's tokens exposes the host's work, and may find no match.
+LEAST_COPY_GAIN = 0.1  # Tokens. A weaker draft is not worth the host's time.
+ALERT_GAIN, ALERT_ROUNDS = 2, 3  # After such tokens a request, a copy that breaks off will likely resume.
+
 # What a drafter sees
 LONG_CONTEXT = 2048  # Below it a draft step is bound by the weights, and compression saves nothing.
 AUTOMATIC_KEEP = 0.1  # Of a long prompt. A milder cut would not repay its prefill.

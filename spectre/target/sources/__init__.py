@@ -4,6 +4,8 @@ from spectre.target.policy.planner import Plan
 from spectre.target.requests import Request
 from spectre.target.round import Draft, Proposal, Verdict
 
+Offers = dict[Request, Draft]
+
 
 class Source:
     """It reads requests and never writes them. Only `offer` is required."""
@@ -15,8 +17,8 @@ class Source:
         """Whether to call `offer` in this round, which first waits for the last round's tokens."""
         return plan.width > 1
 
-    def offer(self, requests: list[Request]) -> dict[Request, Draft]:
-        """Drafts of any length, for those of the requests that it serves."""
+    def offer(self, requests: list[Request], rivals: Offers) -> Offers:
+        """Drafts of any length, for those of the requests that it serves. `rivals` are earlier sources'."""
         raise NotImplementedError
 
     def anticipate(self, proposal: Proposal) -> None:
@@ -29,6 +31,13 @@ class Source:
         """It has ended, though it may be in one more batch."""
 
 
-def most_confident(best: dict[Request, Draft], offer: dict[Request, Draft]) -> dict[Request, Draft]:
-    pairs = [(request, (draft, offer[request])) for request, draft in best.items() if request in offer]
-    return best | offer | {r: max(pair, key=lambda d: d.confidence * bool(d.tokens)) for r, pair in pairs}
+def most_confident(best: Offers, offer: Offers) -> Offers:
+    return best | offer | {r: _better(draft, offer[r]) for r, draft in best.items() if r in offer}
+
+
+def _better(one: Draft, other: Draft) -> Draft:
+    """A draft that agrees with another and goes further cannot do worse."""
+    short, long = (one, other) if len(one.tokens) < len(other.tokens) else (other, one)
+    if len(short.tokens) < len(long.tokens) and long.tokens[: len(short.tokens)] == short.tokens:
+        return long
+    return one if one.confidence >= other.confidence else other

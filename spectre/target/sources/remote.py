@@ -1,8 +1,10 @@
 """Drafts from the fleet: look-aheads that are made during a verify, and repairs of those that failed."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import repeat
 
+from spectre.link.protocol import Reply
 from spectre.target import causes
 from spectre.target.drafter import Drafter, Pending, Placement
 from spectre.target.fleet import Fleet
@@ -14,7 +16,7 @@ from spectre.target.policy.compression import Compression
 from spectre.target.policy.planner import Plan, first_feeds
 from spectre.target.requests import Request
 from spectre.target.round import NO_DRAFT, Census, Draft, Proposal, Verdict
-from spectre.target.sources import Source
+from spectre.target.sources import Offers, Source
 
 NAME = "remote"
 Asked = dict[Drafter, Pending]
@@ -71,15 +73,18 @@ class Remote(Source):
         self._is_drafting = has_work and (plan.width > 1 or plan.depth > 0)
         return self._is_drafting or bool(self._lookaheads)
 
-    def offer(self, requests: list[Request]) -> dict[Request, Draft]:
-        on_time = self._await_lookaheads()
-        drafts = self._take_lookaheads()
+    def offer(self, requests: list[Request], rivals: Offers) -> Offers:
+        """No round waits for a request that has a rival's draft."""
+        spared = self._count_ready(rivals)
+        on_time = self._await_lookaheads(spared)
+        drafts = self._take_lookaheads(spared)
         active = self._active = self._place(requests) if self._is_drafting else []
         if not active:
             return {}
         if self._are_behind and self._plan.width > 1:
             self._prefill(split_by_lag(active)[1])
-        drafts |= self._repair([p for p in active if p not in drafts], may_wait=on_time)
+        lacking = [p for p in active if p not in drafts and p.request not in rivals]
+        drafts |= self._repair(lacking, may_wait=on_time)
         if self._plan.width == 1:
             self._probed, far = split_by_lag(choose_probed(active))
             # The others of `far` get their turn in the next rounds.
@@ -103,11 +108,12 @@ class Remote(Source):
         plan, width, kind = self._plan, proposal.width, "plain"
         self.fanout = self._policy.choose_fanout(width, len(self._active)) if self._active else 1
         if self._active and plan.width == 1:
-            drafts = dict(zip(proposal.requests, proposal.drafts, strict=True))
-            self._lookaheads = self._ask(((p, drafts[p.request]) for p in self._probed), depth=1)
+            self._lookaheads = self._ask(zip(self._probed, repeat(NO_DRAFT)), depth=1)
         elif self._active and plan.depth:
             work = zip(map(self._placements.of.get, proposal.requests), proposal.drafts, strict=True)
-            self._lookaheads = self._ask(work, plan.depth, self.fanout, first_feeds(width, self.fanout))
+            # A drafter has KV for its own drafts under test, but must be fed any others.
+            first = width if proposal.copies else first_feeds(width, self.fanout)
+            self._lookaheads = self._ask(work, plan.depth, self.fanout, first)
             kind = "ordinary" if self._is_repairing else "parallel"
         elif self._active:
             kind = "serial"
@@ -132,10 +138,14 @@ class Remote(Source):
         self._placements.mark(placements, ready=False)
         self._ask(zip(placements, repeat(NO_DRAFT)), depth=0)
 
-    def _await_lookaheads(self) -> bool:
+    def _count_ready(self, requests: Iterable[Request]) -> Counter[Drafter | None]:
+        return Counter([p.drafter for p in map(self._placements.of.get, requests) if p and p.ready])
+
+    def _await_lookaheads(self, spared: Counter[Drafter | None]) -> bool:
         """Waits for the late ones, if the policy wants to. Returns false if that timed out."""
         late = {d: p for d, p in self._lookaheads.items() if d.awaited is p and not p.missed}
-        if not (count := sum(drafter.count_ready() for drafter in late)):
+        late = {d: p for d, p in late.items() if not spared[d] or d.count_ready() > spared[d]}
+        if not (count := sum(drafter.count_ready() - spared[drafter] for drafter in late)):
             return True
         acceptance = self._policy.acceptance
         chance = self._passed_share * acceptance.later
@@ -144,33 +154,48 @@ class Remote(Source):
         remaining = max(max(pending.expected for pending in late.values()) - self._clock(), 0.0)
         return not self._policy.waits_for_lookahead(count, count * chance, remaining) or self._await(late)
 
-    def _take_lookaheads(self) -> dict[Placement, Draft]:
+    def _take_lookaheads(self, spared: Counter[Drafter | None]) -> dict[Placement, Draft]:
         """What is left of those that guessed the last committed token."""
         survivors: dict[Placement, Draft] = {}
-        previous, confidence = self._previous, self._policy.acceptance.first
         for drafter, pending in self._lookaheads.items():
             if pending.reply is None:
-                self._totals.late_lookaheads += drafter.count_ready()
-                continue
-            held, answered, survived, by_chain = drafter.sequences, set(), 0, 0
-            for number, position, tokens in pending.reply.drafts:
-                if tokens and (placement := held.get(number)):
-                    history = placement.request.tokens
-                    if tokens[0] == history[-1] and position == len(history) - placement.skip - 1:
-                        if rest := tokens[1:]:
-                            survivors[placement] = Draft(rest, confidence, NAME)
-                        survived += 1
-                        by_chain += placement not in answered  # A chain comes before its branches.
-                    answered.add(placement)
-            self._placements.mark(answered, ready=True)
-            tried, survived = len(answered), min(survived, len(answered))
-            self._policy.observe_lookaheads(previous.width, pending.reply.fanout, tried, survived, by_chain)
-            if previous.width == 1 and previous.census.served:
-                self._recent.count_guesses(tried, by_chain)
-            self._totals.lookaheads += tried
-            self._totals.rollbacks += tried - survived
+                self._totals.late_lookaheads += max(drafter.count_ready() - spared[drafter], 0)
+            else:
+                survivors |= self._take_reply(drafter, pending.reply, pending.depth)
         self._lookaheads = {}
         return survivors
+
+    def _take_reply(self, drafter: Drafter, reply: Reply, depth: int) -> dict[Placement, Draft]:
+        survivors, held, confidence = {}, drafter.sequences, self._policy.acceptance.first
+        answered, survived, by_chain = set[Placement](), set(), set()
+        # A probe guesses a round's first token, however many more a copy brought.
+        reach = self._previous.width if depth == 1 else 1
+        for number, position, tokens in reply.drafts:
+            if tokens and (placement := held.get(number)):
+                history = placement.request.tokens
+                since = len(history) - placement.skip - position
+                if 0 < since <= reach and tokens[0] == history[-since]:
+                    if since == 1 and (rest := tokens[1:]):
+                        survivors[placement] = Draft(rest, confidence, NAME)
+                    survived.add(placement)
+                    if placement not in answered:  # A chain comes before its branches.
+                        by_chain.add(placement)
+                answered.add(placement)
+        self._placements.mark(answered, ready=True)
+        self._totals.lookaheads += len(answered)
+        self._totals.rollbacks += len(answered) - len(survived)
+        self._learn(depth, reply.fanout, answered, survived, by_chain)
+        return survivors
+
+    def _learn(self, depth: int, fanout: int, *outcomes: set[Placement]) -> None:
+        """A look-ahead past a copy fails with the copy, which is no measure of the drafter."""
+        previous = self._previous
+        copying = [self._placements.of.get(previous.requests[i]) for i in previous.copies if depth > 1]
+        tried, survived, by_chain = (len(placements.difference(copying)) for placements in outcomes)
+        width = min(previous.width, depth)
+        self._policy.observe_lookaheads(width, fanout, tried, survived, by_chain)
+        if width == 1 and previous.census.served:
+            self._recent.count_guesses(tried, by_chain)
 
     def _repair(self, lacking: list[Placement], may_wait: bool) -> dict[Placement, Draft]:
         """Fetches drafts for the requests that have none, if the policy wants to wait for them."""
