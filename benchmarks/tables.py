@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import gain, noise
+from benchmarks import copying, gain, noise
 from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
 from benchmarks.experiment import Experiment
 from benchmarks.profiles import PROFILES
@@ -16,7 +16,7 @@ from spectre.bench.report import footnotes, grids, markdown
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
-EXPERIMENTS = [gain.EXPERIMENT, *ON_SHARED_SERVERS, noise.EXPERIMENT]
+EXPERIMENTS = [gain.EXPERIMENT, copying.EXPERIMENT, *ON_SHARED_SERVERS, noise.EXPERIMENT]
 
 
 def section(experiment: Experiment, results: Results, split: bool) -> str:
