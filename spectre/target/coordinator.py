@@ -1,7 +1,6 @@
 """The target's side of a round: `begin`, `prepare`, the host's verify, then `commit`."""
 
 from collections.abc import Hashable, Iterable
-from functools import reduce
 
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.target.fleet import Fleet
@@ -9,10 +8,11 @@ from spectre.target.ledger import Recent
 from spectre.target.policy import paper
 from spectre.target.policy.auto import Auto
 from spectre.target.policy.base import Policy
-from spectre.target.policy.planner import Plan
+from spectre.target.policy.planner import PLAIN
 from spectre.target.requests import Request, Requests
-from spectre.target.round import NO_DRAFT, Proposal, fit, judge
-from spectre.target.sources import Source, most_confident
+from spectre.target.round import NO_DRAFT, Proposal, find_copies, fit, judge
+from spectre.target.sources import Offers, Source, most_confident
+from spectre.target.sources.lookup import Lookup
 from spectre.target.sources.remote import Remote
 
 POLICIES: dict[str, type[Policy]] = {**paper.MODES, "auto": Auto}
@@ -22,35 +22,47 @@ class Coordinator:
     def __init__(self, settings: Settings, widths: Iterable[int], fleet: Fleet) -> None:
         self.requests, self.fleet, self.totals = Requests(), fleet, fleet.totals
         self.remote = Remote(fleet, settings.max_batch_size)
-        self.sources: list[Source] = [self.remote]
         self._offering: list[Source] = []
+        self._is_plain = False
         self.retune(settings, widths)
 
     def begin(self, batch: int, widest: int = MAX_WIDTH, may_draft: bool = True) -> bool:
         """Returns whether any source will be asked. If so, commit every earlier round before `prepare`."""
         plan = self.policy.plan(self.remote.view(batch, widest))
-        self._offering = [source for source in self.sources if source.begin(plan if may_draft else Plan(1))]
+        self._offering = [source for source in self.sources if source.begin(plan if may_draft else PLAIN)]
+        self._is_plain = plan.is_plain or not may_draft
         return bool(self._offering)
 
     def prepare(self, requests: list[Request]) -> Proposal:
-        offers = reduce(most_confident, [source.offer(requests) for source in self._offering] or [{}])
-        width, drafts, waited = 1, [NO_DRAFT] * len(requests), 0.0
+        offers: Offers = {}
+        for source in self._offering:
+            offers = most_confident(offers, source.offer(requests, offers))
+        width, drafts = 1, [NO_DRAFT] * len(requests)
         if offers:
-            width = self.policy.choose_width([len(draft.tokens) for draft in offers.values()])
-            drafts, waited = fit(requests, offers, width), self.remote.waited
-        proposal = Proposal(requests, drafts, width, waited, self.remote.census(requests))
+            width = self.policy.choose_width(offers.values())
+            drafts = fit(requests, offers, width)
+        census, copies = self.remote.census(requests), find_copies(drafts) if width > 1 else ()
+        proposal = Proposal(requests, drafts, width, self.remote.waited, census, self._is_plain, copies)
         for source in self.sources:
             source.anticipate(proposal)
         return proposal
 
-    def commit(self, proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> None:
+    def commit(
+        self,
+        proposal: Proposal,
+        samples: list[list[int]],
+        counts: list[int],
+        seconds: float,
+        exposed: float = 0.0,
+    ) -> None:
+        """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
         verdict = judge(proposal, samples, counts, seconds)
         self.requests.commit(proposal.requests, samples, counts)
         self.policy.observe(verdict)
         for source in self.sources:
             source.observe(verdict)
         self.totals.observe(verdict)
-        self.recent.observe(verdict, self.policy)
+        self.recent.observe(verdict, self.policy, exposed)
 
     def introduce(self, requests: list[Request]) -> None:
         for source in self.sources:
@@ -66,3 +78,7 @@ class Coordinator:
         self.mode, self.policy = settings.mode, POLICIES[settings.mode](widths)
         self.recent = Recent(self.fleet.clock)
         self.remote.retune(self.policy, settings.context_keep, self.recent)
+        # A source that needs no wait goes first, so that nobody waits for what it has.
+        self.sources: list[Source] = [self.remote]
+        if isinstance(self.policy, Auto) and not settings.no_lookup:
+            self.sources.insert(0, Lookup(self.policy))

@@ -21,6 +21,8 @@ class Totals:
     drafted_rounds: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    lookup_drafted_tokens: int = 0
+    lookup_accepted_tokens: int = 0
     lookaheads: int = 0
     rollbacks: int = 0
     late_lookaheads: int = 0
@@ -39,6 +41,8 @@ class Totals:
         self.drafted_rounds += verdict.drafted
         self.drafted_tokens += verdict.proposed
         self.accepted_tokens += verdict.accepted
+        self.lookup_drafted_tokens += verdict.copied.proposed
+        self.lookup_accepted_tokens += verdict.copied.accepted
         self.verify_seconds += verdict.seconds
 
 
@@ -51,12 +55,26 @@ class Tally:
     served: Counter[str] = field(default_factory=Counter)
     drafted: int = 0
     accepted: int = 0
-    guesses: int = 0  # first drafts and probes
+    guesses: int = 0  # a drafter's first drafts and probes
     right_guesses: int = 0
+    # Only rounds at a batch whose plain step has been timed are priced, and have their seconds counted.
+    priced: int = 0
+    unpriced: int = 0
     seconds: float = 0.0
     plain_seconds: float = 0.0  # that plain decoding would have needed for the same tokens
     served_seconds: float = 0.0
     served_plain_seconds: float = 0.0
+
+    @property
+    def is_priced(self) -> bool:
+        return self.priced > self.unpriced
+
+    def price(self, traffic: int, served: int, accepted: int, seconds: float, plain_seconds: float) -> None:
+        self.priced += traffic
+        self.seconds += traffic * seconds
+        self.plain_seconds += (traffic + accepted) * plain_seconds
+        self.served_seconds += served * seconds
+        self.served_plain_seconds += (served + accepted) * plain_seconds
 
 
 class Recent:
@@ -78,33 +96,37 @@ class Recent:
         tally.guesses += tried
         tally.right_guesses += right
 
-    def observe(self, verdict: Verdict, policy: Policy) -> None:
+    def observe(self, verdict: Verdict, policy: Policy, exposed: float) -> None:
         proposal, counts, census = verdict.proposal, verdict.counts, verdict.proposal.census
         if len(census.bystanders) == len(counts):
             return
         tally, traffic = self._present(), census.served + census.held_back.total()
         if not traffic:
             return
-        drafted, accepted, first_passed = verdict.drafted, verdict.accepted, verdict.first_passed
+        drafted, accepted = verdict.drafted, verdict.accepted
+        guesses, right = drafted - verdict.copied.drafted, verdict.first_passed - verdict.copied.first_passed
         for index in census.bystanders:
-            drafted -= bool(proposal.drafts[index].tokens)
+            has_draft, is_guess = bool(proposal.drafts[index].tokens), index not in proposal.copies
+            drafted -= has_draft
             accepted -= counts[index] - 1
-            first_passed -= counts[index] > 1
-        self.count_guesses(drafted, first_passed)
+            guesses -= has_draft and is_guess
+            right -= counts[index] > 1 and is_guess
+        self.count_guesses(guesses, right)
         # Drafts that were planned for and did not come are late, whatever the estimates say.
         limit = policy.limit
-        is_late = limit == causes.UNMEASURED and policy.current.width > 1 and not drafted
+        is_late = (
+            limit == causes.UNMEASURED and policy.current.width > 1 and not (drafted or proposal.is_plain)
+        )
         tally.served[causes.TOO_SLOW if is_late else limit] += census.served
         tally.held_back.update(census.held_back)
         tally.drafted += drafted
         tally.accepted += accepted
+        if proposal.width > 1 and not policy.plain_steps.is_timed(len(counts)):
+            tally.unpriced += traffic
+            return
         # Both from the table, so that a stall is neither gain nor loss.
-        seconds = policy.verify.seconds(len(counts), proposal.width) + proposal.waited
-        plain_seconds = policy.verify.seconds(len(counts), 1)
-        tally.seconds += traffic * seconds
-        tally.plain_seconds += (traffic + accepted) * plain_seconds
-        tally.served_seconds += census.served * seconds
-        tally.served_plain_seconds += (census.served + accepted) * plain_seconds
+        seconds = policy.verify.seconds(len(counts), proposal.width) + proposal.waited + exposed
+        tally.price(traffic, census.served, accepted, seconds, policy.verify.seconds(len(counts), 1))
 
     def _present(self) -> Tally:
         now = self._clock()

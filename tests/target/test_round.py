@@ -29,7 +29,7 @@ class Oracle(Source):
     def __init__(self, lengths, confidence=1.0):
         self.lengths, self.confidence, self.accepted, self.closed = lengths, confidence, 0, []
 
-    def offer(self, requests):
+    def offer(self, requests, rivals):
         served = [request for request in requests if request in self.lengths]
         return {r: Draft(reference(r.tokens, self.lengths[r]), self.confidence, "oracle") for r in served}
 
@@ -48,6 +48,7 @@ def test_every_mode_has_a_policy():
 def test_a_new_policy_needs_only_its_entry(monkeypatch):
     monkeypatch.setitem(POLICIES, "hybrid", Narrowest)
     pair = Pair("hybrid", {"quality": 1.0})
+    pair.pass_plain_steps(3)
     pair.target.generate(pair.world.prompts(3), 100)
     assert set(pair.target.widths[3:-1]) == {2}
     assert pair.status["totals"]["accepted_tokens"] > 3 * 45
@@ -75,6 +76,7 @@ def test_a_new_source_drafts_its_own_length_for_each_request_with_no_drafter():
 @pytest.mark.parametrize(("confidence", "winner"), [(1.0, "oracle"), (0.1, "remote")])
 def test_a_new_source_competes_with_the_drafter_by_confidence(confidence, winner):
     pair = Pair("ordinary")
+    pair.pass_plain_steps(2)
     first, _ = pair.start(500), pair.start(500)
     pair.coordinator.sources.append(Oracle({first: 3}, confidence))
     for proposal in pair.run(30)[5:]:
@@ -86,6 +88,13 @@ def test_an_empty_draft_beats_none_however_confident():
     for empty in (NO_DRAFT, Draft([], 0.9)):
         assert most_confident({request: empty}, {request: some}) == {request: some}
         assert most_confident({request: some}, {request: empty}) == {request: some}
+
+
+@pytest.mark.parametrize(("longer", "wins"), [([1, 2, 3], True), ([1, 9, 3], False)])
+def test_a_draft_that_extends_a_more_confident_one_wins(longer, wins):
+    request, short, long = Request([]), Draft([1, 2], 0.9), Draft(longer, 0.5)
+    for one, other in ((short, long), (long, short)):
+        assert most_confident({request: one}, {request: other}) == {request: long if wins else short}
 
 
 def test_a_proposal_is_frozen():
