@@ -59,13 +59,13 @@ def serve_from_graphs(target, drafter, judge, *, streams, tokens, **settings):
     """Returns the target's replays by width."""
     target.retune(**settings)
     target.await_drafters(1)
-    before, steps = target.status(), drafter.total("steps")
+    before, steps, accepted = target.status(), drafter.total("steps"), target.accepted_from_drafters()
     for count in (1, streams):
         stream_mixed_traffic(target, judge, count, tokens)
     after = target.status()
     assert after["eager_rounds"] == after["totals"]["internal_errors"] == drafter.total("eager_steps") == 0
     assert drafter.total("steps") > steps
-    assert after["totals"]["accepted_tokens"] > before["totals"]["accepted_tokens"]
+    assert target.accepted_from_drafters() > accepted
     assert_whole(drafter)
     return {
         int(width): count for width, count in (Counter(after["replays"]) - Counter(before["replays"])).items()

@@ -66,7 +66,8 @@ def test_restarts_under_load_fail_no_request_and_change_no_token(fleet, replies)
             drafter.ready()
             eventually(lambda: drafter.total("drafted_tokens") > 100)  # noqa: B023
     assert all(": leaving (" in target.log for target in fleet.targets)
-    assert all(status["totals"]["accepted_tokens"] for status in fleet.targets[1].statuses())
+    ranks = [status["totals"] for status in fleet.targets[1].statuses()]
+    assert all(totals["accepted_tokens"] > totals["lookup_accepted_tokens"] for totals in ranks)
 
     survivor, victim = fleet.targets
     with Traffic(survivor, replies, 16) as traffic:

@@ -48,7 +48,7 @@ class Pair:
 
     def check_drafts_were_used(self):
         if not self.mock.wrong:
-            assert self.gained("accepted_tokens") > 0
+            assert self.gained("accepted_tokens") > self.gained("lookup_accepted_tokens")
         elif self.target.status()["mode"] == "ordinary":
             assert self.gained("drafted_tokens") > 4 * self.gained("accepted_tokens")
 
