@@ -326,6 +326,20 @@ def test_a_stall_in_the_first_wide_round_does_not_end_speculation():
     assert target.widths[-50:].count(4) > 35
 
 
+@pytest.mark.parametrize("stall", [0.03, 0.06, 2.0])
+def test_a_stalled_width_is_tried_again_soon_however_long_the_stall(stall):
+    stalls, world = [stall], World()
+
+    def verify(batch, width):
+        return 0.02 + (stalls.pop() if width > 1 and stalls else 0.0)
+
+    world.add_drafter()
+    target = world.add_target("auto", verify=verify)
+    target.start(world.prompts(1)[0], 400)
+    widths = [target.run_round().width for _ in range(60)]
+    assert not stalls and widths[-20:].count(4) > 10
+
+
 def test_lookaheads_with_branches_show_that_a_drafter_is_useless():
     world = World()
     world.add_drafter(quality=0.0, step_seconds=0.004)

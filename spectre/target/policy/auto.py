@@ -12,7 +12,8 @@ from spectre.target.round import Draft
 class Auto(Policy):
     chooses_context = True
     # A trial is one verify at a rival's width. It gains nothing but the measurement.
-    _trial = (-1, 0, 0.0)  # the latest one's round, width and waste
+    # At width 1 only the rounds with probes can hold one, so it waits for its turn.
+    _trial: tuple[int, int, float] | None = None  # the next one's batch size, width and waste
     _wasted = 0.0  # in rounds, by all that were run
 
     def choose_plan(self, planner: Planner) -> Plan:
@@ -21,7 +22,9 @@ class Auto(Policy):
             widest = min(widest, max(tuning.SHARED_WIDTH, self.widths[:2][-1]))
 
         def merit(plan: Plan) -> float:
-            stickiness = tuning.STICKINESS if plan.width in (1, self.current.width) else 1.0
+            if plan.width == 1:
+                return plan.rate * tuning.STICKINESS * (tuning.LEAST_GAIN if self.current.width > 1 else 1.0)
+            stickiness = tuning.STICKINESS if plan.width == self.current.width else 1.0
             return plan.rate * stickiness * (1 - tuning.BRANCH_COST * plan.fanout)
 
         rivals = [max(planner.plans(w, not self.is_shared), key=merit) for w in self.widths if w <= widest]
@@ -48,10 +51,10 @@ class Auto(Policy):
         lengths = [len(draft.tokens) for draft in drafts if draft.tokens and not draft.gains]
         if copies := [draft.gains for draft in drafts if draft.gains]:
             return self._choose_width_with_copies(lengths, list(map(sum, zip(*copies, strict=True))))
-        round_, width, waste = self._trial
-        if round_ == self.rounds:
-            self._wasted += waste
-            return width
+        trial, self._trial = self._trial, None
+        if trial and trial[0] == bucket(self.batch) and trial[1] in self.widths:
+            self._wasted += trial[2]
+            return trial[1]
         covering, rate = super().choose_width(drafts), self.current.rate
         return max(
             (width for width in self.widths if width <= covering),
@@ -116,9 +119,11 @@ class Auto(Policy):
         # It has only the plan's drafts: a wider trial pads them, and a narrower one drops some.
         length, seconds = self.acceptance.length, self.verify.seconds
         tokens = length(min(width, plan.width)) / length(plan.width)
-        waste = max(seconds(self.batch, width) / seconds(self.batch, plan.width) - tokens, 0.0)
-        if self._wasted + waste <= tuning.TRIAL_BUDGET * self.rounds:
-            self._trial = self.rounds, width, waste
+        waste = max(min(seconds(self.batch, width) / seconds(self.batch, plan.width), width) - tokens, 0.0)
+        # A stall would price its own second look out of reach, so that one is paid for afterwards.
+        is_second_look = self.verify.samples(self.batch, width) == 1
+        if self._wasted + (0.0 if is_second_look else waste) <= tuning.TRIAL_BUDGET * self.rounds:
+            self._trial = bucket(self.batch), width, waste
 
     def _is_due(self, plan: Plan, rival: Plan, turn: int) -> bool:
         is_close = rival.rate > tuning.TRIAL_REACH * plan.rate

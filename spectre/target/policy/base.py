@@ -37,7 +37,7 @@ class Policy(ABC):
         self.current, self.batch = Plan(self.least_width()), 1
         self.step = 0.0  # T_D, with the link's delay spread over a chain
         self.terms = 1.0, self.step, 0.0, 1  # L, T_D, T_T and γ
-        self.is_measured = self.is_shared = False
+        self.is_measured = self.is_shared = self._only_copied = False
         # Speed-ups over plain decoding: the plan's, and the best there could be if drafts took no time.
         self.gain = self.gain_with_free_drafts = 1.0
         self._drafters: list[DrafterView] = []
@@ -89,6 +89,7 @@ class Policy(ABC):
 
     def observe(self, verdict: Verdict) -> None:
         copied = verdict.copied
+        self._only_copied = copied.drafted == len(verdict.counts) and self.current.width > 1
         drafted, first = verdict.drafted - copied.drafted, verdict.first_passed - copied.first_passed
         later, rejected = verdict.accepted - copied.accepted - first, verdict.rejected - copied.rejected
         self.acceptance.observe(first, drafted)
@@ -141,7 +142,9 @@ class Policy(ABC):
         bands = [drafter.speed.band for drafter in view.drafters]
         if bands != self._bands or not any(len(d.sequences) > len(d.prefilling) for d in view.drafters):
             self.probe_soon()
-        self.acceptance.age(is_probing=self.current.width == 1)
+        # Copies alone show nothing of a drafter, and its record would fade to the hopeful prior.
+        if not self._only_copied:
+            self.acceptance.age(is_probing=self.current.width == 1)
         self._drafters = [drafter for drafter in view.drafters if drafter.speed.steps and drafter.sequences]
         self.batch, self._bands = view.batch, bands
         self.is_shared = any(drafter.is_shared for drafter in self._drafters)

@@ -84,10 +84,11 @@ class CostTable:
         return (bucket(batch), width) in self._cells
 
     def is_settled(self, batch: int, width: int) -> bool:
-        return not self.samples_missing(batch, width)
+        return self.samples(batch, width) == tuning.SETTLED_SAMPLES
 
-    def samples_missing(self, batch: int, width: int) -> int:
-        return tuning.SETTLED_SAMPLES - self._samples[bucket(batch), width]
+    def samples(self, batch: int, width: int) -> int:
+        """Counted until the shape is settled."""
+        return self._samples[bucket(batch), width]
 
     def seconds(self, batch: int, width: int = 1) -> float:
         """The measured time, a guess from shapes of similar size, or 0 before any measurement."""

@@ -32,7 +32,8 @@ class PlainSteps:
         """Whether this round is one. They are counted here, since a round's time is known only later."""
         size = bucket(batch)
         if self._wide_rounds[size] >= self._patience(size):
-            self._timing, self._steps_left = size, max(self._verify.samples_missing(size, 1), 1)
+            missing = tuning.SETTLED_SAMPLES - self._verify.samples(size, 1)
+            self._timing, self._steps_left = size, max(missing, 1)
             self._wide_rounds[size] = 0
         is_due = size == self._timing and self._steps_left > 0
         self._steps_left = self._steps_left - 1 if is_due else 0

@@ -25,6 +25,7 @@ FANOUTS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 24, 32)  # Sparse where one more br
 FANOUT_STEP = 0.75  # A few such steps fit a look-ahead behind a narrower verify.
 LOOKAHEAD_MARGIN = 1.05  # Times vary, so a look-ahead that only just fits will often be late.
 STICKINESS = 1.02  # A new width must beat the present one by this much, or noise would flip them.
+LEAST_GAIN = 1.01  # Over plain decoding, to go on drafting. Less is not worth a drafter's work.
 BRANCH_COST = 0.001  # Of the rate a branch, so that idle capacity is spent only where it helps.
 SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get the paper's short chains.
 
