@@ -16,7 +16,7 @@ from spectre.bench.report import footnotes, grids, markdown
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
-EXPERIMENTS = [gain.EXPERIMENT, copying.EXPERIMENT, *ON_SHARED_SERVERS, noise.EXPERIMENT]
+EXPERIMENTS = [gain.EXPERIMENT, copying.EXPERIMENT, copying.EXPERIMENT, *ON_SHARED_SERVERS, noise.EXPERIMENT]
 
 
 def section(experiment: Experiment, results: Results, split: bool) -> str:
