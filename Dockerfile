@@ -1,4 +1,4 @@
-# Not yet built with Docker. tests/test_installed.py builds a wheel from exactly the files that it copies.
+# Not yet built with Docker. tests/shipping builds a wheel from exactly the files that it copies.
 ARG SGLANG_IMAGE=lmsysorg/sglang:v0.5.23
 FROM ${SGLANG_IMAGE}
 

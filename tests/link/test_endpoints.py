@@ -125,8 +125,9 @@ def test_literals_are_listed_at_once_while_a_look_up_hangs():
 
 
 def test_a_name_is_followed_and_keeps_its_last_answer():
-    names = Names()
+    names, others = Names(), set(threading.enumerate())
     with closing(Directory([("service", 9)], names, interval=0.01)) as directory:
+        (follower,) = set(threading.enumerate()) - others
         wait_until(lambda: names.calls >= 2)
         assert (directory.current(), directory.unresolved()) == ({}, ["service:9"])
         for ips in (["192.0.2.1", "192.0.2.2"], ["192.0.2.2", "192.0.2.3", "192.0.2.3"]):
@@ -136,4 +137,4 @@ def test_a_name_is_followed_and_keeps_its_last_answer():
         names.answers, names.calls = {}, 0
         wait_until(lambda: names.calls >= 3)
         assert (directory.current(), directory.unresolved()) == (expected, [])
-    wait_until(lambda: "spectre-directory" not in [thread.name for thread in threading.enumerate()])
+    wait_until(lambda: not follower.is_alive())

@@ -77,7 +77,8 @@ def test_python_starts_without_us_unless_a_vendor_is_named(run, platform):
 def test_each_kind_of_install_puts_the_file_where_python_reads_it(tmp_path, kind):
     for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
-    for name in ("spectre/cpu/__init__.py", "csrc/cpu/matmul.cpp", "csrc/module.cpp"):  # Empty, to be quick.
+    sources = ("csrc/cpu/matmul.cpp", "csrc/module.cpp", "csrc/lookup/module.cpp")
+    for name in ("spectre/cpu/__init__.py", *sources):  # Empty, to be quick.
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     start_up_file = Path(shutil.copy(ROOT / "spectre/sglang_spectre.pth", tmp_path / "spectre"))

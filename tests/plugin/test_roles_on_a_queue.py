@@ -37,6 +37,7 @@ def target(device):
         role = target_role.TargetRole(scheduler, Settings("target", zmq_port=free_port()), "0" * 16)
     with role.link:
         yield role
+    role._connections.directory.close()
 
 
 def new_request():
