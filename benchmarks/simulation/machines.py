@@ -20,11 +20,12 @@ CPU_WIDTHS = (1, 2, 3, 4, 5, 6, 8)
 class Machine:
     """Seconds for a verify of (batch, width), a draft step of so many rows, and a draft prefill."""
 
-    verify: Callable[[int, int], float]
+    verify: Callable[[int, float], float]
     step: Callable[[int], float]
     prefill: Callable[[int], float]
     widths: tuple[int, ...]
     interruptible: bool = True  # A GPU runs one step ahead. Not cutting its chains at all errs against us.
+    is_ragged: bool = False  # It verifies no padding, so a width is the batch's mean.
 
 
 def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Machine:
@@ -58,10 +59,11 @@ def measured_cpu(slowdown: float) -> Machine:
     """From benchmarks.cpu_forward. Each further sequence in a verify adds what it adds to a decode."""
     chain, batch = _curve("target", "verify", slowdown), _curve("target", "batch", slowdown)
     return Machine(
-        verify=lambda b, w: chain(b * w) + max(0.0, batch(b) - chain(b)),
+        verify=lambda b, w: chain(round(b * w)) + max(0.0, batch(b) - chain(b)),
         step=_curve("draft", "branches", slowdown),
         prefill=_curve("draft", "verify", slowdown),
         widths=CPU_WIDTHS,
+        is_ragged=True,
     )
 
 
@@ -80,7 +82,7 @@ def measured_card(path: Path, context: int) -> Machine:
 
     by_width = {width: curve(verifies, "batch", width) for width in {cell["width"] for cell in verifies}}
     return Machine(
-        verify=lambda batch, width: by_width[width](batch),
+        verify=lambda batch, width: by_width[round(width)](batch),
         step=curve(document["draft"]["forwards"], "batch"),
         prefill=curve(document["draft"]["prefills"], "tokens"),
         widths=tuple(sorted(by_width)),

@@ -25,7 +25,7 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
     def step(rows: int) -> float:
         return machine.step(rows) * noise.lognormvariate(0, _NOISE)
 
-    def verify(batch: int, width: int) -> float:
+    def verify(batch: int, width: float) -> float:
         return machine.verify(batch, width) * noise.lognormvariate(0, _NOISE)
 
     if system.is_spectre:
@@ -34,7 +34,7 @@ def build_pair(system: System, machine: Machine, trace: Trace, delay: float) -> 
     # A trace holds no text. It only repeats when it wraps round, which lookup would take for a copy.
     settings = Settings("target", mode=system.kind if system.is_spectre else "auto", no_lookup=True)
     widths = [width for width in machine.widths if width <= system.width]
-    return TargetNode(network, settings, widths, trace.next_token, verify)
+    return TargetNode(network, settings, widths, trace.next_token, verify, machine.is_ragged)
 
 
 def decode_seconds(

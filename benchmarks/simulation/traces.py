@@ -118,6 +118,6 @@ class TraceEngine:
         tokens, seconds = feeds.tokens, self._step(len(feeds.rows))
         ranked = [self._trace.ranked(token, top or 1) for token in tokens]
         best = [row[0] for row in ranked]
-        if not top:
-            return Step(best, [], [], seconds)
-        return Step(best, ranked, [self._trace.odds(token)[:top] for token in tokens], seconds)
+        odds = [self._trace.odds(token) for token in tokens]
+        tops = (ranked, [row[:top] for row in odds]) if top else ([], [])
+        return Step(best, [row[0] for row in odds], *tops, seconds)

@@ -20,9 +20,10 @@ class Limits(NamedTuple):
 
 
 class Step(NamedTuple):
-    """For each row of a step: the likeliest token and, if asked for, the top tokens with their chances."""
+    """For each row of a step: the likeliest token and its chance and, if asked for, the top tokens too."""
 
     best: list[int]
+    chances: list[float]
     top_tokens: list[list[int]]
     top_chances: list[list[float]]
     seconds: float  # on the device, for this step alone

@@ -15,7 +15,7 @@ from spectre.target.round import Proposal
 
 
 class TargetNode(Node):
-    """`model` maps the last three tokens to the next, and `verify` a batch and a width to seconds."""
+    """`model` maps the last three tokens to the next, and `verify` a batch and its mean width to seconds."""
 
     def __init__(
         self,
@@ -23,12 +23,12 @@ class TargetNode(Node):
         settings: Settings,
         widths: Iterable[int],
         model: Callable[[list[int]], int],
-        verify: Callable[[int, int], float],
+        verify: Callable[[int, float], float],
+        is_ragged: bool = False,
     ) -> None:
         super().__init__(network)
-        self.coordinator = Coordinator(
-            settings, widths, Fleet(self, self.clock, TOKENIZER, network.vocab_size)
-        )
+        fleet = Fleet(self, self.clock, TOKENIZER, network.vocab_size)
+        self.coordinator = Coordinator(settings, widths, fleet, is_ragged)
         self._model = model
         self._verify = verify
         self.running: list[Request] = []
@@ -74,7 +74,7 @@ class TargetNode(Node):
         self.coordinator.begin(len(self.running), self.widest)
         proposal = self.coordinator.prepare(list(self.running))
         samples = self._sample(proposal)
-        seconds = self._verify(len(self.running), proposal.width)
+        seconds = self._verify(len(self.running), proposal.rows / len(self.running))
         self.now += seconds
         self.widths.append(proposal.width)
         self.coordinator.commit(proposal, samples, list(map(len, samples)), seconds)

@@ -19,7 +19,11 @@ POLICIES: dict[str, type[Policy]] = {**paper.MODES, "auto": Auto}
 
 
 class Coordinator:
-    def __init__(self, settings: Settings, widths: Iterable[int], fleet: Fleet) -> None:
+    def __init__(
+        self, settings: Settings, widths: Iterable[int], fleet: Fleet, is_ragged: bool = False
+    ) -> None:
+        """With `is_ragged`, the host can verify a length for each request. Otherwise it pads."""
+        self._is_ragged = is_ragged
         self.requests, self.fleet, self.totals = Requests(), fleet, fleet.totals
         self.remote = Remote(fleet, settings.max_batch_size)
         self._offering: list[Source] = []
@@ -42,7 +46,8 @@ class Coordinator:
             width = self.policy.choose_width(offers.values())
             drafts = fit(requests, offers, width)
         census, copies = self.remote.census(requests), find_copies(drafts) if width > 1 else ()
-        proposal = Proposal(requests, drafts, width, self.remote.waited, census, self._is_plain, copies)
+        waited = self.remote.waited
+        proposal = Proposal(requests, drafts, width, waited, census, self._is_plain, copies, self._is_ragged)
         for source in self.sources:
             source.anticipate(proposal)
         return proposal

@@ -38,6 +38,14 @@ class Proposal(Struct, frozen=True):
     census: Census = Census()
     is_plain: bool = False  # by its plan, and not for want of drafts
     copies: tuple[int, ...] = ()  # where the drafts are from the request's own text
+    is_ragged: bool = False  # The verify runs no padding.
+
+    @property
+    def rows(self) -> int:
+        """The tokens that the verify's forward computes."""
+        if self.is_ragged:
+            return len(self.drafts) + sum([len(draft.tokens) for draft in self.drafts])
+        return len(self.drafts) * self.width
 
 
 class Copied(Struct, frozen=True):

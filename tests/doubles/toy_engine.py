@@ -150,7 +150,8 @@ class ToyEngine:
         ]
         seconds = self.step_seconds * (1 + 0.01 * len(rows)) + self.context_seconds * max(positions)
         chances = [[0.7, 0.2, *[0.01] * 6][:top] for _ in rows]
-        return Step([r[0] for r in ranked], ranked if top else [], chances if top else [], seconds)
+        best = [r[0] for r in ranked]
+        return Step(best, [0.7] * len(rows), ranked if top else [], chances if top else [], seconds)
 
     def _write(self, row, position, token, fills=False):
         """Only a prefill may write to a block, and only once."""

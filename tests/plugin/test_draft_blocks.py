@@ -41,7 +41,7 @@ class TokenEngine:
     def _forward(self, feeds, top):
         self._keys[self._table[feeds.rows, feeds.positions]] = torch.tensor(feeds.tokens).float()
         count = len(feeds.rows)
-        return Step([0] * count, [list(range(top))] * count, [[0.1] * top] * count, 0.001)
+        return Step([0] * count, [0.1] * count, [list(range(top))] * count, [[0.1] * top] * count, 0.001)
 
 
 class Rig:

@@ -17,15 +17,18 @@ from spectre.plugin.stopwatch import seconds_between, stamp
 from spectre.plugin.uploads import Uploads, aligned_rows
 from spectre.settings import MAX_WIDTH
 
+_Column = tuple[torch.Tensor, torch.Tensor]  # a step's best tokens, and their chances
+
 
 def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, ...]:
-    """The best tokens and, with `top`, that many and their chances. Ids from `token_count` are padding."""
+    """The best tokens and their chances, then the `top` ones likewise. Ids from `token_count` are padding."""
     if token_count < logits.shape[1]:
         logits = logits[:, :token_count]
+    distribution = logits.softmax(dim=-1).nan_to_num_()
     if not top:
-        return (logits.argmax(dim=-1),)
-    chances, tokens = logits.softmax(dim=-1).nan_to_num_().topk(top)
-    return tokens[:, 0], tokens, chances
+        return distribution.max(dim=-1)[::-1]
+    chances, tokens = distribution.topk(top)
+    return tokens[:, 0], chances[:, 0], tokens, chances
 
 
 class DraftEngine:
@@ -51,8 +54,9 @@ class DraftEngine:
         with self._on_forward_stream():
             stamps = [stamp(self._device_module)]
             tokens = self._uploads.to_device(np.array(feeds.tokens, dtype=np.int64))
-            best, *ranked = self._step(next(self._step_batches(feeds.rows, feeds.positions, 1)), tokens, top)
-            columns = [best]
+            first = next(self._step_batches(feeds.rows, feeds.positions, 1))
+            best, chances, *ranked = self._step(first, tokens, top)
+            columns = [(best, chances)]
             stamps.append(stamp(self._device_module))
             chain = self._continue(feeds, lanes, best)
             while len(columns) < MAX_WIDTH:
@@ -63,22 +67,22 @@ class DraftEngine:
                     break
                 columns.append(next(chain))
                 stamps.append(stamp(self._device_module))
-            on_host = iter(torch.cat(columns).tolist())
+            on_host = [iter(torch.cat(parts).tolist()) for parts in zip(*columns, strict=True)]
             tops = [part.tolist() for part in ranked] or [[], []]
         steps = []
-        for column, (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
-            tokens_of_step = list(itertools.islice(on_host, len(column)))
-            steps.append(Step(tokens_of_step, tops[0], tops[1], seconds_between(start, end)))
+        for (column, _), (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
+            drafts, odds = (list(itertools.islice(values, len(column))) for values in on_host)
+            steps.append(Step(drafts, odds, tops[0], tops[1], seconds_between(start, end)))
             tops = [[], []]
         return steps
 
-    def _continue(self, feeds: Feeds, lanes: list[int], best: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _continue(self, feeds: Feeds, lanes: list[int], best: torch.Tensor) -> Iterator[_Column]:
         """Launches a step each time that it is advanced. Its input never leaves the device."""
         rows, positions = [feeds.rows[lane] for lane in lanes], [feeds.positions[lane] + 1 for lane in lanes]
         best = best[self._uploads.to_device(np.array(lanes, dtype=np.int64))]
         for batch in self._step_batches(rows, positions, MAX_WIDTH - 1):
-            (best,) = self._step(batch, best, 0)
-            yield best
+            best, chances = self._step(batch, best, 0)
+            yield best, chances
 
     def _step_batches(self, rows: list[int], positions: list[int], steps: int) -> Iterator[ScheduleBatch]:
         """The batch of each of `steps` steps in turn, from one transfer."""
