@@ -14,9 +14,10 @@ def batch_rows(forward_batch: Any, req_to_token: torch.Tensor) -> list[Row]:
     lengths = forward_batch.seq_lens.tolist()
     mode = forward_batch.forward_mode
     if mode.is_target_verify():
+        layout = forward_batch.spec_info.ragged_verify_layout
         width = forward_batch.input_ids.numel() // len(lengths)
-        queries = [width] * len(lengths)
-        lengths = [length + width for length in lengths]
+        queries = [width] * len(lengths) if layout is None else layout.verify_lens_cpu
+        lengths = [length + count for length, count in zip(lengths, queries, strict=True)]
     elif mode.is_extend():
         queries = forward_batch.extend_seq_lens.tolist()
     else:

@@ -48,6 +48,7 @@ IMPORTS = {
     "srt.server_args": "ServerArgs",
     "srt.speculative.base_spec_worker": "BaseSpecWorker",
     "srt.speculative.dflash_info": "DFlashVerifyInput",
+    "srt.speculative.ragged_verify": "RaggedVerifyLayout ragged_verify_compact_enabled",
     "srt.speculative.spec_info": "SpeculativeAlgorithm",
     "srt.speculative.spec_registry": "CustomSpecAlgo",
     "srt.speculative.spec_utils": "generate_token_bitmask",
@@ -238,7 +239,7 @@ MEMBERS = {
     """,
     "model_executor.forward_batch_info.CaptureHiddenMode": "NULL",
     "model_executor.forward_batch_info.ForwardBatch": """
-        extend_seq_lens forward_mode input_ids out_cache_loc req_pool_indices seq_lens
+        extend_seq_lens forward_mode input_ids out_cache_loc req_pool_indices seq_lens spec_info
     """,
     "model_executor.forward_batch_info.ForwardMode": """
         DECODE EXTEND TARGET_VERIFY is_decode is_extend is_target_verify
@@ -278,7 +279,9 @@ MEMBERS = {
         use_mla_backend
     """,
     "model_executor.model_runner_components.attention_backend_setup.AttentionBackends": "attn_backend",
-    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": "captured_req_width max_bs",
+    "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": """
+        _capture_ragged_verify_layout capture_num_tokens captured_req_width max_bs
+    """,
     "configs.model_config.ModelConfig": """
         attention_chunk_size context_len dtype get_default_sampling_params get_total_num_kv_heads head_dim
         hf_text_config is_encoder_decoder is_generation is_hybrid_swa is_multimodal model_is_mrope model_path
@@ -287,7 +290,12 @@ MEMBERS = {
     # Speculation. Our classes override these, or imitate them where SGLang expects EAGLE's.
     "managers.overlap_utils.FutureMap": "needs_cpu_seq_lens resolve_seq_lens_cpu",
     "speculative.base_spec_worker.BaseSpecWorker": "_draft_worker _target_worker init_cuda_graphs",
-    "speculative.dflash_info.DFlashVerifyInput": "capture_hidden_mode",
+    "speculative.dflash_info.DFlashVerifyInput": """
+        capture_hidden_mode draft_token positions ragged_verify_layout
+    """,
+    "speculative.ragged_verify.RaggedVerifyLayout": """
+        extend_start_loc graph_num_tokens qo_indptr_device total_verify_tokens verify_lens verify_lens_cpu
+    """,
     "speculative.eagle_info.EagleDraftInput": """
         bonus_tokens dsa_topk_indices filter_batch future_indices hidden_states merge_batch topk_index topk_p
     """,
@@ -299,7 +307,7 @@ MEMBERS = {
         carries_draft_hidden_states create_future_map from_string get_platform_worker_cls
         need_topk register
     """,
-    "speculative.spec_registry.CustomSpecAlgo": "handle_server_args has_draft_kv",
+    "speculative.spec_registry.CustomSpecAlgo": "handle_server_args has_draft_kv supports_ragged_verify",
     # Arguments and plugins
     "server_args.ServerArgs": """
         attention_backend attn_cp_size attn_dp_size chunked_prefill_size cuda_graph_config dcp_size

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # These verify a chain with their own causal mask. Others would need one built each round.
 _CHAIN_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla")
+_PADDING_BACKENDS = ("flashinfer", "triton")
 
 
 def check_given(args: Any, settings: Settings) -> None:
@@ -26,7 +27,7 @@ def check_given(args: Any, settings: Settings) -> None:
 
 
 def check_resolved(server_args: Any, settings: Settings) -> None:
-    from spectre.host import current_platform, uses_ssm_state
+    from spectre.host import current_platform, ragged_verify_compact_enabled, uses_ssm_state
 
     args, model = resolving_view(server_args), model_config_of(server_args)
     _check_features(args, settings)
@@ -55,6 +56,11 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
             if backend is not None and backend not in backends:
                 raise SettingsError(
                     f"attention backend {backend} cannot verify; use one of {', '.join(backends)}"
+                )
+            if backend in _PADDING_BACKENDS and ragged_verify_compact_enabled():
+                raise SettingsError(
+                    f"attention backend {backend} cannot verify a length for each request; "
+                    "unset SGLANG_RAGGED_VERIFY_MODE, or use fa3 or trtllm_mha where the GPU has it"
                 )
 
 

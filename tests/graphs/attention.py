@@ -1,4 +1,4 @@
-"""Quick stand-ins for the Triton backend's two attention kernels. They read the same index buffers."""
+"""Quick stand-ins for the attention kernels of Triton and FA3. They read the same index buffers."""
 
 import torch
 
@@ -30,3 +30,13 @@ def extend(q, k, v, out, keys, values, qo_indptr, kv_indptr, kv_indices, *rest, 
         out[new] = _attend(
             q[new], torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new])), scale
         )
+
+
+def paged(out, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **_):
+    """FA3's `flash_attn_with_kvcache`."""
+    assert causal
+    starts = cu_seqlens_q.tolist()
+    for row, length in enumerate(cache_seqlens.tolist()):
+        new, pages = slice(starts[row], starts[row + 1]), page_table[row, : -(-length // k_cache.shape[1])]
+        keys, values = (cache[pages].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
+        out[new] = _attend(q[new], keys, values, softmax_scale)

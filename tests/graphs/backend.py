@@ -50,6 +50,8 @@ class RecordedGraphs(BaseCudaGraphBackend):
             graph = _by_width[max(_by_width)]._graphs[shape_key]
         self._last_positions = positions
         controls.note("replay", self._width, static_forward_batch.batch_size)
+        if self._runner.raw_num_token < self._width * static_forward_batch.batch_size:
+            controls.note("ragged", self._width, static_forward_batch.batch_size)
         time.sleep(controls.get("replay_seconds") or 0)
         return graph.replay()
 

@@ -45,7 +45,7 @@ class Controls:
             events.write(f"{kind} {width} {rows}\n")
 
     def events(self):
-        """Counts of (kind, width, rows), where kind is capture, replay or eager."""
+        """Counts of (kind, width, rows), where kind is capture, replay, ragged or eager."""
         lines = map(str.split, self._events.read_text().splitlines())
         return Counter((kind, int(width), int(rows)) for kind, width, rows in lines)
 

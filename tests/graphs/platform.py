@@ -1,5 +1,9 @@
 """The CPU platform, made to capture and replay as a GPU does."""
 
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
 import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
@@ -25,9 +29,34 @@ class GraphPlatform(CpuPlatform):
         """The weights stay unpacked, since the packed product bypasses torch's dispatcher."""
 
 
+def create_fa3(runner):
+    """SGLang's own backend and its metadata kernels. Only the attention kernel is a stand-in."""
+    from tests.graphs import attention
+
+    def kernel(q, out=None, **options):
+        out = torch.zeros_like(q) if out is None else out
+        as_kernel(attention.paged)(out, q, **options)
+        return out
+
+    kernels = SimpleNamespace(
+        flash_attn_with_kvcache=kernel,
+        flash_attn_varlen_func=None,
+        get_scheduler_metadata=None,
+        merge_state_v2=None,
+    )
+    sys.modules["sgl_kernel"] = sys.modules["sgl_kernel.flash_attn"] = kernels
+    from sglang.srt.layers.attention import flashattention_backend
+
+    del sys.modules["sgl_kernel"]
+    flashattention_backend.flash_attn_with_kvcache = kernel
+    with mock.patch.object(flashattention_backend, "get_device_capability", return_value=(9, 0)):
+        return flashattention_backend.FlashAttentionBackend(runner)
+
+
 def prepare_scheduler():
     from sglang.kernels.ops.attention import decode_attention, extend_attention
     from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
     from sglang.srt.model_executor import forward_batch_info, model_runner
     from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
     from sglang.srt.model_executor.runner import decode_cuda_graph_runner, eager_runner
@@ -40,6 +69,7 @@ def prepare_scheduler():
     def either(real, quick):
         return as_kernel(lambda *args, **kw: (real if controls.get("real_kernels") else quick)(*args, **kw))
 
+    ATTENTION_BACKENDS["fa3"] = create_fa3
     InterpretedFunction.run = as_kernel(InterpretedFunction.run)
     decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
     extend_attention.extend_attention_fwd = either(extend_attention.extend_attention_fwd, attention.extend)

@@ -70,6 +70,14 @@ def test_flashinfer_may_not_verify_a_sliding_window(tmp_path, flags, is_refused)
         assert resolved(model, **flags).speculative_algorithm == "SPECTRE"
 
 
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_a_backend_that_pads_is_refused_the_compact_layout(models, monkeypatch, backend):
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
+    with pytest.raises(spectre.SettingsError, match="unset SGLANG_RAGGED_VERIFY_MODE"):
+        resolved(models.target, attention_backend=backend)
+    assert resolved(models.draft, "draft", attention_backend=backend)._spectre.role == "draft"
+
+
 def test_a_window_that_shows_only_in_the_loaded_model_is_refused_too(models):
     from sglang.srt.runtime_context import get_context
 

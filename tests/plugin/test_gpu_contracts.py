@@ -87,6 +87,10 @@ def test_fa3_reads_the_prefix_and_the_whole_chain(batch, width, host_lengths):
         assert metadata.page_table[row, length : length + width].tolist() == written.tolist()
 
 
+def padded_graphs(width):
+    return SimpleNamespace(captured_req_width=width, _capture_ragged_verify_layout=lambda rows: None)
+
+
 def test_flashinfer_captures_the_mask_mode_and_the_planner_that_it_replays(batch, width):
     """Both are fixed at capture, by what the dummy input says of itself."""
     from sglang.srt.speculative.spec_info import SpecInputType
@@ -94,7 +98,7 @@ def test_flashinfer_captures_the_mask_mode_and_the_planner_that_it_replays(batch
     from spectre.plugin.target.verify import input_for_capture, input_for_warm_up
 
     for chain in (
-        input_for_capture(None, SimpleNamespace(captured_req_width=width), 3 * width),
+        input_for_capture(None, padded_graphs(width), 3 * width),
         input_for_warm_up(None, None, torch.ones(9), width, False),
         batch.spec_info,
     ):
@@ -123,7 +127,7 @@ def test_a_round_without_drafts_is_a_plain_decode_step(host_lengths):
     assert batch.forward_mode.is_decode() and batch.spec_info is None
     assert batch.seq_lens.tolist() == batch.seq_lens_cpu.tolist() == [6, 18, 10] and batch.seq_lens_sum == 34
     assert batch.input_ids.tolist() == [7, 8, 9] and batch.out_cache_loc.tolist() == [205, 117, 309]
-    assert input_for_capture(None, SimpleNamespace(captured_req_width=1), 3) is None
+    assert input_for_capture(None, padded_graphs(1), 3) is None
 
 
 @pytest.mark.parametrize(("last_round_had_drafts", "waits"), [(False, 0), (True, 1)])

@@ -1,4 +1,4 @@
-"""`pytest -m gpu`: the checks of test_server_graphs on real cards, in bfloat16, with generated models."""
+"""`pytest -m gpu`: the checks of test_graphs on real cards, in bfloat16, with generated models."""
 
 import contextlib
 from types import SimpleNamespace
@@ -32,13 +32,19 @@ def models(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def serving(models, target_flags, draft_flags):
+def serving(models, target_flags, draft_flags, **environment):
     link = ("--spectre-zmq-port", free_port())
     with Sglang("drafter", models.draft, models.logs, *link, "--spectre-role=draft", *draft_flags) as drafter:
         if not target_flags:
             drafter.ready()
         with Sglang(
-            "target", models.target, models.logs, *link, "--spectre-role=target", *target_flags
+            "target",
+            models.target,
+            models.logs,
+            *link,
+            "--spectre-role=target",
+            *target_flags,
+            env=environment,
         ) as target:
             yield target.ready(), drafter.ready()
 
@@ -70,6 +76,14 @@ def test_the_backends_that_are_not_the_default_on_large_cards(models, backend):
     flags = (*QUICK, "--attention-backend", backend, "--cuda-graph-max-bs-decode", 32)
     with serving(models, flags, (*flags, "--page-size", 16)) as (target, drafter):
         assert drafter.status()["switched_off"] == []
+        check_every_width(target, drafter, models.judge, streams=32)
+
+
+def test_a_length_for_each_request(models):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs a card whose default backend is FA3 or TRT-LLM")
+    flags = (*QUICK, "--cuda-graph-max-bs-decode", 32)
+    with serving(models, flags, flags, SGLANG_RAGGED_VERIFY_MODE="compact") as (target, drafter):
         check_every_width(target, drafter, models.judge, streams=32)
 
 

@@ -21,24 +21,24 @@ LARGE_MODEL = {"replay_seconds": 0.25}
 @pytest.fixture(scope="module")
 def pair(models, tmp_path_factory):
     folder, link = tmp_path_factory.mktemp("graphs"), free_port()
-    flags = ("--attention-backend", "triton", "--spectre-zmq-port", link, "--disable-prefill-cuda-graph")
-    flags += ("--cuda-graph-bs-decode", *SIZES)
+    flags = ("--spectre-zmq-port", link, "--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", *SIZES)
 
-    def launch(role, model, *more):
-        controls = Controls.create(folder / role)
-        options = {"env": controls.environment, "module": "tests.graphs.server"}
-        server = Sglang(
-            f"graph-{role}", model, models.logs, *flags, f"--spectre-role={role}", *more, **options
-        )
+    def launch(role, model, *more, backend="triton", **environment):
+        name, controls = f"graph-{role}-{backend}", Controls.create(folder / f"{role}-{backend}")
+        more += (f"--spectre-role={role}", f"--attention-backend={backend}")
+        options = {"env": controls.environment | environment, "module": "tests.graphs.server"}
+        server = Sglang(name, model, models.logs, *flags, *more, **options)
         server.graphs = controls
         return server
 
     with (
         launch("target", models.target) as target,
         launch("draft", models.draft, "--page-size", 4) as drafter,
+        launch("target", models.target, backend="fa3", SGLANG_RAGGED_VERIFY_MODE="compact") as compact,
     ):
         judge = Judge(models.target, slack=1e-4)
-        yield SimpleNamespace(target=target.ready(), drafter=drafter.ready(), judge=judge, link=link)
+        servers = {"target": target.ready(), "drafter": drafter.ready(), "compact": compact.ready()}
+        yield SimpleNamespace(**servers, judge=judge, link=link)
 
 
 def by_width(events, kind):
@@ -72,6 +72,19 @@ def test_mixed_traffic_is_exact_and_every_forward_is_a_replay(pair, mode, width)
     assert replays.keys() > {1} if mode == "auto" else replays.keys() == {1, 4, width}
     assert {rows for _, _, rows in events} - set(SIZES), "no batch was padded"
     assert not by_width(events, "eager") and not by_width(drafter.graphs.events(), "eager")
+
+
+@pytest.mark.parametrize(("mode", "width"), [("auto", 8), ("parallel", 8), ("hybrid", 3)])
+def test_the_compact_layout_replays_a_length_for_each_request(pair, mode, width):
+    target = pair.compact
+    before = target.graphs.events()
+    with target.graphs.set(**LARGE_MODEL if mode == "auto" else {}):
+        serve_from_graphs(target, pair.drafter, pair.judge, streams=8, tokens=12, mode=mode, width=width)
+    events = target.graphs.events() - before
+    assert by_width(target.graphs.events(), "capture") == {1: len(SIZES), 8: len(SIZES)}
+    assert not by_width(events, "eager")
+    if mode != "auto":
+        assert by_width(events, "ragged"), "no verify ran in fewer rows than the widest would have"
 
 
 def test_the_backends_own_kernels_replay_too(pair):

@@ -20,6 +20,9 @@ class SpectreAlgorithm(CustomSpecAlgo):
     def need_topk(self) -> bool:
         return False
 
+    def supports_ragged_verify(self) -> bool:
+        return True
+
     def get_platform_worker_cls(self) -> None:
         return None
 

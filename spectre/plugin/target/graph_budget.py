@@ -6,7 +6,13 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from spectre.host import get_default_attn_backend, model_config_of, resolving_view, use_mla_backend
+from spectre.host import (
+    get_default_attn_backend,
+    model_config_of,
+    ragged_verify_compact_enabled,
+    resolving_view,
+    use_mla_backend,
+)
 from spectre.plugin.flags import settings_of
 from spectre.settings import Settings
 
@@ -25,7 +31,8 @@ def widest_of(args: Any, settings: Settings) -> int:
 
 def captured_widths(widest: int, settings: Settings) -> list[int]:
     """Each needs graphs of its own, so `auto` gets only one between plain decoding and its cap."""
-    return sorted({1, widest // 2 if settings.mode == "auto" else 1, widest})
+    has_middle = settings.mode == "auto" and not ragged_verify_compact_enabled()
+    return sorted({1, widest // 2 if has_middle else 1, widest})
 
 
 def batch_sizes(sizes: list[int], width: int, widths: list[int]) -> list[int]:

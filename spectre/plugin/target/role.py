@@ -59,11 +59,10 @@ class TargetRole:
         self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
         self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
         fleet = Fleet(self.link, time.monotonic, tokenizer, scheduler.model_config.vocab_size)
-        self.coordinator = Coordinator(settings, self._worker.widths.up_to(self._width), fleet)
+        widths = self._worker.widths
+        self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
         self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
-        self.switched_off = self._worker.widths.switched_off + _switched_off_by_defaults(
-            scheduler.model_config
-        )
+        self.switched_off = widths.switched_off + _switched_off_by_defaults(scheduler.model_config)
         self.contained = Containment(self._recover, "the running requests go on without drafts")
         self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
         self.scopes = Scopes(shares=not scheduler.disable_radix_cache)

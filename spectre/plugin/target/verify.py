@@ -24,8 +24,16 @@ class ChainInput(DFlashVerifyInput):
 
     tree_topk = 1
 
-    def __init__(self, width: int, tokens: torch.Tensor | None = None, positions: torch.Tensor | None = None):
-        super().__init__(tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL)
+    def __init__(
+        self,
+        width: int,
+        tokens: torch.Tensor | None = None,
+        positions: torch.Tensor | None = None,
+        layout: Any = None,
+    ) -> None:
+        super().__init__(
+            tokens, positions, width, capture_hidden_mode=CaptureHiddenMode.NULL, ragged_verify_layout=layout
+        )
 
 
 def lay_out(candidates: np.ndarray) -> np.ndarray:
@@ -51,15 +59,18 @@ def prepare_verify(batch: Any, tokens: torch.Tensor) -> torch.Tensor:
     columns = batch.seq_lens[:, None] + _offsets(width, tokens.device)
     slots = batch.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], columns]
     positions = columns.view(-1)
-    batch.out_cache_loc = slots.view(-1).to(torch.int64)
-    batch.input_ids = tokens.view(-1)
-    batch.spec_info = ChainInput(width, batch.input_ids, positions)
+    turn_into_verify(batch, ChainInput(width, tokens.view(-1), positions), slots.view(-1), width)
+    return positions
+
+
+def turn_into_verify(batch: Any, chains: ChainInput, slots: torch.Tensor, fed: int | np.ndarray) -> None:
+    batch.out_cache_loc = slots.to(torch.int64)
+    batch.input_ids, batch.spec_info = chains.draft_token, chains
     batch.forward_mode = ForwardMode.TARGET_VERIFY
     if batch.seq_lens_cpu is not None:
         # FlashInfer plans from host lengths that include the chain, and widens the device's itself.
-        lengths = batch.seq_lens_cpu.numpy() + width
+        lengths = batch.seq_lens_cpu.numpy() + fed
         batch.seq_lens_cpu, batch.seq_lens_sum = torch.from_numpy(lengths), int(lengths.sum())
-    return positions
 
 
 def prepare_decode(batch: Any) -> torch.Tensor:
@@ -74,9 +85,9 @@ def prepare_decode(batch: Any) -> torch.Tensor:
     return positions
 
 
-def input_for_capture(_result: Any, graph_runner: Any, *args: Any, **kwargs: Any) -> ChainInput | None:
-    width = graph_runner.captured_req_width
-    return ChainInput(width) if width > 1 else None
+def input_for_capture(_result: Any, graph_runner: Any, num_tokens: int, **_: Any) -> ChainInput | None:
+    width, layout = graph_runner.captured_req_width, graph_runner._capture_ragged_verify_layout(num_tokens)
+    return ChainInput(width, layout=layout) if width > 1 else None
 
 
 def input_for_warm_up(

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import gc
 from collections.abc import Iterator
 from typing import Any
 
-from spectre.host import EagerRunner, SpeculativeAlgorithm, build_attention_backends, get_spec
+from spectre.host import (
+    EagerRunner,
+    SpeculativeAlgorithm,
+    build_attention_backends,
+    get_spec,
+    ragged_verify_compact_enabled,
+)
 
 _FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
 _NO_SPECULATION = dict.fromkeys(
@@ -29,23 +36,30 @@ class Widths:
     def __init__(self, model_runner: Any, widths: list[int]) -> None:
         self._runner = model_runner
         self._widest = widths[-1]
-        self._is_free = not self._has_graphs and getattr(
-            model_runner.attn_backend, "verifies_any_width", False
-        )
-        self._narrow = [] if self._is_free else widths[:-1]
+        is_free = not self._has_graphs and getattr(model_runner.attn_backend, "verifies_any_width", False)
+        # Then the server's own backend runs every verify, with a length for each request.
+        self.is_ragged: bool = is_free or ragged_verify_compact_enabled()
+        self._narrow = [] if is_free else widths[:-1]
         self._states: dict[int, tuple[Any, Any]] = {}
         self._largest_batches: dict[int, int] = {}
         self._build_narrow()
 
     def up_to(self, widest: int) -> list[int]:
-        if not 1 < widest <= self._widest or not (self._is_free or widest in (*self._narrow, self._widest)):
+        if not 1 < widest <= self._widest or not (self.is_ragged or widest in (*self._narrow, self._widest)):
             raise ValueError(f"this server cannot verify at width {widest}")
-        return [w for w in (_FREE_WIDTHS if self._is_free else self._narrow) if w < widest] + [widest]
+        return [w for w in (_FREE_WIDTHS if self.is_ragged else self._narrow) if w < widest] + [widest]
 
     def widest_at(self, batch: int) -> int:
         """A width without a graph for this batch is out, unless plain decoding has none either."""
         captured = [width for width, largest in self._largest_batches.items() if batch <= largest]
         return max(captured, default=self._widest)
+
+    def rows_to_run(self, batch: int, rows: int) -> int:
+        """Ragged graphs are captured for some numbers of rows, whatever the batch."""
+        graphs = self._runner.decode_cuda_graph_runner
+        if not self._has_graphs or batch > graphs.max_bs:
+            return rows
+        return graphs.capture_num_tokens[bisect.bisect_left(graphs.capture_num_tokens, rows)]
 
     @property
     def switched_off(self) -> list[str]:

@@ -12,6 +12,7 @@ from spectre.host import BaseSpecWorker, GenerationBatchResult, get_exec, get_pa
 from spectre.plugin.flags import settings_of
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
+from spectre.plugin.target.ragged import pack, prepare_ragged
 from spectre.plugin.target.sampling import build_grammar_mask, find_bonus, sample_chain
 from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
 from spectre.plugin.target.widths import Widths
@@ -84,9 +85,16 @@ class SpectreWorker(BaseSpecWorker):
         return result
 
     def _verify(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
-        planes = self._uploads.to_device(lay_out(candidates))
-        tokens, drafts = planes.unbind()
-        result, sampled = self._sample(batch, candidates, prepare_verify(batch, tokens))
+        if self.widths.is_ragged:
+            needed = int(np.count_nonzero(candidates != NO_DRAFT))
+            rows = self.widths.rows_to_run(len(candidates), needed)
+            packing = pack(candidates, rows - needed, self.widest)
+            packing = prepare_ragged(batch, packing, rows, self.widest, self._uploads)
+            drafts, positions = packing.drafts.view(candidates.shape), batch.spec_info.positions
+            result, sampled = self._sample(batch, candidates, positions, packing.spread)
+        else:
+            tokens, drafts = self._uploads.to_device(lay_out(candidates)).unbind()
+            result, sampled = self._sample(batch, candidates, prepare_verify(batch, tokens))
         bonus = find_bonus(sampled, drafts)
         result.accept_lens = bonus.view(-1) + 1
         result.new_seq_lens = batch.seq_lens + result.accept_lens
@@ -94,13 +102,18 @@ class SpectreWorker(BaseSpecWorker):
         return result
 
     def _sample(
-        self, batch: Any, candidates: np.ndarray, positions: torch.Tensor
+        self, batch: Any, candidates: np.ndarray, positions: torch.Tensor, spread: torch.Tensor | None = None
     ) -> tuple[GenerationBatchResult, torch.Tensor]:
+        """`spread` gives each candidate's row of a ragged forward, so that what follows sees one width."""
         width = candidates.shape[1]
         with self.widths.using(width):
             result = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        output = result.logits_output
+        if spread is not None:
+            output.next_token_logits = output.next_token_logits.index_select(0, spread)
+            positions = positions[spread]
         mask = build_grammar_mask(batch, torch.from_numpy(candidates)) if batch.has_grammar else None
-        sampled = sample_chain(self._runner.sampler, batch, result.logits_output, positions, width, mask)
+        sampled = sample_chain(self._runner.sampler, batch, output, positions, width, mask)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
         result.next_token_ids = sampled.view(-1)
