@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 
 from spectre.draft.engine import Limits, Pool
 from spectre.draft.prefixes import Block, Index, Prefixes
+from spectre.settings import MAX_WIDTH
+
+_KEPT_CHANCES = 2 * MAX_WIDTH  # for the drafts under test, and a look-ahead past them
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +29,12 @@ class Sequence:
     capacity: int = 0
     shared: int = 0
     blocks: list[Block] = field(default_factory=list)
+    chances: bytes = b""  # of its last tokens, as far as they were drafted here
+
+    def chances_of(self, start: int, stop: int) -> bytes:
+        """For `tokens[start:stop]`, with 0 where there is none."""
+        count = len(self.tokens) - start
+        return self.chances[-count:].rjust(count, b"\0")[: stop - start]
 
 
 @dataclass(eq=False)
@@ -115,16 +124,20 @@ class DraftCache:
                 same += 1
             self.rewind(sequence, start + same)
             tokens += path[same:]
+            sequence.chances = b""
 
     def rewind(self, sequence: Sequence, length: int) -> None:
-        del sequence.tokens[length:]
+        if (extra := len(sequence.tokens) - length) > 0:
+            del sequence.tokens[length:]
+            sequence.chances = sequence.chances[:-extra]
         if sequence.fed > length:
             sequence.fed = length
 
-    def extend(self, drafts: Iterable[tuple[Sequence, Iterable[int]]]) -> None:
+    def extend(self, drafts: Iterable[tuple[Sequence, list[int], bytes]]) -> None:
         """Appends what steps have drafted. They fed every token but the last."""
-        for sequence, drafted in drafts:
+        for sequence, drafted, chances in drafts:
             sequence.tokens += drafted
+            sequence.chances = sequence.chances[-_KEPT_CHANCES:] + chances
             sequence.fed = len(sequence.tokens) - 1
 
     def feed(self, sequence: Sequence, end: int) -> tuple[int, int, list[int]]:

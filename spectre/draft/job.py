@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import heapq
+from itertools import chain
+from typing import Any
+
+import numpy as np
 
 from spectre.draft import tuning
 from spectre.draft.cache import DraftCache, Holding, Sequence
 from spectre.draft.engine import Feeds, Step
-from spectre.draft.outcomes import other_outcomes
+from spectre.draft.outcomes import first_doubts, likeliest, other_outcomes
 from spectre.link.protocol import Ask, Draft, Reply
 from spectre.settings import MAX_WIDTH
 
@@ -15,24 +18,25 @@ from spectre.settings import MAX_WIDTH
 class _Plan:
     """The columns of a job's sequences as they stood at one time. `cursor` of the `feeds` are done."""
 
-    def __init__(self, starts: dict[Sequence, int], depth: int, refeeds: bool) -> None:
+    def __init__(self, starts: dict[Sequence, int], depth: int, doubts: list[int] | None) -> None:
         self.sequences: list[Sequence] = []  # that need more drafts than they have
         self.last_feeds: list[int] = []  # of each in the first column
-        self.feeds = Feeds([], [], [])
+        self.feeds = self.first_feeds = Feeds([], [], [])
         self.cursor = 0
-        self.best: list[int] = []
         self.columns: list[list[int]] = []
+        self._chances: list[list[float]] = []  # of the columns
+        self._taken: tuple[list[int], list[float]] = [], []  # of the present column
         self.columns_left = 0
         rows, positions, tokens = self.feeds
-        for sequence, start in starts.items():
+        for lane, (sequence, start) in enumerate(starts.items()):
             # Feeding the drafts under test again yields the distribution at each, in the same step.
-            length = start if refeeds else len(sequence.tokens)
+            length = start if doubts else len(sequence.tokens)
             needed = start + depth - length
             if needed <= 0:
                 continue
             if needed > self.columns_left:
                 self.columns_left = needed
-            latest = (sequence.committed if refeeds else length) - 1
+            latest = (doubts[lane] if doubts else length) - 1
             first = sequence.fed if sequence.fed < latest else latest
             for position in range(first, length):
                 rows.append(sequence.row)
@@ -41,32 +45,48 @@ class _Plan:
             self.sequences.append(sequence)
             self.last_feeds.append(len(rows) - 1)
 
-    def take(self, best: list[int]) -> None:
-        self.best += best
+    def take(self, best: list[int], chances: list[float]) -> None:
+        column, odds = self._taken
+        column += best
+        odds += chances
         self.cursor += len(best)
         rows, positions, _ = self.feeds
         if self.cursor < len(rows):
             return
-        column, self.best, self.cursor = self.best, [], 0
+        self._taken, self.cursor = ([], []), 0
         if not self.columns and len(rows) > len(self.last_feeds):
             rows, positions, column = ([of[i] for i in self.last_feeds] for of in (rows, positions, column))
+            odds = [odds[i] for i in self.last_feeds]
         self.columns.append(column)
+        self._chances.append(odds)
         self.columns_left -= 1
         self.feeds = Feeds(rows, [position + 1 for position in positions], column)
 
     def add_lanes(self, lanes: Feeds) -> None:
         self.feeds = Feeds(*(old + new for old, new in zip(self.feeds, lanes, strict=True)))
         self.columns[-1] = self.feeds.tokens
+        # A branch is used only if its guess was right.
+        self._chances[-1] += [1.0] * len(lanes.rows)
 
-    def keep_progress(self, cache: DraftCache) -> None:
-        # Columns go on past the sequences when there are branches.
-        cache.extend(zip(self.sequences, zip(*self.columns, strict=True), strict=False))
+    def lanes(self) -> tuple[list[list[int]], list[bytes]]:
+        """Each lane's tokens and their chances. The branches come after the sequences."""
+        if not (depth := len(self.columns)):
+            return [], []
+        packed = np.fmin(np.ceil(_table(self._chances, np.float64).T * 255), 255).astype(np.uint8).tobytes()
+        chances = [packed[start : start + depth] for start in range(0, len(packed), depth)]
+        return list(map(list, zip(*self.columns, strict=True))), chances
+
+    def keep_progress(self, cache: DraftCache) -> tuple[list[list[int]], list[bytes]]:
+        """Returns the lanes that no sequence keeps."""
+        tokens, chances = self.lanes()
+        cache.extend(zip(self.sequences, tokens, chances, strict=False))
         if self.cursor and not self.columns:
             # A long catch-up takes several steps, and would never end if each new ask restarted it.
             for sequence, last in zip(self.sequences, self.last_feeds, strict=True):
                 cache.feed(sequence, self.feeds.positions[min(last, self.cursor)])
                 if last >= self.cursor:
                     break
+        return tokens[len(self.sequences) :], chances[len(self.sequences) :]
 
 
 class Job:
@@ -82,7 +102,7 @@ class Job:
         self._starts = starts  # where each chain's drafts begin
         self._fanout = fanout
         self._planned: _Plan | None = None
-        self._outcomes: list[tuple[float, int, int, int]] = []  # (chance, lane, position, guess)
+        self._outcomes: list[tuple[int, int, int]] = []  # (lane, position, guess), the likeliest first
         self._branches: list[tuple[Sequence, int]] = []  # (parent, position)
         self._timings: list[tuple[int, int, float]] = []
 
@@ -90,7 +110,8 @@ class Job:
     def _plan(self) -> _Plan:
         """Made when first needed, so that any number of drops in a row cost one."""
         if self._planned is None:
-            self._planned = _Plan(self._starts, self._depth, refeeds=self._fanout > 1)
+            doubts = first_doubts(self._starts, self._cache.limits.step_rows) if self._fanout > 1 else None
+            self._planned = _Plan(self._starts, self._depth, doubts)
         return self._planned
 
     @property
@@ -121,18 +142,19 @@ class Job:
 
     def take(self, step: Step, mine: slice, seconds: float) -> None:
         self._record_timing(len(step.best), seconds)
-        if self.top:
+        is_ranking = self.top > 0
+        self._plan.take(step.best[mine], step.chances[mine])
+        if is_ranking:
             self._rank_outcomes(step.top_tokens[mine], step.top_chances[mine])
-        self._plan.take(step.best[mine])
 
     def branch(self, spare_rows: int) -> int:
         """Once the outcomes are ranked, forks for the likeliest that there is room for. Returns how many."""
         if not self._outcomes:
             return 0
         plan, wanted, self._outcomes = self._plan, self._outcomes, []
-        count = self._cache.affordable_forks([at for _, _, at, _ in wanted[:spare_rows]], self._depth)
+        count = self._cache.affordable_forks([at for _, at, _ in wanted[:spare_rows]], self._depth)
         # Branches of one sequence stay together, so that a backend can read their shared prefix once.
-        chosen = sorted(outcome[1:] for outcome in wanted[:count])
+        chosen = sorted(wanted[:count])
         forks = [(plan.sequences[lane], at) for lane, at, _ in chosen]
         rows = self._cache.fork(self._held, forks, self._depth)
         if len(rows) < len(wanted):
@@ -153,21 +175,24 @@ class Job:
 
     def finish(self, shared: bool) -> Reply:
         """Ends the job. If it is not done, its progress stays in the sequences for the next one."""
-        is_done, plan, branches, fanout = self.is_done, self._plan, self._branches, self._fanout
-        self._unplan()
+        is_done, branches, fanout = self.is_done, self._branches, self._fanout
+        tokens, chances = self._unplan()
         if not is_done:
             return Reply(self._round, [], self._timings, superseded=True, shared=shared)
-        depth = self._depth
-        drafts: list[Draft] = [(s.number, at, s.tokens[at : at + depth]) for s, at in self._starts.items()]
-        for lane, (parent, position) in enumerate(branches, len(plan.sequences)):
-            drafts.append((parent.number, position, [column[lane] for column in plan.columns]))
-        return Reply(self._round, drafts, self._timings, fanout, shared=shared)
+        depth, starts = self._depth, self._starts.items()
+        drafts: list[Draft] = [(s.number, at, s.tokens[at : at + depth]) for s, at in starts]
+        drafts += [(parent.number, at, lane) for (parent, at), lane in zip(branches, tokens, strict=True)]
+        packed = b"".join([s.chances_of(at, at + depth) for s, at in starts] + chances)
+        return Reply(self._round, drafts, self._timings, fanout, shared=shared, chances=packed)
 
-    def _unplan(self) -> None:
-        if self._planned is not None:
-            self._planned.keep_progress(self._cache)
-            self._cache.release_branches(self._held)
-        self._planned, self._branches, self._fanout = None, [], 1
+    def _unplan(self) -> tuple[list[list[int]], list[bytes]]:
+        """Returns the branches' tokens and chances."""
+        planned, self._planned, self._branches, self._fanout = self._planned, None, [], 1
+        if planned is None:
+            return [], []
+        branches = planned.keep_progress(self._cache)
+        self._cache.release_branches(self._held)
+        return branches
 
     def _record_timing(self, rows: int, seconds: float) -> None:
         if self._timings and self._timings[-1][0] == rows:
@@ -176,13 +201,24 @@ class Job:
         elif len(self._timings) < MAX_WIDTH:
             self._timings.append((rows, 1, seconds))
 
-    def _rank_outcomes(self, top_tokens: list[list[int]], top_chances: list[list[float]]) -> None:
-        plan, ranked = self._plan, []
-        for lane, (sequence, last) in enumerate(zip(plan.sequences, plan.last_feeds, strict=True)):
-            # Older drafts past the start make way for the new chain.
-            self._cache.rewind(sequence, self._starts[sequence])
-            tested = sequence.tokens[sequence.committed :]
-            feeds = slice(last - len(tested), last + 1)
-            for chance, accepted, guess in other_outcomes(tested, top_tokens[feeds], top_chances[feeds]):
-                ranked.append((chance, lane, sequence.committed + accepted, guess))
-        self._outcomes = heapq.nlargest(len(plan.sequences) * (self._fanout - 1), ranked)
+    def _rank_outcomes(self, tokens: list[list[int]], chances: list[list[float]]) -> None:
+        """The first column has been taken, so each chain's guess at the bonus token is known."""
+        plan = self._plan
+        feeds, lasts = plan.first_feeds, np.array(plan.last_feeds)
+        lanes = np.repeat(np.arange(len(lasts)), np.diff(lasts, prepend=-1))
+        positions, expected = np.array(feeds.positions) + 1, np.array([*feeds.tokens[1:], 0])
+        expected[lasts] = plan.columns[0]
+        ranked = np.flatnonzero(positions >= np.array([s.committed for s in plan.sequences])[lanes])
+        lanes, guesses = lanes[ranked], _table(tokens, np.int64)[ranked]
+        firsts = np.searchsorted(lanes, lanes)
+        odds = other_outcomes(expected[ranked], firsts, guesses, _table(chances, np.float64)[ranked])
+        rows, places = likeliest(odds, len(lasts) * (self._fanout - 1))
+        parts = lanes[rows], positions[ranked[rows]], guesses[rows, places]
+        self._outcomes = list(zip(*(part.tolist() for part in parts), strict=True))
+        # Older drafts past the start make way for the new chain.
+        for sequence, start in self._starts.items():
+            self._cache.rewind(sequence, start)
+
+
+def _table(rows: list[list[Any]], kind: type) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(rows), kind).reshape(len(rows), -1)

@@ -15,7 +15,7 @@ VERSION = 1
 MAX_FRAME_BYTES = 2 * 2**20
 MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
 MAX_FANOUT = 32
-MAX_BRANCHES = 128
+MAX_BRANCHES = 256
 SCOPE_BYTES = 16
 
 _VERSION_BYTE = bytes([VERSION])
@@ -83,6 +83,8 @@ class Reply(msgspec.Struct, frozen=True, tag="reply"):
     fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
     superseded: bool = False
     shared: bool = False  # The drafter has requests of its own just now.
+    # The drafter's probability for each token in 255ths, or 0 for none: the ask's depth in bytes a draft.
+    chances: Annotated[bytes, Meta(max_length=(MAX_BATCH_SIZE + MAX_BRANCHES) * MAX_WIDTH)] = b""
 
 
 class Notice(msgspec.Struct, frozen=True, tag="notice"):

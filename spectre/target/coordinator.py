@@ -9,8 +9,9 @@ from spectre.target.policy import paper
 from spectre.target.policy.auto import Auto
 from spectre.target.policy.base import Policy
 from spectre.target.policy.planner import PLAIN
+from spectre.target.policy.ragged import Ragged
 from spectre.target.requests import Request, Requests
-from spectre.target.round import NO_DRAFT, Proposal, find_copies, fit, judge
+from spectre.target.round import NO_DRAFT, Proposal, find_copies, judge
 from spectre.target.sources import Offers, Source, most_confident
 from spectre.target.sources.lookup import Lookup
 from spectre.target.sources.remote import Remote
@@ -43,8 +44,7 @@ class Coordinator:
             offers = most_confident(offers, source.offer(requests, offers))
         width, drafts = 1, [NO_DRAFT] * len(requests)
         if offers:
-            width = self.policy.choose_width(offers.values())
-            drafts = fit(requests, offers, width)
+            width, drafts = self.policy.allot(requests, offers)
         census, copies = self.remote.census(requests), find_copies(drafts) if width > 1 else ()
         waited = self.remote.waited
         proposal = Proposal(requests, drafts, width, waited, census, self._is_plain, copies, self._is_ragged)
@@ -80,7 +80,8 @@ class Coordinator:
 
     def retune(self, settings: Settings, widths: Iterable[int]) -> None:
         """Forgets all that was learned."""
-        self.mode, self.policy = settings.mode, POLICIES[settings.mode](widths)
+        kind = POLICIES[settings.mode]
+        self.mode, self.policy = settings.mode, (Ragged if kind is Auto and self._is_ragged else kind)(widths)
         self.recent = Recent(self.fleet.clock)
         self.remote.retune(self.policy, settings.context_keep, self.recent)
         # A source that needs no wait goes first, so that nobody waits for what it has.

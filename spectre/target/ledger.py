@@ -125,7 +125,7 @@ class Recent:
             tally.unpriced += traffic
             return
         # Both from the table, so that a stall is neither gain nor loss.
-        seconds = policy.verify.seconds(len(counts), proposal.width) + proposal.waited + exposed
+        seconds = policy.seconds_of(proposal) + proposal.waited + exposed
         tally.price(traffic, census.served, accepted, seconds, policy.verify.seconds(len(counts), 1))
 
     def _present(self) -> Tally:

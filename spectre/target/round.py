@@ -15,6 +15,7 @@ class Draft(Struct, frozen=True, gc=False):
     source: str | None = None
     # Item d is the tokens that d of them should add. Only a copy from the text knows its own.
     gains: Sequence[float] = ()
+    chances: bytes = b""  # A drafter's own for each token, as it stated them.
 
 
 NO_DRAFT = Draft([])
@@ -46,6 +47,10 @@ class Proposal(Struct, frozen=True):
         if self.is_ragged:
             return len(self.drafts) + sum([len(draft.tokens) for draft in self.drafts])
         return len(self.drafts) * self.width
+
+    @property
+    def mean_width(self) -> float:
+        return self.rows / len(self.drafts)
 
 
 class Copied(Struct, frozen=True):
@@ -81,9 +86,18 @@ def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> li
         # Under overlap, a request that has all its tokens can be in one more batch.
         most = width - 1 if width <= remaining else max(remaining - 1, 0)
         if len(draft.tokens) > most:
-            draft = Draft(draft.tokens[:most], draft.confidence, draft.source, draft.gains)
+            draft = Draft(
+                draft.tokens[:most], draft.confidence, draft.source, draft.gains, draft.chances[:most]
+            )
         drafts.append(draft)
     return drafts
+
+
+def shorten(drafts: list[Draft], lengths: list[int]) -> list[Draft]:
+    return [
+        Draft(d.tokens[:length], d.confidence, d.source, d.gains, d.chances[:length]) if length else NO_DRAFT
+        for d, length in zip(drafts, lengths, strict=True)
+    ]
 
 
 def find_copies(drafts: list[Draft]) -> tuple[int, ...]:

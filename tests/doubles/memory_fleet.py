@@ -106,10 +106,14 @@ class World(Network):
             self, lambda node: ToyEngine(node, quality, step_seconds, limits, rows, slots), limits, tokenizer
         )
 
-    def add_target(self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, **settings):
+    def add_target(
+        self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, is_ragged=False, **settings
+    ):
         """The toy model soon loops, so lookup would do a drafter's work unless a test asks for it."""
         settings = {"no_lookup": True} | settings
-        return ToyTarget(self, Settings("target", mode=mode, **settings), widths, target_model, verify)
+        return ToyTarget(
+            self, Settings("target", mode=mode, **settings), widths, target_model, verify, is_ragged
+        )
 
     def prompts(self, count, length=None):
         lengths = [length or self.random.randint(1, 90) for _ in range(count)]

@@ -1,5 +1,6 @@
 """Branches take only the rows and slots that nothing else needs."""
 
+import numpy as np
 import pytest
 
 from spectre.draft.engine import Limits
@@ -92,16 +93,19 @@ def test_no_branches_if_the_engine_has_no_slots_for_them():
     assert (reply.drafts, reply.fanout) == (right_drafts(entries), 1)
 
 
-@pytest.mark.parametrize(("step_rows", "chains"), [(8, [[8], [8] * 3]), (7, [[2] * 4])])
+@pytest.mark.parametrize(("step_rows", "chains"), [(8, [[8], [8] * 3]), (7, [[7], [1], [2] * 3])])
 def test_fanout_is_given_up_if_ranking_would_need_a_second_step(step_rows, chains):
     drafter, target = scripted(step_rows=step_rows)
     entries = new_entries([1, 2], length=3, tested=3)
-    target.ask(new_entries([1, 2], length=3), depth=3)
+    target.ask(new_entries([1, 2], length=3), depth=1)
     target.answers()
     drafter.engine.chains.clear()
+    # The drafts under test are not its own, so each of them needs a row.
+    entries = [(number, 3, reference(new, 1), reference(new, 4)[1:]) for number, _, new, _ in entries]
     target.ask(entries, fanout=32)
-    assert_right(entries, *target.answers())
-    assert drafter.engine.chains == chains
+    (reply,) = target.answers()
+    assert (reply.fanout > 1, drafter.engine.chains) == (step_rows == 8, chains)
+    assert reply.drafts[:2] == right_drafts(new_entries([1, 2], length=3, tested=4))
 
 
 def test_branches_leave_a_step_that_another_target_needs():
@@ -168,9 +172,15 @@ def test_paged_branches_save_rollbacks_as_unpaged_ones_do():
     assert rollbacks(16) == rollbacks(1)
 
 
+def outcomes_of(expected, tops, chances, firsts=None):
+    """(chance, row, token) for each, in the order of the tables."""
+    tables = map(np.array, (expected, firsts or [0] * len(expected), tops, chances))
+    odds = other_outcomes(*tables)
+    return [(odds[row, place], row, tops[row][place]) for row, place in np.argwhere(odds >= 0)]
+
+
 def test_outcomes_share_the_chance_that_the_chain_is_wrong():
-    tops, chances = [[5, 6, 7], [8, 9, 4], [1, 2, 3]], [[0.5, 0.3, 0.2]] * 3
-    outcomes = list(other_outcomes([6, 8], tops, chances))
+    outcomes = outcomes_of([6, 8, 1], [[5, 6, 7], [8, 9, 4], [1, 2, 3]], [[0.5, 0.3, 0.2]] * 3)
     assert [outcome[1:] for outcome in outcomes] == [(0, 5), (0, 7), (1, 9), (1, 4), (2, 2), (2, 3)]
     first, later = 0.97 * 0.3**0.6, 0.97 * 0.5**0.6
     assert outcomes[0][0] == pytest.approx((1 - first) * 5 / 7)
@@ -178,9 +188,52 @@ def test_outcomes_share_the_chance_that_the_chain_is_wrong():
 
 
 def test_a_drafter_that_is_certain_leaves_no_chance_to_other_tokens():
-    assert list(other_outcomes([], [[5, 6]], [[1.0, 0.0]])) == [(0.0, 0, 6)]
+    assert outcomes_of([5], [[5, 6]], [[1.0, 0.0]]) == [(0.0, 0, 6)]
 
 
-def test_a_draft_that_the_drafter_would_not_make_is_expected_to_fail():
-    outcomes = list(other_outcomes([9], [[5, 6], [1, 2]], [[0.75, 0.25]] * 2))
-    assert outcomes == [(0.75, 0, 5), (0.25, 0, 6), (0.0, 1, 2)]
+def test_a_draft_that_the_drafter_would_not_make_is_expected_to_fail_and_no_other_sequence_with_it():
+    outcomes = outcomes_of([9, 1, 9], [[5, 6], [1, 2], [3, 4]], [[0.75, 0.25]] * 3, firsts=[0, 0, 2])
+    assert [outcome[1:] for outcome in outcomes] == [(0, 5), (0, 6), (1, 2), (2, 3), (2, 4)]
+    assert [outcome[0] for outcome in outcomes] == pytest.approx([0.75, 0.25, 0, 0.75, 0.25])
+
+
+def state_chances(engine, chance_at):
+    """The engine's best token for a row's position gets that chance, and its second the rest."""
+    forward = engine._forward
+
+    def stating(feeds, top):
+        chances = [chance_at(row, at + 1) for row, at in zip(feeds.rows, feeds.positions, strict=True)]
+        tops = [[chance, 1 - chance, *[0.0] * 6][:top] for chance in chances] if top else []
+        return forward(feeds, top)._replace(chances=chances, top_chances=tops)
+
+    engine._forward = stating
+
+
+def test_each_token_of_a_reply_has_its_chance_even_if_an_earlier_ask_drafted_it():
+    drafter, target = scripted()
+    state_chances(drafter.engine, lambda row, position: position / 255 - 1e-9)
+    target.ask(new_entries([1], length=10))
+    assert list(target.answers()[0].chances) == [10, 11, 12, 13]
+    target.ask(new_entries([1], length=10, tested=2))
+    assert list(target.answers()[0].chances) == [12, 13, 14, 15]
+    target.ask(new_entries([1], length=10, tested=2), fanout=2)
+    (reply,) = target.answers()
+    assert [at for _, at, _ in reply.drafts] == [12, 10]
+    assert list(reply.chances) == [12, 13, 14, 15, 255, 11, 12, 13]
+
+
+def test_only_doubtful_drafts_are_fed_again_when_a_step_cannot_take_all_and_they_get_the_branches():
+    drafter, target = scripted(step_rows=8)
+    target.ask(new_entries([1, 2, 3, 4], length=1), depth=1)
+    target.answers()
+    doubtful = drafter.service.targets[target.name].held.sequences[3].row
+    state_chances(drafter.engine, lambda row, position: 0.5 if (row, position) == (doubtful, 3) else 0.99)
+    target.ask(new_entries([1, 2, 3, 4], length=2), depth=3)
+    target.answers()
+    drafter.engine.chains.clear()
+    entries = new_entries([1, 2, 3, 4], length=2, tested=3)
+    target.ask(entries, fanout=2)
+    (reply,) = target.answers()
+    assert_right(entries, reply)
+    assert drafter.engine.chains == [[6], [8] * 3]
+    assert (3, 3) in [draft[:2] for draft in reply.drafts[4:]]

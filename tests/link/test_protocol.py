@@ -21,7 +21,7 @@ EXAMPLES = [
     Hello("0" * 16, 3, [1, 2]),
     Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True),
     Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9], [(1, SCOPE)]),
-    Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2),
+    Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2, chances=bytes([255, 128, 1, 0])),
     Notice([1], [2], [3], [(4, 0)]),
 ]
 
@@ -47,6 +47,19 @@ def test_a_scope_has_one_size(scope):
     assert DECODER.decode(frame("ask", round=1, entries=[], scopes=[[1, SCOPE]])).scopes == [(1, SCOPE)]
     with pytest.raises(RemoteError):
         DECODER.decode(frame("ask", round=1, entries=[], scopes=[[1, scope]]))
+
+
+@pytest.mark.parametrize("chances", [[0.5], 7, None, bytes(2**17)], ids=["list", "int", "nil", "long"])
+def test_chances_are_optional_and_a_bounded_number_of_bytes(chances):
+    assert DECODER.decode(frame("reply", round=1, drafts=[])).chances == b""
+    with pytest.raises(RemoteError):
+        DECODER.decode(frame("reply", round=1, drafts=[], chances=chances))
+
+
+def test_the_largest_reply_fits_a_frame():
+    big, count = 2**53 - 1, MAX_BATCH_SIZE + protocol.MAX_BRANCHES
+    reply = Reply(big, [(big, big, [2**31 - 2] * MAX_WIDTH)] * count, chances=bytes(count * MAX_WIDTH))
+    assert Decoder(2**31 - 1).decode(protocol.encode(reply)).chances == reply.chances
 
 
 def test_the_largest_ask_fits_a_frame():
@@ -114,7 +127,12 @@ def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script):
 timings = st.lists(st.tuples(st.integers(1, 2**30), st.integers(1, 9), st.floats(1e-300, 3600)), max_size=2)
 answers = (
     st.builds(
-        Reply, small, st.lists(st.tuples(small, small, tokens), max_size=4), timings, st.integers(1, 32)
+        Reply,
+        small,
+        st.lists(st.tuples(small, small, tokens), max_size=4),
+        timings,
+        st.integers(1, 32),
+        chances=st.binary(max_size=8),
     )
     | st.builds(Notice, numbers, numbers, numbers, st.lists(st.tuples(small, small), max_size=2))
     | st.builds(Welcome, st.just("0123456789abcdef"), st.integers(1, 200), st.integers(1, 200))
@@ -122,11 +140,11 @@ answers = (
 
 
 @settings(QUICK, max_examples=150)
-@given(st.sampled_from(["serial", "hybrid", "auto"]), st.lists(answers, max_size=12))
-def test_no_run_of_legal_answers_raises_in_a_target_or_changes_a_token(mode, script):
+@given(st.sampled_from(["serial", "hybrid", "auto"]), st.lists(answers, max_size=12), st.booleans())
+def test_no_run_of_legal_answers_raises_in_a_target_or_changes_a_token(mode, script, is_ragged):
     world = World()
     drafter = world.add_drafter()
-    target = world.add_target(mode)
+    target = world.add_target(mode, is_ragged=is_ragged)
     for index, answer in enumerate(script):
         target.post(
             target.now + 0.05 + 0.02 * index, EventKind.MESSAGE, drafter.name, protocol.encode(answer)

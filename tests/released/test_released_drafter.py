@@ -91,6 +91,14 @@ def test_its_drafts_are_accepted(mode):
     assert any(ask["closed"] for ask in drafter.asks)
 
 
+def test_its_drafts_get_rows_of_a_ragged_verify_though_it_states_no_chances():
+    world = World()
+    ReleasedDrafter(world)
+    target = world.add_target("auto", verify=lambda batch, width: VERIFY_SECONDS, is_ragged=True)
+    gain(target)
+    assert gain(target) > 2
+
+
 def test_what_it_misses_is_sent_again():
     drafter, target = pair("ordinary")
     target.start(PROMPT, COUNT)

@@ -19,12 +19,12 @@ def assert_empty(drafter):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("mode", MODES)
-def test_a_faulty_network_never_changes_a_token_or_leaks(mode, seed):
+@pytest.mark.parametrize(("mode", "is_ragged"), [*((mode, False) for mode in MODES), ("auto", True)])
+def test_a_faulty_network_never_changes_a_token_or_leaks(mode, is_ragged, seed):
     world = World(seed, Wire(loss=0.04 * (seed % 4), duplication=0.1, jitter=0.02 * (seed % 3)))
     small = Limits(sequences=5, tokens=700, length=192, step_rows=12, chunk=40)
     drafters = [world.add_drafter(limits=small if seed % 2 else None) for _ in range(1 + seed % 3 // 2)]
-    target = world.add_target(mode, widths=(2, 4, 8), no_lookup=seed < 4)
+    target = world.add_target(mode, widths=(2, 4, 8), is_ragged=is_ragged, no_lookup=seed < 4)
     jobs = []
     for _ in range(400):
         chance = world.random.random()

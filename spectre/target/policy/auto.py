@@ -1,12 +1,13 @@
 """Chooses each round's width, fan-out and waiting by the tokens a second that they promise."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from spectre.target.policy import tuning
 from spectre.target.policy.base import Policy
 from spectre.target.policy.costs import bucket
 from spectre.target.policy.planner import Plan, Planner, first_feeds
-from spectre.target.round import Draft
+from spectre.target.round import Draft, Proposal, Verdict
 
 
 class Auto(Policy):
@@ -17,9 +18,7 @@ class Auto(Policy):
     _wasted = 0.0  # in rounds, by all that were run
 
     def choose_plan(self, planner: Planner) -> Plan:
-        widest = self.widest_known()
-        if self.is_shared:
-            widest = min(widest, max(tuning.SHARED_WIDTH, self.widths[:2][-1]))
+        widest = self.widest_asked(self.widest_known())
 
         def merit(plan: Plan) -> float:
             if plan.width == 1:
@@ -48,18 +47,24 @@ class Auto(Policy):
         return rolled_back * self.acceptance.worth(plan.width, plan.fanout) > seconds * plan.rate
 
     def choose_width(self, drafts: Collection[Draft]) -> int:
-        lengths = [len(draft.tokens) for draft in drafts if draft.tokens and not draft.gains]
-        if copies := [draft.gains for draft in drafts if draft.gains]:
-            return self._choose_width_with_copies(lengths, list(map(sum, zip(*copies, strict=True))))
-        trial, self._trial = self._trial, None
-        if trial and trial[0] == bucket(self.batch) and trial[1] in self.widths:
-            self._wasted += trial[2]
-            return trial[1]
-        covering, rate = super().choose_width(drafts), self.current.rate
-        return max(
-            (width for width in self.widths if width <= covering),
-            key=lambda width: self._gain(lengths, width) - rate * self.verify.seconds(self.batch, width),
-        )
+        has_copies, rate = any(draft.gains for draft in drafts), self.current.rate
+        if not has_copies:
+            trial, self._trial = self._trial, None
+            if trial and trial[0] == bucket(self.batch) and trial[1] in self.widths:
+                self._wasted += trial[2]
+                return trial[1]
+        widest = max([len(draft.gains) for draft in drafts]) if has_copies else super().choose_width(drafts)
+        gains = [0.0, *self.confidence.reach(list(drafts), widest - 1).sum(axis=0).cumsum().tolist()]
+        if has_copies:
+            copied = list(map(sum, zip(*[draft.gains for draft in drafts if draft.gains], strict=True)))
+            alone = self.price_copies(copied)[0] * self.batch / self.verify.seconds(self.batch, 1)
+            rate = max(alone, rate) if self.current.width > 1 else alone
+        seconds = self._hope if has_copies else partial(self.verify.seconds, self.batch)
+        return max((w for w in self.widths if w <= widest), key=lambda w: gains[w - 1] - rate * seconds(w))
+
+    def observe(self, verdict: Verdict) -> None:
+        super().observe(verdict)
+        self.confidence.observe_verdict(verdict)
 
     def price_copies(self, gains: Sequence[float]) -> tuple[float, int]:
         """The best speed-up over plain decoding that copies alone promise, and its width."""
@@ -71,19 +76,6 @@ class Auto(Policy):
         }
         best = max(speeds, key=speeds.__getitem__)
         return speeds[best], best
-
-    def _choose_width_with_copies(self, lengths: list[int], gains: list[float]) -> int:
-        rate = self.price_copies(gains)[0] * self.batch / self.verify.seconds(self.batch, 1)
-        if self.current.width > 1:
-            rate = max(rate, self.current.rate)
-        return max(
-            (width for width in self.widths if width <= len(gains)),
-            key=lambda width: self._gain(lengths, width) + gains[width - 1] - rate * self._hope(width),
-        )
-
-    def _gain(self, lengths: list[int], width: int) -> float:
-        """The tokens that a drafter's drafts of these lengths should add."""
-        return len(lengths) * (self.acceptance.length(min(width, max(lengths, default=0) + 1)) - 1)
 
     def _hope(self, width: int) -> float:
         """A verify's seconds. Copies have no trials, so now and then a width's first runs are doubted."""
@@ -97,14 +89,17 @@ class Auto(Policy):
             return seconds
         return min(seconds, verify.seconds(batch, 1) * width**tuning.GROWTH_PRIOR)
 
-    def choose_fanout(self, width: int, drafted: int) -> int:
+    def choose_fanout(self, proposal: Proposal, drafted: int) -> int:
         """A verify narrower than planned is over sooner, and a wider one has more drafts to feed again."""
-        fanout, depth = self.current.fanout, self.current.width
+        fanout, depth, width = self.current.fanout, self.current.width, proposal.width
         if width != depth:
             seconds = self.verify.seconds(self.batch, width) / tuning.LOOKAHEAD_MARGIN
             while fanout > 1 and self.latency(drafted, fanout, depth, first_feeds(width, fanout)) > seconds:
                 fanout = int(fanout * tuning.FANOUT_STEP)
         return fanout
+
+    def widest_asked(self, widest: int) -> int:
+        return min(widest, max(tuning.SHARED_WIDTH, self.widths[:2][-1])) if self.is_shared else widest
 
     def widest_known(self) -> int:
         """Unknown costs are guessed hopefully, so a plan may only double the rows seen, or add one width."""

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple, Protocol
 
 from spectre.target import causes
 from spectre.target.policy import tuning
+from spectre.target.policy.confidence import Confidence
 from spectre.target.policy.costs import CostTable, Speed, bucket
 from spectre.target.policy.plain_steps import PlainSteps
 from spectre.target.policy.planner import PLAIN, Acceptance, Plan, Planner
-from spectre.target.round import Draft, Verdict
+from spectre.target.requests import Request
+from spectre.target.round import Draft, Proposal, Verdict, fit
 
 
 class DrafterView(Protocol):
@@ -32,7 +34,7 @@ class Policy(ABC):
 
     def __init__(self, widths: Iterable[int]) -> None:
         self.widths = self._all_widths = sorted({1, *widths})
-        self.acceptance, self.verify = Acceptance(), CostTable()
+        self.acceptance, self.confidence, self.verify = Acceptance(), Confidence(), CostTable()
         self.plain_steps = PlainSteps(self.verify)
         self.current, self.batch = Plan(self.least_width()), 1
         self.step = 0.0  # T_D, with the link's delay spread over a chain
@@ -66,8 +68,36 @@ class Policy(ABC):
         longest = min(max([len(draft.tokens) for draft in drafts]), self.current.width - 1)
         return next(width for width in self.widths if width > longest)
 
-    def choose_fanout(self, width: int, drafted: int) -> int:
+    def allot(self, requests: list[Request], offers: dict[Request, Draft]) -> tuple[int, list[Draft]]:
+        """The verify's width, and what it tests of each request's draft."""
+        width = self.choose_width(offers.values())
+        return width, fit(requests, offers, width)
+
+    def choose_repair(self, rolled_back: int, drafted: int) -> int:
+        """The depth of the repair to wait for, or 0."""
+        return self.current.width - 1 if self.waits_for_repair(rolled_back, drafted) else 0
+
+    def choose_fanout(self, proposal: Proposal, drafted: int) -> int:
         return self.current.fanout
+
+    def replan(self, planner: Planner) -> None:
+        self.current, plain_rate = self.choose_plan(planner), planner.rate_with_free_drafts(1)
+        self.gain = self.current.rate / plain_rate
+        self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
+
+    def is_learning(self) -> bool:
+        """Whether the plan rests on a cost that may still change much."""
+        return not self.verify.is_settled(self.batch, self.current.width)
+
+    def planned_gain(self) -> float:
+        """The tokens that a drafter's drafts should add for a request."""
+        return self.acceptance.length(self.current.width) - 1
+
+    def planned_seconds(self) -> float:
+        return self.verify.seconds(self.batch, self.current.width)
+
+    def seconds_of(self, proposal: Proposal) -> float:
+        return self.verify.seconds(len(proposal.drafts), proposal.width)
 
     def plan(self, view: View) -> Plan:
         self._take_view(view)
@@ -88,14 +118,26 @@ class Policy(ABC):
         self._probe_phase = 0
 
     def observe(self, verdict: Verdict) -> None:
+        self._only_copied = verdict.copied.drafted == len(verdict.counts) and self.current.width > 1
+        self.observe_acceptance(verdict)
+        self.plain_steps.observe(verdict)
+        self.observe_cost(verdict)
+
+    def observe_acceptance(self, verdict: Verdict) -> None:
         copied = verdict.copied
-        self._only_copied = copied.drafted == len(verdict.counts) and self.current.width > 1
         drafted, first = verdict.drafted - copied.drafted, verdict.first_passed - copied.first_passed
         later, rejected = verdict.accepted - copied.accepted - first, verdict.rejected - copied.rejected
         self.acceptance.observe(first, drafted)
         self.acceptance.observe(later, later + rejected - (drafted - first), is_later=True)
-        self.plain_steps.observe(verdict)
+
+    def observe_cost(self, verdict: Verdict) -> None:
         self.verify.observe(len(verdict.counts), verdict.proposal.width, verdict.seconds)
+
+    def observe_guesses(self, right: bytes, wrong: bytes, width: int) -> None:
+        """The stated chances of look-aheads' first tokens, after a verify of this width passed all drafts."""
+        self.confidence.observe(right, wrong)
+        if width == 1:
+            self.confidence.remember(right + wrong)
 
     def observe_lookaheads(self, width: int, fanout: int, tried: int, survived: int, by_chain: int) -> None:
         if width == 1:
@@ -145,6 +187,7 @@ class Policy(ABC):
         # Copies alone show nothing of a drafter, and its record would fade to the hopeful prior.
         if not self._only_copied:
             self.acceptance.age(is_probing=self.current.width == 1)
+            self.confidence.age(is_probing=self.current.width == 1)
         self._drafters = [drafter for drafter in view.drafters if drafter.speed.steps and drafter.sequences]
         self.batch, self._bands = view.batch, bands
         self.is_shared = any(drafter.is_shared for drafter in self._drafters)
@@ -158,12 +201,8 @@ class Policy(ABC):
         self.terms = self.acceptance.length(width), self.step, self.verify.seconds(batch, width), width
         delayed = any(drafter.speed.prefill_delay for drafter in self._drafters)
         shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands
-        learning = not self.verify.is_settled(batch, planned)
         # Both the last probe's reply and its verdict are in by now.
-        learning |= planned == 1 and self._probe_phase == tuning.PROBE_ROUNDS
+        learning = self.is_learning() or (planned == 1 and self._probe_phase == tuning.PROBE_ROUNDS)
         if shape != self._planned_for or learning or self.rounds % tuning.REPLAN_ROUNDS == 0:
-            planner = Planner(batch, drafted, self.acceptance, self.verify, self.latency)
-            self._planned_for, self.current = shape, self.choose_plan(planner)
-            plain_rate = planner.rate_with_free_drafts(1)
-            self.gain = self.current.rate / plain_rate
-            self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
+            self._planned_for = shape
+            self.replan(Planner(batch, drafted, self.acceptance, self.verify, self.latency))

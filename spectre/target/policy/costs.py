@@ -12,6 +12,9 @@ def bucket(batch: int) -> int:
     return -(-batch // step) * step
 
 
+Shape = tuple[int, float]  # a bucket of batches, and their mean width
+
+
 class CostTable:
     """Seconds for one forward of `batch` sequences and `width` tokens each.
 
@@ -20,34 +23,38 @@ class CostTable:
     """
 
     def __init__(self) -> None:
-        self._cells: dict[tuple[int, int], float] = {}  # relative to the scale
-        self._samples: Counter[tuple[int, int]] = Counter()
-        self._estimates: dict[tuple[int, int], float] = {}
-        self._used: set[tuple[int, int]] = set()
-        self._scale, self._last_key = 1.0, (0, 0)
+        self._cells: dict[Shape, float] = {}  # relative to the scale
+        self._samples: Counter[Shape] = Counter()
+        self._estimates: dict[Shape, float] = {}
+        self._used: set[Shape] = set()
+        self._scale, self._last_key = 1.0, (0, 0.0)
         self._ratios: deque[float] = deque(maxlen=tuning.SETTLED_SAMPLES)  # of times to their estimates
 
     def __bool__(self) -> bool:
         return bool(self._cells)
 
-    def observe(self, batch: int, width: int, seconds: float) -> None:
+    def observe(self, batch: int, width: float, seconds: float) -> None:
         key = bucket(batch), width
         repeated, self._last_key = key == self._last_key, key
         relative = max(seconds, 1e-6) / self._scale
         self._used.add(key)
         known = self._cells.setdefault(key, relative)
-        if self._samples[key] < tuning.SETTLED_SAMPLES:
+        runs = self._samples[key] = self._samples[key] + 1
+        if runs <= tuning.SETTLED_SAMPLES:
             # The first runs of a shape pay for warm-up, so they can only overstate.
-            self._cells[key], self._samples[key] = min(known, relative), self._samples[key] + 1
+            self._cells[key] = min(known, relative)
             self._estimates.clear()
         elif not self._changes_level(relative / known):
             ratio = min(max(relative / known, 1 / tuning.ODD_RATIO), tuning.ODD_RATIO)
-            self._scale *= ratio ** (tuning.COST_GAIN if repeated else tuning.SCALE_GAIN)
-            if not repeated:
+            # The luck of a shape's first runs must not be charged to all the others.
+            is_young = runs <= tuning.YOUNG_SAMPLES
+            if not is_young:
+                self._scale *= ratio ** (tuning.COST_GAIN if repeated else tuning.SCALE_GAIN)
+            if is_young or not repeated:
                 self._cells[key] *= ratio**tuning.COST_GAIN
                 self._estimates.clear()
 
-    def correct(self, batch: int, width: int, seconds: float) -> None:
+    def correct(self, batch: int, width: float, seconds: float) -> None:
         """For a shape that is seldom run, and so has been charged with every slow-down of the others."""
         key = bucket(batch), width
         if key in self._cells and 0 < seconds < tuning.PLAIN_DOUBT * self._cells[key] * self._scale:
@@ -55,11 +62,18 @@ class CostTable:
             self._estimates.clear()
 
     def most_rows(self) -> int:
-        return max((batch * width for batch, width in self._cells), default=0)
+        return round(max((batch * width for batch, width in self._cells), default=0))
 
     def forget_unused(self) -> None:
         """Drops the shapes that were not run since the last call, unless none was."""
         self._keep(self._used)
+        self._used = set()
+
+    def doubt_unused(self, batch: int) -> None:
+        """Unsettles this batch's wide shapes that were not run since the last call."""
+        for key in self._cells.keys() - self._used:
+            if key[0] == bucket(batch) and key[1] > 1:
+                self._samples[key] = min(self._samples[key], tuning.SETTLED_SAMPLES - 1)
         self._used = set()
 
     def _changes_level(self, ratio: float) -> bool:
@@ -75,51 +89,60 @@ class CostTable:
         self._keep({key for key, samples in self._samples.items() if samples >= tuning.SETTLED_SAMPLES})
         return True
 
-    def _keep(self, keys: set[tuple[int, int]]) -> None:
+    def _keep(self, keys: set[Shape]) -> None:
         self._cells = {key: cell for key, cell in self._cells.items() if key in keys} or self._cells
         self._samples = Counter({key: self._samples[key] for key in self._cells})
         self._estimates.clear()
 
-    def is_measured(self, batch: int, width: int) -> bool:
+    def is_measured(self, batch: int, width: float) -> bool:
         return (bucket(batch), width) in self._cells
 
-    def is_settled(self, batch: int, width: int) -> bool:
+    def is_settled(self, batch: int, width: float) -> bool:
         return self.samples(batch, width) == tuning.SETTLED_SAMPLES
 
-    def samples(self, batch: int, width: int) -> int:
+    def samples(self, batch: int, width: float) -> int:
         """Counted until the shape is settled."""
-        return self._samples[bucket(batch), width]
+        return min(self._samples[bucket(batch), width], tuning.SETTLED_SAMPLES)
 
-    def seconds(self, batch: int, width: int = 1) -> float:
+    def seconds(self, batch: int, width: float = 1) -> float:
         """The measured time, a guess from shapes of similar size, or 0 before any measurement."""
         key = bucket(batch), width
         if key not in self._estimates:
             self._estimates[key] = self._estimate(*key) if self._cells else 0.0
         return self._estimates[key] * self._scale
 
-    def _estimate(self, batch: int, width: int) -> float:
-        relative = self._cells.get((batch, width)) or self._guess(batch, width)
+    def hope(self, batch: int, width: float) -> float:
+        """The seconds that narrower shapes would suggest, if this one had never been run."""
+        size = bucket(batch)
+        points = {size * w: cell for (b, w), cell in self._cells.items() if b == size and w < width}
+        return _guess(points or {size: self.seconds(batch) / self._scale}, size * width) * self._scale
+
+    def _estimate(self, batch: int, width: float) -> float:
+        relative = self._cells.get((batch, width)) or _guess(_points(self._cells, batch), batch * width)
         # A wider shape that seems cheaper is noise, and would make even useless drafts look worth a wait.
         return min([relative, *(cell for (b, w), cell in self._cells.items() if b == batch and w > width)])
 
-    def _guess(self, batch: int, width: int) -> float:
-        # Attention makes a row of a new sequence dearer than a row of a wider chain, so the same batch is
-        # the better guide once two of its widths are known.
-        points = {b * w: cell for (b, w), cell in self._cells.items() if b == batch}
-        if len(points) < 2:
-            points = {b * w: cell for (b, w), cell in self._cells.items()} | points
-        rows = batch * width
-        if rows in points:
-            return points[rows]
-        below = max((size for size in points if size < rows), default=None)
-        above = min((size for size in points if size > rows), default=None)
-        if below is not None and above is not None:
-            return points[below] + (points[above] - points[below]) * (rows - below) / (above - below)
-        edge = below or above or rows
-        return points[edge] * (rows / edge) ** _growth(points, edge)
+
+def _points(cells: dict[Shape, float], batch: int) -> dict[float, float]:
+    """Costs by rows, to guess others from."""
+    # Attention makes a row of a new sequence dearer than a row of a wider chain, so the same batch is
+    # the better guide once two of its widths are known.
+    points = {b * w: cell for (b, w), cell in cells.items() if b == batch}
+    return points if len(points) > 1 else {b * w: cell for (b, w), cell in cells.items()} | points
 
 
-def _growth(points: dict[int, float], edge: int) -> float:
+def _guess(points: dict[float, float], rows: float) -> float:
+    if rows in points:
+        return points[rows]
+    below = max((size for size in points if size < rows), default=None)
+    above = min((size for size in points if size > rows), default=None)
+    if below is not None and above is not None:
+        return points[below] + (points[above] - points[below]) * (rows - below) / (above - below)
+    edge = below or above or rows
+    return points[edge] * (rows / edge) ** _growth(points, edge)
+
+
+def _growth(points: dict[float, float], edge: float) -> float:
     """The exponent of cost in rows near the edge of what was measured."""
     distant = [size for size in points if abs(math.log2(size / edge)) >= 1]
     if not distant:

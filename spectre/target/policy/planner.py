@@ -1,11 +1,21 @@
 """Predicts committed tokens per second for each way to run a round, from how often drafts pass."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from spectre.link.protocol import MAX_BRANCHES
 from spectre.target.policy import tuning
 from spectre.target.policy.costs import CostTable
+
+_Fanout = TypeVar("_Fanout", float, np.ndarray)
+
+
+def memory(tried: float, is_probing: bool) -> float:
+    """The share of so much evidence that outlasts a round."""
+    is_outweighed = is_probing and tried > tuning.PROBE_EVIDENCE
+    return tuning.PROBE_EVIDENCE / tried if is_outweighed else tuning.ACCEPTANCE_MEMORY
 
 
 class Acceptance:
@@ -17,18 +27,22 @@ class Acceptance:
 
     def age(self, is_probing: bool) -> None:
         for place, tried in enumerate(self._tried):
-            is_outweighed = is_probing and tried > tuning.PROBE_EVIDENCE
-            memory = tuning.PROBE_EVIDENCE / tried if is_outweighed else tuning.ACCEPTANCE_MEMORY
-            self._passed[place] *= memory
-            self._tried[place] *= memory
+            kept = memory(tried, is_probing)
+            self._passed[place] *= kept
+            self._tried[place] *= kept
 
     def observe(self, passed: int, tried: int, is_later: bool = False) -> None:
         self._passed[is_later] += passed
         self._tried[is_later] += tried
 
     def observe_survival(self, width: int, fanout: int, survived: int, tried: int) -> None:
-        if fanout > 1 and width > 1 and tried:
-            surprise = survived / tried - self.survival(width, fanout)
+        if width > 1 and tried:
+            self.observe_spread(fanout, survived, tried, self.survival(width, 1))
+
+    def observe_spread(self, fanout: int, survived: int, tried: int, by_chain: float) -> None:
+        """`by_chain` is the share that would have survived without branches."""
+        if fanout > 1:
+            surprise = survived / tried - 1 + (1 - by_chain) * self.unsaved(fanout)
             change = min(tuning.SPREAD_GAIN * tried, tuning.SPREAD_MOST_GAIN) * surprise
             self._spread = min(max(self._spread + change, tuning.SPREAD_LEAST), tuning.SPREAD_MOST)
 
@@ -52,7 +66,11 @@ class Acceptance:
     def survival(self, width: int, fanout: int) -> float:
         """The chance that one of `fanout` prepared outcomes of a verify of this width is the real one."""
         chain = self.first * self.later ** (width - 1)
-        return 1 - (1 - chain) * float(fanout) ** -self._spread
+        return 1 - (1 - chain) * self.unsaved(fanout)
+
+    def unsaved(self, fanout: _Fanout) -> _Fanout:
+        """The share of a chain's misses that no branch foresaw."""
+        return fanout**-self._spread
 
 
 class Plan(NamedTuple):
@@ -61,6 +79,8 @@ class Plan(NamedTuple):
     rate: float = 0.0  # predicted tokens per second
     depth: int = 0  # of this round's look-ahead
     is_plain: bool = False  # No source may draft, and none is waited for.
+    drafts: float = 0.0  # a request, on average, where the verify is ragged
+    gain: float = 0.0  # the tokens that those should add
 
 
 PLAIN = Plan(1, is_plain=True)
@@ -92,7 +112,7 @@ class Planner(NamedTuple):
             yield Plan(1, 1, self.batch / verify)
             return
         for fanout in tuning.FANOUTS:
-            if fanout > 1 and not (branches and self.drafted * max(fanout, width) <= MAX_BRANCHES):
+            if fanout > 1 and not (branches and self.drafted * fanout <= MAX_BRANCHES):
                 return
             first = first_feeds(width, fanout)
             lookahead = self.latency(self.drafted, fanout, width, first) * tuning.LOOKAHEAD_MARGIN

@@ -8,8 +8,24 @@ PROBE_EVIDENCE = 64  # About what probes alone keep up, so that they can outweig
 SPREAD_PRIOR, SPREAD_LEAST, SPREAD_MOST = 0.6, 0.1, 1.2  # Misses fall as fanout ** -spread, never to none.
 SPREAD_GAIN, SPREAD_MOST_GAIN = 0.02, 0.3  # A look-ahead and a round, so that no one batch decides it.
 
+# A drafter's stated chances
+CHANCE_BANDS = (1, 38, 64, 90, 115, 140, 166, 192, 217, 236, 248)  # In 255ths. Most drafts are near the top.
+CHANCE_POWER, MOST_CHANCE = 0.6, 0.98  # A target agrees with a draft more often than its drafter expects.
+BAND_WEIGHT = 8.0  # A band passes much as the others suggest, until this many drafts show otherwise.
+REMEMBERED_CHANCES = 256  # Enough for their spread, and few enough to plan with quickly.
+
+# Ragged verifies
+BARS = 16  # Steps in the least chance that earns a row. The rate is flat near the best one.
+RUNG_STEP = 1.15  # The first rung's rows over a plain step's, at least. A nearer one would show only noise.
+RUNG_TRIAL_PERIOD = 8  # Rounds. A neighbouring rung's rows hold real drafts, so a trial wastes little.
+RUNG_DOUBT = 0.7  # A rung whose first runs were this far from the hope for it may have stalled.
+DEPTH_COST = 0.001  # Of the rate a token, so that chains are no longer than helps.
+COPY_CHANCE = 0.85  # Of a copied token that is worth a row.
+DOUBT_PERIOD = 512  # Rounds. A cost that was learned in a slow spell must not rule its rows out for good.
+
 # Forward times
 SETTLED_SAMPLES = 3  # The first runs of a shape pay for warm-up.
+YOUNG_SAMPLES = 12  # The least of a shape's first runs is too low. By now that has been averaged out.
 CLEARLY_FASTER = 0.7  # Noise only adds time, so a few runs this far below the estimate end a slow spell.
 ODD_RATIO = 2.0  # A time further than this from its estimate is a stall. A few in a row are a slow spell.
 COST_GAIN, SCALE_GAIN = 0.2, 0.1  # Of a surprise. After a change of shape, the shape is likelier at fault.

@@ -34,7 +34,7 @@ class Lookup(Source):
         self._scan(requests)
         planned = self._plan.width
         width = max(planned, self._policy.price_copies(self._gains)[1])
-        least = max(self._policy.acceptance.length(planned) - 1, tuning.LEAST_COPY_GAIN)
+        least = max(self._policy.planned_gain(), tuning.LEAST_COPY_GAIN)
         found = self._matcher.draft(self._texts, width - 1, least) if width > 1 else []
         return {requests[place]: Draft(tokens, gains[1], NAME, gains) for place, tokens, gains in found}
 

@@ -106,7 +106,7 @@ class Remote(Source):
 
     def anticipate(self, proposal: Proposal) -> None:
         plan, width, kind = self._plan, proposal.width, "plain"
-        self.fanout = self._policy.choose_fanout(width, len(self._active)) if self._active else 1
+        self.fanout = self._policy.choose_fanout(proposal, len(self._active)) if self._active else 1
         if self._active and plan.width == 1:
             self._lookaheads = self._ask(zip(self._probed, repeat(NO_DRAFT)), depth=1)
         elif self._active and plan.depth:
@@ -166,24 +166,33 @@ class Remote(Source):
         return survivors
 
     def _take_reply(self, drafter: Drafter, reply: Reply, depth: int) -> dict[Placement, Draft]:
-        survivors, held, confidence = {}, drafter.sequences, self._policy.acceptance.first
+        survivors, held, odds = {}, drafter.sequences, self._policy.confidence.table.tolist()
         answered, survived, by_chain = set[Placement](), set(), set()
+        chances, right, wrong = _chances_of(reply, depth), bytearray(), bytearray()
         # A probe guesses a round's first token, however many more a copy brought.
         reach = self._previous.width if depth == 1 else 1
-        for number, position, tokens in reply.drafts:
-            if tokens and (placement := held.get(number)):
-                history = placement.request.tokens
-                since = len(history) - placement.skip - position
-                if 0 < since <= reach and tokens[0] == history[-since]:
-                    if since == 1 and (rest := tokens[1:]):
-                        survivors[placement] = Draft(rest, confidence, NAME)
-                    survived.add(placement)
-                    if placement not in answered:  # A chain comes before its branches.
-                        by_chain.add(placement)
+        for at, (number, position, tokens) in zip(range(0, len(chances), depth), reply.drafts, strict=True):
+            if not tokens or (placement := held.get(number)) is None:
+                continue
+            history = placement.request.tokens
+            since = len(history) - placement.skip - position
+            is_right = 0 < since <= reach and tokens[0] == history[-since]
+            if placement not in answered:  # A chain comes before its branches.
                 answered.add(placement)
+                if is_right:
+                    by_chain.add(placement)
+                    right.append(chances[at])
+                elif 0 < since <= reach:
+                    wrong.append(chances[at])
+            if is_right:
+                survived.add(placement)
+                if since == 1 and (rest := tokens[1:depth]):
+                    own = chances[at + 1 : at + 1 + len(rest)]
+                    survivors[placement] = Draft(rest, odds[own[0]], NAME, (), own)
         self._placements.mark(answered, ready=True)
         self._totals.lookaheads += len(answered)
         self._totals.rollbacks += len(answered) - len(survived)
+        self._policy.observe_guesses(bytes(right), bytes(wrong), min(self._previous.width, depth))
         self._learn(depth, reply.fanout, answered, survived, by_chain)
         return survivors
 
@@ -202,22 +211,32 @@ class Remote(Source):
         rolled_back = [placement for placement in lacking if placement.ready]
         if drafted := len(self._active) - len(lacking) + len(rolled_back):
             self.rollback_ratio = len(rolled_back) / drafted
-        self._is_repairing = drafted > 0 and self._policy.waits_for_repair(len(rolled_back), drafted)
+        depth = self._policy.choose_repair(len(rolled_back), drafted) if drafted else 0
+        self._is_repairing = depth > 0
         waiting = self._is_repairing and may_wait and bool(rolled_back)
         # Without a look-ahead, this ask is also the only way that unready requests reach the drafter.
         if self._plan.width == 1 or not (waiting or (lacking and not self._plan.depth)):
             return {}
-        asked = self._ask(zip(lacking, repeat(NO_DRAFT)), self._plan.width - 1)
+        asked = self._ask(zip(lacking, repeat(NO_DRAFT)), depth or self._plan.width - 1)
         if waiting:
             holders = {placement.drafter for placement in rolled_back}
             self._await({drafter: pending for drafter, pending in asked.items() if drafter in holders})
-        repaired, confidence = {}, self._policy.acceptance.first
+        repaired: dict[Placement, Draft] = {}
         for drafter, pending in asked.items():
-            for number, position, tokens in pending.reply.drafts if pending.reply is not None else ():
-                placement = drafter.sequences.get(number)
-                if placement and position == len(placement.request.tokens) - placement.skip:
-                    repaired[placement] = Draft(tokens, confidence, NAME)
+            if pending.reply is not None:
+                repaired |= self._take_repairs(drafter, pending.reply, pending.depth)
         self._placements.mark(repaired, ready=True)
+        return repaired
+
+    def _take_repairs(self, drafter: Drafter, reply: Reply, depth: int) -> dict[Placement, Draft]:
+        repaired, chances, odds = {}, _chances_of(reply, depth), self._policy.confidence.table.tolist()
+        for at, (number, position, tokens) in zip(range(0, len(chances), depth), reply.drafts, strict=True):
+            placement = drafter.sequences.get(number)
+            if placement and position == len(placement.request.tokens) - placement.skip:
+                tokens = tokens[:depth]
+                repaired[placement] = Draft(
+                    tokens, odds[chances[at]], NAME, (), chances[at : at + len(tokens)]
+                )
         return repaired
 
     def _await(self, asked: Asked) -> bool:
@@ -245,3 +264,9 @@ class Remote(Source):
                 shape = len(entries) * fanout, depth, first_rows
                 asked[drafter] = drafter.record_ask(number, self._clock(), shape, self._plan.width == 1)
         return asked
+
+
+def _chances_of(reply: Reply, depth: int) -> bytes:
+    """`depth` bytes for each draft. Any other number of them says nothing."""
+    size = depth * len(reply.drafts)
+    return reply.chances if len(reply.chances) == size else bytes(size)
