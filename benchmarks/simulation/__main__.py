@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.simulation import paper, paper_tables
 from benchmarks.simulation.machines import GPUS, RESULTS, Machine, measured_card
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import DATASETS, Trace
@@ -31,7 +32,7 @@ def sweep(machines: dict[str, Machine], batches: Sequence[int] = BATCHES) -> lis
         for system in ("auto", *FIXED):
             target = build_pair(System.parse(system), machines[name], trace, delay / 1e3)
             rates[system] = (
-                steady_rate(target, trace, batch, 100, tokens) * machines[name].verify(batch, 1) / batch
+                steady_rate(target, trace, batch, 100, tokens) * machines[name].plain_step(batch) / batch
             )
         best = max(FIXED, key=rates.__getitem__)
         case = {"machine": name, "dataset": dataset, "delay_ms": delay, "batch": batch}
@@ -63,7 +64,9 @@ def plot(cells: list[dict[str, Any]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks.simulation", description=__doc__)
-    parser.add_argument("--costs", type=Path, help="simulate the card that benchmarks.costs measured instead")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--paper", action="store_true", help="only the paper's LongBench cells")
+    only.add_argument("--costs", type=Path, help="simulate the card that benchmarks.costs measured instead")
     parser.add_argument("--context", type=int, default=2048, help="with --costs (default: %(default)s)")
     parser.add_argument("--batches", type=int, nargs="+", default=BATCHES, help="with --costs")
     options = parser.parse_args()
@@ -73,6 +76,10 @@ def main() -> None:
         except (OSError, ValueError) as error:
             parser.error(str(error))
         sweep({options.costs.stem: card}, options.batches)
+        return
+    paper.save(path := RESULTS / f"{paper_tables.NAME}.json")
+    print(paper_tables.tables(path))
+    if options.paper:
         return
     document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -17,8 +20,33 @@ CPU_WIDTHS = (1, 2, 3, 4, 5, 6, 8)
 
 
 @dataclass(frozen=True)
+class HostTime:
+    """Seconds for each sequence in a target's round, and for each row in a drafter's chain."""
+
+    target: float = 0.0
+    drafter: float = 0.0
+
+
+@cache
+def measured_host_time() -> HostTime:
+    """From benchmarks.host_time, taken to be in proportion to the batch.
+
+    In `parallel` a round is one chain. A drafter launches ahead of its device, which hides SGLang's share.
+    """
+    figures = json.loads((RESULTS / "host_time.json").read_text())["batch_128"]["parallel"]
+
+    def seconds(share: str) -> float:
+        return median(figures[f"{share}_ms"]) / median(figures["batch"]) / 1e3
+
+    return HostTime(seconds("target_spectre") + seconds("target_sglang"), seconds("drafter_spectre"))
+
+
+@dataclass(frozen=True)
 class Machine:
-    """Seconds for a verify of (batch, width), a draft step of so many rows, and a draft prefill."""
+    """Seconds for a verify of (batch, width), a draft step of so many rows, and a draft prefill.
+
+    They hold at one length of context.
+    """
 
     verify: Callable[[int, float], float]
     step: Callable[[int], float]
@@ -26,6 +54,16 @@ class Machine:
     widths: tuple[int, ...]
     interruptible: bool = True  # A GPU runs one step ahead. Not cutting its chains at all errs against us.
     is_ragged: bool = False  # It verifies no padding, so a width is the batch's mean.
+    host: HostTime = HostTime()
+
+    def plain_step(self, batch: int) -> float:
+        """Overlap hides the host behind the forward."""
+        return max(self.verify(batch, 1), self.host.target * batch)
+
+
+# From the mean context of a forward's rows. For a prefill, that is the length of a prompt that it is half way
+# through, as benchmarks.costs measures it.
+ByContext = Callable[[float], Machine]
 
 
 def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Machine:
@@ -38,6 +76,7 @@ def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Mach
         prefill=lambda tokens: (4 + 0.005 * tokens) / 1e3,
         widths=GPU_WIDTHS,
         interruptible=False,
+        host=measured_host_time(),
     )
 
 
@@ -67,24 +106,36 @@ def measured_cpu(slowdown: float) -> Machine:
     )
 
 
+def _between(curves: dict[int, Callable[[int], float]], place: float) -> Callable[[int], float]:
+    """The curve at `place`, on a straight line between the nearest two that were measured."""
+    places = sorted(curves)
+    return lambda size: float(np.interp(place, places, [curves[known](size) for known in places]))
+
+
 def measured_card(path: Path, context: int) -> Machine:
-    """From benchmarks.costs, at one of the contexts that it measured."""
+    """From benchmarks.costs, at any context from the shortest that it measured to the longest."""
     document = json.loads(path.read_text())
     if document.get("format_version") != COSTS_VERSION:
         raise ValueError(f"{path} does not hold costs of format version {COSTS_VERSION}")
     verifies = document["target"]["forwards"]
-    if context not in (contexts := sorted({cell["context"] for cell in verifies})):
-        raise ValueError(f"{path} has no context of {context}; choose one of {contexts}")
+    contexts = sorted({cell["context"] for cell in verifies})
+    if not contexts[0] <= context <= contexts[-1]:
+        raise ValueError(f"{path} has no context of {context}; choose one of {contexts}, or one in between")
 
     def curve(cells: list[dict[str, Any]], size: str, width: int = 1) -> Callable[[int], float]:
-        chosen = [cell for cell in cells if (cell["context"], cell.get("width", 1)) == (context, width)]
-        return _interpolated({cell[size]: cell["milliseconds"] for cell in chosen})
+        points: dict[int, dict[int, float]] = defaultdict(dict)
+        for cell in cells:
+            if cell.get("width", 1) == width:
+                points[cell["context"]][cell[size]] = cell["milliseconds"]
+        return _between({known: _interpolated(times) for known, times in points.items()}, context)
 
     by_width = {width: curve(verifies, "batch", width) for width in {cell["width"] for cell in verifies}}
     return Machine(
-        verify=lambda batch, width: by_width[round(width)](batch),
-        step=curve(document["draft"]["forwards"], "batch"),
+        # A run has few shapes, and each comes many times.
+        verify=cache(lambda batch, width: _between(by_width, width)(batch)),
+        step=cache(curve(document["draft"]["forwards"], "batch")),
         prefill=curve(document["draft"]["prefills"], "tokens"),
         widths=tuple(sorted(by_width)),
         interruptible=False,
+        host=measured_host_time(),
     )

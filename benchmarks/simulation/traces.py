@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import random
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -45,6 +46,25 @@ class Trace:
     @property
     def vocab_size(self) -> int:
         return _SPAN * len(self.ranks)
+
+    def serial_length(self, width: int) -> float:
+        """The tokens that a round commits when it always has `width` - 1 fresh drafts."""
+        rounds = accepted = 0
+        for rank in self.ranks:
+            accepted = accepted + 1 if rank == 0 and accepted < width - 1 else 0
+            rounds += accepted == 0
+        return len(self.ranks) / rounds
+
+    def improved_to(self, length: float, width: int) -> Trace:
+        """A better drafter's: random misses become hits until `serial_length` is reached."""
+        draws, better = random.Random(0), Trace(list(self.ranks), list(self.chances), self.starts)
+        hits = [index for index, rank in enumerate(self.ranks) if rank == 0]
+        misses = [index for index, rank in enumerate(self.ranks) if rank]
+        draws.shuffle(misses)
+        while misses and better.serial_length(width) < length:
+            index = misses.pop()
+            better.ranks[index], better.chances[index] = 0, self.chances[draws.choice(hits)]
+        return better
 
     def prompt(self, start: int, length: int) -> list[int]:
         """A prompt whose reply begins at `start`."""
@@ -107,15 +127,21 @@ class TraceEngine:
         self.pool: Pool = _EndlessPool()
 
     def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
-        seconds = self._prefill(sum(len(tokens) for _, _, tokens in chunks))
+        seconds = self._time_prefill(chunks)
         self._node.now += seconds
         return seconds
 
     def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
         return self._node.run_chain(self._forward, feeds, top, lanes, goes_on)
 
+    def _time_prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+        return self._prefill(sum(len(tokens) for _, _, tokens in chunks))
+
+    def _time_step(self, feeds: Feeds) -> float:
+        return self._step(len(feeds.rows))
+
     def _forward(self, feeds: Feeds, top: int) -> Step:
-        tokens, seconds = feeds.tokens, self._step(len(feeds.rows))
+        tokens, seconds = feeds.tokens, self._time_step(feeds)
         ranked = [self._trace.ranked(token, top or 1) for token in tokens]
         best = [row[0] for row in ranked]
         odds = [self._trace.odds(token) for token in tokens]

@@ -15,7 +15,10 @@ from spectre.target.round import Proposal
 
 
 class TargetNode(Node):
-    """`model` maps the last three tokens to the next, and `verify` a batch and its mean width to seconds."""
+    """`model` maps the last three tokens to the next, and `verify` a batch and its mean width to seconds.
+
+    `host` maps a batch to the host's seconds a round, which overlap hides unless the round asks for drafts.
+    """
 
     def __init__(
         self,
@@ -25,12 +28,14 @@ class TargetNode(Node):
         model: Callable[[list[int]], int],
         verify: Callable[[int, float], float],
         is_ragged: bool = False,
+        host: Callable[[int], float] = lambda batch: 0.0,
     ) -> None:
         super().__init__(network)
         fleet = Fleet(self, self.clock, TOKENIZER, network.vocab_size)
         self.coordinator = Coordinator(settings, widths, fleet, is_ragged)
         self._model = model
         self._verify = verify
+        self._host = host
         self.running: list[Request] = []
         self.widest = MAX_WIDTH  # that it can verify just now
         self.widths: list[int] = []
@@ -71,13 +76,17 @@ class TargetNode(Node):
         return requests
 
     def run_round(self) -> Proposal:
-        self.coordinator.begin(len(self.running), self.widest)
+        batch = len(self.running)
+        is_synchronous = self.coordinator.begin(batch, self.widest)
         proposal = self.coordinator.prepare(list(self.running))
         samples = self._sample(proposal)
-        seconds = self._verify(len(self.running), proposal.rows / len(self.running))
-        self.now += seconds
+        parts = self._verify(batch, proposal.rows / batch), self._host(batch)
+        # As on a server, a round of width 1 stands for plain decoding, and is priced as if it had overlapped.
+        seconds = sum(parts) if proposal.width > 1 else max(parts)
+        exposed = sum(parts) - seconds if is_synchronous else 0.0
+        self.now += seconds + exposed
         self.widths.append(proposal.width)
-        self.coordinator.commit(proposal, samples, list(map(len, samples)), seconds)
+        self.coordinator.commit(proposal, samples, list(map(len, samples)), seconds, exposed)
         for request in [r for r in self.running if len(r.tokens) >= r.max_length]:
             self.running.remove(request)
             self.coordinator.close(request)

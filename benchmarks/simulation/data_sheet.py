@@ -1,0 +1,78 @@
+"""What a forward of a dense bfloat16 model should cost, from its shape and a card's data sheet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.simulation.machines import GPU_WIDTHS, HostTime, Machine
+
+_BYTES = 2
+# These four are rules of thumb. None was measured or fitted.
+_BANDWIDTH_REACHED = 0.8
+_ARITHMETIC_REACHED = 0.6
+_MEMORY_FOR_WEIGHTS_AND_KV = 0.9
+_LAYER_SECONDS = 40e-6  # A layer is about ten kernels, however small.
+
+
+@dataclass(frozen=True)
+class Card:
+    memory: float  # bytes
+    bandwidth: float  # bytes a second
+    arithmetic: float  # dense bfloat16 operations a second
+
+
+H200 = Card(141e9, 4.8e12, 989e12)
+
+
+@dataclass(frozen=True)
+class Model:
+    card: Card
+    layers: int
+    weights: int  # that a forward multiplies by
+    embeddings: int
+    kv_bytes: int  # a token
+    attention: int  # operations for one token to attend to another
+
+    @classmethod
+    def of(cls, config: dict[str, Any], card: Card) -> Model:
+        layers, hidden = config["num_hidden_layers"], config["hidden_size"]
+        queries, keys = (config[f"num_{of}_heads"] * config["head_dim"] for of in ("attention", "key_value"))
+        layer = hidden * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
+        table = hidden * config["vocab_size"]
+        return cls(
+            card, layers, layers * layer + table, table, 2 * layers * keys * _BYTES, 4 * layers * queries
+        )
+
+    @property
+    def kv_tokens(self) -> int:
+        spare = _MEMORY_FOR_WEIGHTS_AND_KV * self.card.memory - _BYTES * (self.weights + self.embeddings)
+        return int(spare / self.kv_bytes)
+
+    def forward(self, sequences: int, width: float, context: float) -> float:
+        """Seconds. A wider forward repeats the arithmetic, but reads the weights and the KV only once."""
+        tokens = sequences * width
+        products = self._bound(_BYTES * self.weights, 2 * self.weights * tokens)
+        attention = self._bound(self.kv_bytes * sequences * context, self.attention * tokens * context)
+        return products + attention + self.layers * _LAYER_SECONDS
+
+    def prefill(self, tokens: int, prompt: float) -> float:
+        """On average, a token attends to half of its prompt."""
+        return self.forward(1, tokens, prompt / 2)
+
+    def _bound(self, read: float, operations: float) -> float:
+        """By reading or by arithmetic, with a smooth knee."""
+        reading = read / (_BANDWIDTH_REACHED * self.card.bandwidth)
+        computing = operations / (_ARITHMETIC_REACHED * self.card.arithmetic)
+        return (reading**3 + computing**3) ** (1 / 3)
+
+
+def machine_at(target: Model, drafter: Model, host: HostTime, context: float) -> Machine:
+    return Machine(
+        verify=lambda batch, width: target.forward(batch, width, context),
+        step=lambda rows: drafter.forward(rows, 1, context),
+        prefill=lambda tokens: drafter.prefill(tokens, context),
+        widths=GPU_WIDTHS,
+        interruptible=False,
+        host=host,
+    )
