@@ -61,13 +61,13 @@ class Coordinator:
         exposed: float = 0.0,
     ) -> None:
         """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
-        verdict = judge(proposal, samples, counts, seconds)
+        verdict = judge(proposal, samples, counts, seconds, exposed)
         self.requests.commit(proposal.requests, samples, counts)
         self.policy.observe(verdict)
         for source in self.sources:
             source.observe(verdict)
         self.totals.observe(verdict)
-        self.recent.observe(verdict, self.policy, exposed)
+        self.recent.observe(verdict, self.policy)
 
     def introduce(self, requests: list[Request]) -> None:
         for source in self.sources:

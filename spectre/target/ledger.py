@@ -96,7 +96,7 @@ class Recent:
         tally.guesses += tried
         tally.right_guesses += right
 
-    def observe(self, verdict: Verdict, policy: Policy, exposed: float) -> None:
+    def observe(self, verdict: Verdict, policy: Policy) -> None:
         proposal, counts, census = verdict.proposal, verdict.counts, verdict.proposal.census
         if len(census.bystanders) == len(counts):
             return
@@ -125,7 +125,7 @@ class Recent:
             tally.unpriced += traffic
             return
         # Both from the table, so that a stall is neither gain nor loss.
-        seconds = policy.seconds_of(proposal) + proposal.waited + exposed
+        seconds = policy.seconds_of(proposal) + proposal.waited + verdict.exposed
         tally.price(traffic, census.served, accepted, seconds, policy.verify.seconds(len(counts), 1))
 
     def _present(self) -> Tally:

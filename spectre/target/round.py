@@ -76,6 +76,7 @@ class Verdict(Struct, frozen=True):
     first_passed: int
     rejected: int
     copied: Copied = Copied()
+    exposed: float = 0.0  # host time beyond `seconds`, which plain decoding would have hidden
 
 
 def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> list[Draft]:
@@ -104,10 +105,12 @@ def find_copies(drafts: list[Draft]) -> tuple[int, ...]:
     return tuple([index for index, draft in enumerate(drafts) if draft.gains and draft.tokens])
 
 
-def judge(proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> Verdict:
+def judge(
+    proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float, exposed: float = 0.0
+) -> Verdict:
     lengths, copies = [len(draft.tokens) for draft in proposal.drafts], proposal.copies
     copied = Copied(*_count([lengths[i] for i in copies], [counts[i] for i in copies]))
-    return Verdict(proposal, samples, counts, seconds, *_count(lengths, counts), copied)
+    return Verdict(proposal, samples, counts, seconds, *_count(lengths, counts), copied, exposed)
 
 
 def _count(lengths: list[int], counts: list[int]) -> tuple[int, int, int, int, int]:

@@ -1,10 +1,11 @@
 """Chooses each round's width, fan-out and waiting by the tokens a second that they promise."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from spectre.target.policy import tuning
 from spectre.target.policy.base import Policy
+from spectre.target.policy.contexts import Contexts
 from spectre.target.policy.costs import bucket
 from spectre.target.policy.planner import Plan, Planner, first_feeds
 from spectre.target.round import Draft, Proposal, Verdict
@@ -16,6 +17,10 @@ class Auto(Policy):
     # At width 1 only the rounds with probes can hold one, so it waits for its turn.
     _trial: tuple[int, int, float] | None = None  # the next one's batch size, width and waste
     _wasted = 0.0  # in rounds, by all that were run
+
+    def __init__(self, widths: Iterable[int]) -> None:
+        super().__init__(widths)
+        self._contexts = Contexts(self.verify, self.plain_steps)
 
     def choose_plan(self, planner: Planner) -> Plan:
         widest = self.widest_asked(self.widest_known())
@@ -43,7 +48,8 @@ class Auto(Policy):
             return False
         seconds = self.latency(round(rolled_back), 1, plan.width - 1)
         if rolled_back == drafted:
-            seconds += self.verify.seconds(self.batch, plan.width) - self.verify.seconds(self.batch, 1)
+            plain = self.verify.seconds(self.batch, 1) + self.exposed
+            seconds += max(self.verify.seconds(self.batch, plan.width) - plain, 0.0)
         return rolled_back * self.acceptance.worth(plan.width, plan.fanout) > seconds * plan.rate
 
     def choose_width(self, drafts: Collection[Draft]) -> int:
@@ -60,9 +66,11 @@ class Auto(Policy):
             alone = self.price_copies(copied)[0] * self.batch / self.verify.seconds(self.batch, 1)
             rate = max(alone, rate) if self.current.width > 1 else alone
         seconds = self._hope if has_copies else partial(self.verify.seconds, self.batch)
+        gains[0] -= rate * self.exposed
         return max((w for w in self.widths if w <= widest), key=lambda w: gains[w - 1] - rate * seconds(w))
 
     def observe(self, verdict: Verdict) -> None:
+        self.verify, self.plain_steps = self._contexts.follow(verdict.proposal.requests)
         super().observe(verdict)
         self.confidence.observe_verdict(verdict)
 

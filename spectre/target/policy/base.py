@@ -10,6 +10,7 @@ from spectre.target.policy.confidence import Confidence
 from spectre.target.policy.costs import CostTable, Speed, bucket
 from spectre.target.policy.plain_steps import PlainSteps
 from spectre.target.policy.planner import PLAIN, Acceptance, Plan, Planner
+from spectre.target.policy.probes import Probes
 from spectre.target.requests import Request
 from spectre.target.round import Draft, Proposal, Verdict, fit
 
@@ -45,7 +46,8 @@ class Policy(ABC):
         self._drafters: list[DrafterView] = []
         self._planned_for: tuple[object, ...] | None = None
         self._bands: list[int] = []
-        self.rounds = self._probe_phase = 0
+        self.rounds, self._probes = 0, Probes()
+        self._exposed: dict[int, float] = {}  # by the batch's bucket
 
     @abstractmethod
     def choose_plan(self, planner: Planner) -> Plan:
@@ -110,18 +112,22 @@ class Policy(ABC):
         if (width := self.current.width) > 1:
             return self.current._replace(depth=width if self.looks_ahead else 0)
         # A lone guess of the next token tracks acceptance, at no cost to the target.
-        is_probing = not self.is_measured or self._probe_phase < tuning.PROBE_ROUNDS
+        is_probing = not self.is_measured or self._probes.is_due
         return self.current._replace(depth=int(is_probing))
 
     def probe_soon(self) -> None:
         """What was learned from other requests may not hold for these."""
-        self._probe_phase = 0
+        self._probes.restart()
 
     def observe(self, verdict: Verdict) -> None:
         self._only_copied = verdict.copied.drafted == len(verdict.counts) and self.current.width > 1
         self.observe_acceptance(verdict)
         self.plain_steps.observe(verdict)
         self.observe_cost(verdict)
+        if verdict.exposed:
+            known = self._exposed.setdefault(size := bucket(len(verdict.counts)), verdict.exposed)
+            # Noise only adds time, so it falls at once and rises slowly.
+            self._exposed[size] = min(verdict.exposed, known * (1 + tuning.COST_GAIN))
 
     def observe_acceptance(self, verdict: Verdict) -> None:
         copied = verdict.copied
@@ -155,6 +161,11 @@ class Policy(ABC):
         return slowest
 
     @property
+    def exposed(self) -> float:
+        """Host seconds that a round pays once it has waited for the last one's tokens, even at width 1."""
+        return self._exposed.get(bucket(self.batch), 0.0)
+
+    @property
     def limit(self) -> str:
         """What keeps the gain from being higher."""
         if not self.is_measured:
@@ -180,14 +191,16 @@ class Policy(ABC):
             if not self.least_width() <= self.current.width <= view.widest:
                 self.current = Plan(widths[-1])
         self.rounds += 1
-        self._probe_phase = (self._probe_phase + 1) % tuning.PROBE_PERIOD
+        is_plain, exposed = self.current.width == 1, self.exposed
+        self._probes.pass_round(exposed / self.verify.seconds(self.batch) if is_plain and exposed else 0.0)
         bands = [drafter.speed.band for drafter in view.drafters]
         if bands != self._bands or not any(len(d.sequences) > len(d.prefilling) for d in view.drafters):
             self.probe_soon()
         # Copies alone show nothing of a drafter, and its record would fade to the hopeful prior.
         if not self._only_copied:
-            self.acceptance.age(is_probing=self.current.width == 1)
-            self.confidence.age(is_probing=self.current.width == 1)
+            least = tuning.PUT_OFF_EVIDENCE if self._probes.is_put_off else 0.0
+            self.acceptance.age(is_plain, least)
+            self.confidence.age(is_plain, least)
         self._drafters = [drafter for drafter in view.drafters if drafter.speed.steps and drafter.sequences]
         self.batch, self._bands = view.batch, bands
         self.is_shared = any(drafter.is_shared for drafter in self._drafters)
@@ -200,9 +213,8 @@ class Policy(ABC):
         self.step = self.latency(drafted, 1, depth, prefills=False) / depth
         self.terms = self.acceptance.length(width), self.step, self.verify.seconds(batch, width), width
         delayed = any(drafter.speed.prefill_delay for drafter in self._drafters)
-        shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands
-        # Both the last probe's reply and its verdict are in by now.
-        learning = self.is_learning() or (planned == 1 and self._probe_phase == tuning.PROBE_ROUNDS)
+        shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands, self.verify
+        learning = self.is_learning() or (planned == 1 and self._probes.has_ended)
         if shape != self._planned_for or learning or self.rounds % tuning.REPLAN_ROUNDS == 0:
             self._planned_for = shape
             self.replan(Planner(batch, drafted, self.acceptance, self.verify, self.latency))

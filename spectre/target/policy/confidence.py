@@ -34,8 +34,8 @@ class Confidence:
             self._table = shares[_BANDS]
         return self._table
 
-    def age(self, is_probing: bool) -> None:
-        kept = memory(self._tried.sum(), is_probing)
+    def age(self, is_probing: bool, least: float) -> None:
+        kept = memory(self._tried.sum(), is_probing, least)
         self._passed *= kept
         self._tried *= kept
 
@@ -56,7 +56,8 @@ class Confidence:
 
     def remember(self, chances: bytes) -> None:
         """They stand for the drafts to come, so they must not be only the ones that were worth a row."""
-        self._latest = (self._latest + chances)[-tuning.REMEMBERED_CHANCES :]
+        kept = max(tuning.REMEMBERED_CHANCES, tuning.REMEMBERED_ROUNDS * len(chances))
+        self._latest = (self._latest + chances)[-kept:]
 
     def reach(self, drafts: Sequence[Draft], depth: int) -> np.ndarray:
         """Item [i, d] is the chance that token d of draft i is accepted, and so the worth of its row."""
@@ -70,5 +71,7 @@ class Confidence:
     def likely_reach(self, depth: int) -> np.ndarray:
         """The same for chains like the latest, however long those were."""
         chances = self.table[np.frombuffer(self._latest, np.uint8)]
-        places = np.arange(len(chances))[:, None] + np.arange(depth)
+        places = np.arange(0, len(chances), len(chances) // tuning.PLANNED_CHAINS | 1)[:, None] + np.arange(
+            depth
+        )
         return chances.take(places, mode="wrap").cumprod(axis=1)

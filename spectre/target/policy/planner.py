@@ -12,8 +12,10 @@ from spectre.target.policy.costs import CostTable
 _Fanout = TypeVar("_Fanout", float, np.ndarray)
 
 
-def memory(tried: float, is_probing: bool) -> float:
-    """The share of so much evidence that outlasts a round."""
+def memory(tried: float, is_probing: bool, least: float) -> float:
+    """The share of so much evidence that outlasts a round. The `least` of it is kept whole."""
+    if tried <= least:
+        return 1.0
     is_outweighed = is_probing and tried > tuning.PROBE_EVIDENCE
     return tuning.PROBE_EVIDENCE / tried if is_outweighed else tuning.ACCEPTANCE_MEMORY
 
@@ -25,9 +27,9 @@ class Acceptance:
         self._passed, self._tried = [0.0, 0.0], [0.0, 0.0]  # first drafts, and later ones
         self._spread = tuning.SPREAD_PRIOR
 
-    def age(self, is_probing: bool) -> None:
+    def age(self, is_probing: bool, least: float = 0.0) -> None:
         for place, tried in enumerate(self._tried):
-            kept = memory(tried, is_probing)
+            kept = memory(tried, is_probing, least)
             self._passed[place] *= kept
             self._tried[place] *= kept
 

@@ -21,15 +21,15 @@ class Ragged(Auto):
         super().__init__(widths)
         self._planner: RowPlanner | None = None
         self._costs: RowCosts | None = None
-        self._priced_for = 0, 0, 0  # the batch, the widest and the round
+        self._priced_for: tuple[object, ...] = ()
         self._is_learning = False
 
     @property
     def costs(self) -> RowCosts:
         """Made again only when it may have changed much, since that costs host time."""
-        key = self.batch, self.widths[-1], self.rounds // tuning.REPLAN_ROUNDS
-        if self._costs is None or key != self._priced_for:
-            self._costs, self._priced_for = RowCosts(self.verify, *key[:2], doubts=key[2] % 2 > 0), key
+        shape, turn = (self.verify, self.batch, self.widths[-1]), self.rounds // tuning.REPLAN_ROUNDS
+        if self._costs is None or (shape, turn) != self._priced_for:
+            self._costs, self._priced_for = RowCosts(*shape, self.exposed, turn % 2 > 0), (shape, turn)
         return self._costs
 
     def replan(self, planner: Planner) -> None:
@@ -44,7 +44,7 @@ class Ragged(Auto):
             return (1 - tuning.BRANCH_COST * fanouts) * (1 - tuning.DEPTH_COST * widths)
 
         best = rows.best_plan(self.widest_asked(self.widths[-1]), not self.is_shared, merit)
-        if best.rate > plain.rate * (tuning.LEAST_GAIN if was.width > 1 else tuning.STICKINESS):
+        if best.rate > plain.rate * (tuning.LEAST_GAIN if was.width > 1 else tuning.RESUMING_GAIN):
             self.current, self.gain = best, best.rate / plain.rate
         self.gain_with_free_drafts = rows.rate_with_free_drafts() / plain.rate
 
@@ -92,7 +92,9 @@ class Ragged(Auto):
             return 1.0, 1
         seconds, depth = self.costs.seconds, min(len(gains), self.widths[-1]) - 1
         drafts = np.arange(min(round(gains[depth] / tuning.COPY_CHANCE) + 1, len(seconds)))
-        speeds = (1 + drafts * tuning.COPY_CHANCE / self.batch) * seconds[0] / seconds[drafts]
+        speeds = (
+            (1 + drafts * tuning.COPY_CHANCE / self.batch) * self.verify.seconds(self.batch) / seconds[drafts]
+        )
         return float(speeds.max()), self.widths[-1]
 
     def planned_gain(self) -> float:
@@ -149,4 +151,4 @@ class Ragged(Auto):
         """Under overlap a verdict comes when the next round, perhaps of another batch, has been planned."""
         if bucket(batch) == bucket(self.batch):
             return self.costs
-        return RowCosts(self.verify, batch, self._all_widths[-1])
+        return RowCosts(self.verify, batch, self._all_widths[-1], self.exposed)

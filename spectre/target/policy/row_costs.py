@@ -19,8 +19,13 @@ def rungs(batch: int, widest: int) -> list[float]:
 class RowCosts:
     """The table as it stood at one time. `seconds[n]` is for a verify with n drafts in all."""
 
-    def __init__(self, verify: CostTable, batch: int, widest: int, doubts: bool = False) -> None:
-        """If it `doubts`, the first rung that was dear in its few runs is offered again at a low price."""
+    def __init__(
+        self, verify: CostTable, batch: int, widest: int, exposed: float, doubts: bool = False
+    ) -> None:
+        """A round that looks for drafts pays `exposed` seconds more than a plain step, even if it has none.
+
+        If it `doubts`, the first rung that was dear in its few runs is offered again at a low price.
+        """
         self.batch, self._rungs = batch, rungs(batch, widest)
         costs = [verify.seconds(batch, width) for width in self._rungs]
         # Unknown costs are guessed hopefully, so a round may only double the rows seen.
@@ -29,8 +34,8 @@ class RowCosts:
             is_unsure = verify.is_measured(batch, width) and not verify.is_settled(batch, width)
             if is_unsure and (hope := verify.hope(batch, width)) < tuning.RUNG_DOUBT * costs[index]:
                 costs[1 : index + 1] = [min(cost, hope) for cost in costs[1 : index + 1]]
-                reach = min(reach, width)
                 break
+        costs[0] += exposed
         self._costs = np.maximum.accumulate(costs)
         drafts = np.arange(round(batch * (reach - 1)) + 1)
         self.seconds = np.interp(1 + drafts / batch, self._rungs, self._costs)

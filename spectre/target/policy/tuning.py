@@ -12,14 +12,16 @@ SPREAD_GAIN, SPREAD_MOST_GAIN = 0.02, 0.3  # A look-ahead and a round, so that n
 CHANCE_BANDS = (1, 38, 64, 90, 115, 140, 166, 192, 217, 236, 248)  # In 255ths. Most drafts are near the top.
 CHANCE_POWER, MOST_CHANCE = 0.6, 0.98  # A target agrees with a draft more often than its drafter expects.
 BAND_WEIGHT = 8.0  # A band passes much as the others suggest, until this many drafts show otherwise.
-REMEMBERED_CHANCES = 256  # Enough for their spread, and few enough to plan with quickly.
+REMEMBERED_CHANCES, REMEMBERED_ROUNDS = 256, 8  # Whichever is more, so that no lucky round changes the plan.
+PLANNED_CHAINS = 512  # About so many of those are sampled, which is enough to plan with.
 
 # Ragged verifies
 BARS = 16  # Steps in the least chance that earns a row. The rate is flat near the best one.
 RUNG_STEP = 1.15  # The first rung's rows over a plain step's, at least. A nearer one would show only noise.
 RUNG_TRIAL_PERIOD = 8  # Rounds. A neighbouring rung's rows hold real drafts, so a trial wastes little.
+RESUMING_GAIN = 1.05  # Over plain decoding, to start drafting. The drafter must first catch up.
 RUNG_DOUBT = 0.7  # A rung whose first runs were this far from the hope for it may have stalled.
-DEPTH_COST = 0.001  # Of the rate a token, so that chains are no longer than helps.
+DEPTH_COST = 0.003  # Of the rate a token, so that chains are no longer than helps.
 COPY_CHANCE = 0.85  # Of a copied token that is worth a row.
 DOUBT_PERIOD = 512  # Rounds. A cost that was learned in a slow spell must not rule its rows out for good.
 
@@ -34,6 +36,10 @@ DELAY_GAIN = 0.125  # Of a new delay in its average, as in TCP's round-trip time
 LATEST_DELAYS = 4  # These cap that average: probes are too few for it to recover soon from a slow spell.
 PROBES_TO_FORGET = 128  # Probes are small, so what a large step once cost could rule it out for good.
 
+# Contexts of a verify
+SHORT_CONTEXT, LITTLE_KV = 512, 4096  # Tokens a request, and in all. Below either, reading KV costs little.
+BAND_MARGIN = 0.25  # Of a doubling, so that a batch near the edge of its band does not go back and forth.
+
 # Plans
 REPLAN_ROUNDS = 8  # Planning costs host time, and estimates move slowly.
 SURVEY_ROUNDS = 16  # Contexts grow even while no request comes or goes.
@@ -47,6 +53,8 @@ SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get
 
 # Probes of acceptance at width 1, and trials of other widths
 PROBE_ROUNDS, PROBE_PERIOD = 6, 32  # In bursts, so that the other rounds keep their overlap.
+PROBE_BUDGET = 0.01  # Of plain decoding's time, for the overlap that probes give up.
+PUT_OFF_EVIDENCE = 8  # Guesses that outlast a long pause between bursts, or the hopeful prior would return.
 PROBED_REQUESTS = 4  # On each drafter, so that a probe is a small step at any batch.
 CATCH_UP_ROWS = 32  # For one ask, in whose first step every missed token is one more row.
 TRIAL_PERIOD, SETTLED_TURNS = 16, 8  # In rounds and periods: a width that is known well needs few trials.

@@ -1,0 +1,28 @@
+"""Verify costs for each length of context.
+
+A long context adds the same KV to read at any width. That is no common factor, so one table cannot follow it.
+"""
+
+import math
+
+from spectre.target.policy import tuning
+from spectre.target.policy.costs import CostTable
+from spectre.target.policy.plain_steps import PlainSteps
+from spectre.target.requests import Request
+
+
+class Contexts:
+    """A band is a doubling of the mean context. Each has its own costs, and times its own plain steps."""
+
+    def __init__(self, verify: CostTable, plain_steps: PlainSteps) -> None:
+        self.band, self._known = 0, {0: (verify, plain_steps)}
+
+    def follow(self, requests: list[Request]) -> tuple[CostTable, PlainSteps]:
+        tokens = sum([len(request.tokens) for request in requests])
+        least = max(tuning.SHORT_CONTEXT * len(requests), tuning.LITTLE_KV)
+        place = math.log2(max(tokens, 1) / least) + 1
+        if not self.band - tuning.BAND_MARGIN < place < self.band + 1 + tuning.BAND_MARGIN:
+            self.band = max(int(place), 0)
+        if self.band not in self._known:
+            self._known[self.band] = (verify := CostTable()), PlainSteps(verify)
+        return self._known[self.band]
