@@ -42,16 +42,30 @@ class Admission:
         self.close(target, ask.closed)
         starts, notice, seen, is_full, ahead = {}, Notice(), set(), False, 2 * ask.depth
         held, waiting, scopes = target.held.sequences, target.prefilling.waiting, dict(ask.scopes)
+        is_quiet, follow = ahead and not target.job, self._cache.follow
+        nearby = min(tuning.CATCH_UP_TOKENS, self._cache.limits.block)
         for number, start, delta, tested in ask.entries:
             if number in seen:
                 continue
             seen.add(number)
-            sequence = self._resume(target, held[number], start) if number in held else None
+            sequence, end = held.get(number), start + len(delta) + len(tested)
+            # Most entries only keep up with a round, and need no room, block or prefill.
+            if (
+                sequence
+                and is_quiet
+                and sequence.shared < start == sequence.committed <= sequence.fed
+                and end <= start + nearby
+                and end + ahead <= sequence.capacity
+                and number not in waiting
+            ):
+                follow(sequence, start, delta, tested)
+                starts[sequence] = end
+                continue
+            sequence = sequence and self._resume(target, sequence, start)
             if not sequence and delta and not start and not is_full:
                 if sequence := self._open(target, number, delta, scopes.get(number)):
                     start, delta = len(delta), []
                 is_full = not sequence
-            end = start + len(delta) + len(tested)
             if start > (known := sequence.committed if sequence else 0):
                 notice.missing.append((number, known))
             elif (

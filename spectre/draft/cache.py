@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import OrderedDict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from spectre.draft.engine import Limits, Pool
 from spectre.draft.prefixes import Block, Index, Prefixes
@@ -34,7 +35,7 @@ class Sequence:
     def chances_of(self, start: int, stop: int) -> bytes:
         """For `tokens[start:stop]`, with 0 where there is none."""
         count = len(self.tokens) - start
-        return self.chances[-count:].rjust(count, b"\0")[: stop - start]
+        return self.chances[-count:].rjust(count, b"\0")[: stop - start] if stop > start else b""
 
 
 @dataclass(eq=False)
@@ -117,14 +118,17 @@ class DraftCache:
 
     def follow(self, sequence: Sequence, start: int, delta: list[int], tested: list[int]) -> None:
         """Makes these the tokens from `start`, with `delta` committed. What agrees with them keeps its KV."""
-        tokens, path, same = sequence.tokens, delta + tested, 0
+        tokens, path = sequence.tokens, delta + tested
         sequence.committed = start + len(delta)
-        if (old := tokens[start : start + len(path)]) != path:
-            while same < len(old) and old[same] == path[same]:
+        if tokens[start : start + len(path)] != path:
+            same, known = start, len(tokens)
+            for token in path:
+                if same == known or tokens[same] != token:
+                    break
                 same += 1
-            self.rewind(sequence, start + same)
-            tokens += path[same:]
-            sequence.chances = b""
+            tokens[start:], sequence.chances = path, b""
+            if sequence.fed > same:
+                sequence.fed = same
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         if (extra := len(sequence.tokens) - length) > 0:
@@ -133,11 +137,13 @@ class DraftCache:
         if sequence.fed > length:
             sequence.fed = length
 
-    def extend(self, drafts: Iterable[tuple[Sequence, list[int], bytes]]) -> None:
-        """Appends what steps have drafted. They fed every token but the last."""
-        for sequence, drafted, chances in drafts:
-            sequence.tokens += drafted
-            sequence.chances = sequence.chances[-_KEPT_CHANCES:] + chances
+    def extend(self, sequences: list[Sequence], lanes: list[list[int]], chances: bytes) -> None:
+        """Appends what steps have drafted, a lane to each. They fed every token but the last."""
+        end = 0
+        for sequence, lane in zip(sequences, lanes, strict=False):
+            start, end = end, end + len(lane)
+            sequence.tokens += lane
+            sequence.chances = sequence.chances[-_KEPT_CHANCES:] + chances[start:end]
             sequence.fed = len(sequence.tokens) - 1
 
     def feed(self, sequence: Sequence, end: int) -> tuple[int, int, list[int]]:
@@ -149,17 +155,13 @@ class DraftCache:
     def affordable_forks(self, lengths: list[int], own: int) -> int:
         """How many forks at these lengths, from the first, fit in the spare rows and in the share."""
         lengths, spare = lengths[: self.pool.spare_rows()], self.limits.tokens - self.tokens_held
-        for count, length in enumerate(lengths):
-            spare -= self._fork_slots(length, own)
-            if spare < 0:
-                return count
-        return len(lengths)
+        return bisect_right(list(accumulate(self._fork_slots(lengths, own))), spare)
 
     def fork(self, held: Holding, forks: list[tuple[Sequence, int]], own: int) -> list[int]:
         """Returns a row for each (parent, length), with room for `own` more tokens, or none at all."""
         if not forks:
             return []
-        slots = sum(self._fork_slots(length, own) for _, length in forks)
+        slots = sum(self._fork_slots([length for _, length in forks], own))
         self.make_room(slots)
         if rows := self.pool.fork_rows([(parent.row, at) for parent, at in forks], own):
             self.branches[held] = rows, slots
@@ -230,8 +232,10 @@ class DraftCache:
         held.slots += slots
         self.tokens_held += slots
 
-    def _fork_slots(self, length: int, own: int) -> int:
-        return _round_up(length % self.limits.page + own, self.limits.page)
+    def _fork_slots(self, lengths: list[int], own: int) -> list[int]:
+        if (page := self.limits.page) == 1:
+            return [own] * len(lengths)
+        return [_round_up(length % page + own, page) for length in lengths]
 
 
 def _round_up(count: int, unit: int) -> int:

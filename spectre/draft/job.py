@@ -11,7 +11,7 @@ from spectre.draft import tuning
 from spectre.draft.cache import DraftCache, Holding, Sequence
 from spectre.draft.engine import Feeds, Step
 from spectre.draft.outcomes import first_doubts, likeliest, other_outcomes
-from spectre.link.protocol import Ask, Draft, Reply
+from spectre.link.protocol import Ask, Reply
 from spectre.settings import MAX_WIDTH
 
 
@@ -27,23 +27,30 @@ class _Plan:
         self._chances: list[list[float]] = []  # of the columns
         self._taken: tuple[list[int], list[float]] = [], []  # of the present column
         self.columns_left = 0
+        self.is_fresh = True  # No sequence had drafts past its start, so the columns are the whole reply.
         rows, positions, tokens = self.feeds
         for lane, (sequence, start) in enumerate(starts.items()):
+            known, fed = sequence.tokens, sequence.fed
             # Feeding the drafts under test again yields the distribution at each, in the same step.
-            length = start if doubts else len(sequence.tokens)
-            needed = start + depth - length
-            if needed <= 0:
-                continue
-            if needed > self.columns_left:
-                self.columns_left = needed
+            length = start if doubts else len(known)
+            if length != start:
+                self.is_fresh = False
+                if length >= start + depth:
+                    continue
             latest = (doubts[lane] if doubts else length) - 1
-            first = sequence.fed if sequence.fed < latest else latest
-            for position in range(first, length):
+            if (first := fed if fed < latest else latest) == length - 1:
                 rows.append(sequence.row)
-                positions.append(position)
-                tokens.append(sequence.tokens[position])
+                positions.append(first)
+                tokens.append(known[first])
+            else:
+                rows += [sequence.row] * (length - first)
+                positions += range(first, length)
+                tokens += known[first:length]
             self.sequences.append(sequence)
             self.last_feeds.append(len(rows) - 1)
+        if self.sequences:
+            ahead = 0 if self.is_fresh else min([len(s.tokens) - starts[s] for s in self.sequences])
+            self.columns_left = depth - ahead
 
     def take(self, best: list[int], chances: list[float]) -> None:
         column, odds = self._taken
@@ -68,25 +75,17 @@ class _Plan:
         # A branch is used only if its guess was right.
         self._chances[-1] += [1.0] * len(lanes.rows)
 
-    def lanes(self) -> tuple[list[list[int]], list[bytes]]:
-        """Each lane's tokens and their chances. The branches come after the sequences."""
-        if not (depth := len(self.columns)):
-            return [], []
-        packed = np.fmin(np.ceil(_table(self._chances, np.float64).T * 255), 255).astype(np.uint8).tobytes()
-        chances = [packed[start : start + depth] for start in range(0, len(packed), depth)]
-        return list(map(list, zip(*self.columns, strict=True))), chances
-
-    def keep_progress(self, cache: DraftCache) -> tuple[list[list[int]], list[bytes]]:
-        """Returns the lanes that no sequence keeps."""
-        tokens, chances = self.lanes()
-        cache.extend(zip(self.sequences, tokens, chances, strict=False))
+    def keep_progress(self, cache: DraftCache) -> tuple[list[list[int]], bytes]:
+        """Returns the tokens and the chances, lane after lane. Branches come after the sequences."""
+        lanes, chances = list(map(list, zip(*self.columns, strict=True))), _pack(self._chances)
+        cache.extend(self.sequences, lanes, chances)
         if self.cursor and not self.columns:
             # A long catch-up takes several steps, and would never end if each new ask restarted it.
             for sequence, last in zip(self.sequences, self.last_feeds, strict=True):
                 cache.feed(sequence, self.feeds.positions[min(last, self.cursor)])
                 if last >= self.cursor:
                     break
-        return tokens[len(self.sequences) :], chances[len(self.sequences) :]
+        return lanes, chances
 
 
 class Job:
@@ -175,24 +174,25 @@ class Job:
 
     def finish(self, shared: bool) -> Reply:
         """Ends the job. If it is not done, its progress stays in the sequences for the next one."""
-        is_done, branches, fanout = self.is_done, self._branches, self._fanout
-        tokens, chances = self._unplan()
+        is_done, plan, branches, fanout = self.is_done, self._plan, self._branches, self._fanout
+        lanes, chances = self._unplan()
         if not is_done:
             return Reply(self._round, [], self._timings, superseded=True, shared=shared)
-        depth, starts = self._depth, self._starts.items()
-        drafts: list[Draft] = [(s.number, at, s.tokens[at : at + depth]) for s, at in starts]
-        drafts += [(parent.number, at, lane) for (parent, at), lane in zip(branches, tokens, strict=True)]
-        packed = b"".join([s.chances_of(at, at + depth) for s, at in starts] + chances)
-        return Reply(self._round, drafts, self._timings, fanout, shared=shared, chances=packed)
+        depth, places = self._depth, [*self._starts.items(), *branches]
+        if not plan.is_fresh:  # and so it has no branches
+            lanes = [sequence.tokens[at : at + depth] for sequence, at in places]
+            chances = b"".join([sequence.chances_of(at, at + depth) for sequence, at in places])
+        drafts = [(sequence.number, at, lane) for (sequence, at), lane in zip(places, lanes, strict=True)]
+        return Reply(self._round, drafts, self._timings, fanout, shared=shared, chances=chances)
 
-    def _unplan(self) -> tuple[list[list[int]], list[bytes]]:
-        """Returns the branches' tokens and chances."""
+    def _unplan(self) -> tuple[list[list[int]], bytes]:
+        """Returns what its lanes drafted."""
         planned, self._planned, self._branches, self._fanout = self._planned, None, [], 1
         if planned is None:
-            return [], []
-        branches = planned.keep_progress(self._cache)
+            return [], b""
+        drafted = planned.keep_progress(self._cache)
         self._cache.release_branches(self._held)
-        return branches
+        return drafted
 
     def _record_timing(self, rows: int, seconds: float) -> None:
         if self._timings and self._timings[-1][0] == rows:
@@ -217,8 +217,16 @@ class Job:
         self._outcomes = list(zip(*(part.tolist() for part in parts), strict=True))
         # Older drafts past the start make way for the new chain.
         for sequence, start in self._starts.items():
-            self._cache.rewind(sequence, start)
+            if len(sequence.tokens) > start:
+                self._cache.rewind(sequence, start)
+
+
+def _pack(columns: list[list[float]]) -> bytes:
+    """In 255ths, rounded up, and lane after lane."""
+    if not columns:
+        return b""
+    return np.fmin(np.ceil(_table(columns, np.float32).T * 255), 255).astype(np.uint8).tobytes()
 
 
 def _table(rows: list[list[Any]], kind: type) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(rows), kind).reshape(len(rows), -1)
+    return np.fromiter(chain.from_iterable(rows), kind, len(rows) * len(rows[0])).reshape(len(rows), -1)

@@ -7,28 +7,32 @@ import numpy as np
 from spectre.draft import tuning
 from spectre.draft.cache import Sequence
 
-# Each marks the chances below one bar. The last marks none, so that only the bonus token is doubted.
-_DOUBTS = [bytes(chance < bar for chance in range(256)) for bar in (230, 180, 128, 64, 0)]
-
 
 def first_doubts(starts: dict[Sequence, int], rows: int) -> list[int]:
     """For each sequence, the first position at which to rank outcomes.
 
     A draft under test must be fed again for that, so the surest are trusted until the feeds fit in `rows`.
     """
-
-    def fits(doubts: list[int]) -> bool:
-        feeds = zip(starts.items(), doubts, strict=True)
-        return sum([end - (s.fed if s.fed < doubt else doubt - 1) for (s, end), doubt in feeds]) <= rows
-
-    if fits(doubts := [sequence.committed for sequence in starts]):
+    # From there on a sequence must be fed in any case.
+    doubts = [s.fed + 1 if s.fed < end else end for s, end in starts.items()]
+    spare = rows - len(doubts) - sum(starts.values()) + sum(doubts)
+    counts = [doubt - s.committed for s, doubt in zip(starts, doubts, strict=True)]
+    if sum([count for count in counts if count > 0]) <= spare:
+        return [sequence.committed for sequence in starts]
+    if spare <= 0:
         return doubts
-    tested = [(s.committed, s.chances_of(s.committed, end)) for s, end in starts.items()]
-    for marks in _DOUBTS:
-        doubts = [at + (chances.translate(marks) + b"\1").index(1) for at, chances in tested]
-        if fits(doubts):
-            break
-    return doubts
+    width = max(counts)
+    chances = b"".join(
+        [
+            s.chances_of(s.committed, doubt).rjust(width, b"\xff")
+            for s, doubt in zip(starts, doubts, strict=True)
+        ]
+    )
+    # To doubt a draft is to feed those after it too, so they go first.
+    least = np.minimum.accumulate(np.frombuffer(chances, np.uint8).reshape(-1, width), axis=1)
+    chosen = np.argsort(least.T[::-1].ravel(), kind="stable")[:spare] % len(doubts)
+    extra = np.minimum(np.bincount(chosen, minlength=len(doubts)), np.maximum(counts, 0))
+    return list((doubts - extra).tolist())
 
 
 def other_outcomes(

@@ -235,5 +235,5 @@ def test_only_doubtful_drafts_are_fed_again_when_a_step_cannot_take_all_and_they
     target.ask(entries, fanout=2)
     (reply,) = target.answers()
     assert_right(entries, reply)
-    assert drafter.engine.chains == [[6], [8] * 3]
+    assert drafter.engine.chains == [[8], [8] * 3]
     assert (3, 3) in [draft[:2] for draft in reply.drafts[4:]]

@@ -16,7 +16,7 @@ SURE, UNSURE = 250, 80
 def teach(confidence, shares):
     for stated, share in shares.items():
         passed = round(1000 * share)
-        confidence.observe(bytes([stated]) * passed, bytes([stated]) * (1000 - passed))
+        confidence.observe(bytes([stated]) * 1000, bytes([stated]) * (1000 - passed))
     return confidence
 
 
@@ -35,14 +35,14 @@ def taught(kind, batch, costs):
 
 @pytest.mark.parametrize("shares", [{SURE: 0.95, UNSURE: 0.3}, {SURE: 0.1, UNSURE: 0.9}, {0: 0.8}])
 def test_a_stated_chance_is_worth_what_its_like_have_passed(shares):
-    table = teach(Confidence(), shares).table
+    table = teach(Confidence(), shares).table()
     assert {stated: table[stated] for stated in shares} == pytest.approx(shares, abs=0.01)
 
 
 def test_a_few_wrong_guesses_lower_every_chance():
     confidence = Confidence()
-    confidence.observe(b"", bytes([UNSURE]) * 12)
-    assert confidence.table.max() < 0.2
+    confidence.observe(tried=bytes([UNSURE]) * 12, failed=bytes([UNSURE]) * 12)
+    assert max(confidence.table()) < 0.2
 
 
 def test_a_draft_is_reached_only_through_those_before_it_and_a_copy_by_its_own_odds():

@@ -145,3 +145,11 @@ def test_drafts_are_used_once_a_sudden_slow_down_makes_them_pay(plain_rounds):
     added[0] = 0.03
     assert pair.serve(120) >= 40
     assert pair.diagnosis == "helping"
+
+
+def test_a_shape_whose_first_runs_were_lucky_does_not_make_the_others_dearer():
+    costs = CostTable()
+    for width, seconds in [(1, 0.1)] * 20 + [(2, 0.16)] + [(2, 0.2)] * 40:
+        costs.observe(1, width, seconds)
+    assert costs.seconds(1, 2) == pytest.approx(0.2, rel=0.01)
+    assert costs.seconds(1, 1) == pytest.approx(0.1, rel=0.05)

@@ -63,7 +63,7 @@ def test_the_survival_of_branches_is_learned(survived):
 def test_a_verify_is_only_as_wide_as_the_drafts_at_hand_pay_for(with_drafts, width):
     """Width 2 adds 0.5 tokens a draft for 1 token's time, and width 4 another 0.375 for 2 more."""
     policy = Auto((2, 4))
-    policy.confidence.observe(passed=bytes(1000), failed=bytes(1000))
+    policy.confidence.observe(tried=bytes(2000), failed=bytes(1000))
     settle(policy.verify, 16, {1: 0.1, 2: 0.11, 4: 0.13})
     policy.batch, policy.current = 16, Plan(4, rate=100.0)
     assert policy.choose_width([Draft([1, 2, 3])] * with_drafts + [Draft([])] * (16 - with_drafts)) == width

@@ -60,6 +60,8 @@ class Auto(Policy):
                 self._wasted += trial[2]
                 return trial[1]
         widest = max([len(draft.gains) for draft in drafts]) if has_copies else super().choose_width(drafts)
+        if widest == 1:
+            return 1
         gains = [0.0, *self.confidence.reach(list(drafts), widest - 1).sum(axis=0).cumsum().tolist()]
         if has_copies:
             copied = list(map(sum, zip(*[draft.gains for draft in drafts if draft.gains], strict=True)))
@@ -73,6 +75,11 @@ class Auto(Policy):
         self.verify, self.plain_steps = self._contexts.follow(verdict.proposal.requests)
         super().observe(verdict)
         self.confidence.observe_verdict(verdict)
+
+    def observe_guesses(self, right: bytes, wrong: bytes, width: int) -> None:
+        self.confidence.observe(right + wrong, wrong)
+        if width == 1:
+            self.confidence.remember(right + wrong)
 
     def price_copies(self, gains: Sequence[float]) -> tuple[float, int]:
         """The best speed-up over plain decoding that copies alone promise, and its width."""

@@ -141,9 +141,7 @@ class Policy(ABC):
 
     def observe_guesses(self, right: bytes, wrong: bytes, width: int) -> None:
         """The stated chances of look-aheads' first tokens, after a verify of this width passed all drafts."""
-        self.confidence.observe(right, wrong)
-        if width == 1:
-            self.confidence.remember(right + wrong)
+        return None
 
     def observe_lookaheads(self, width: int, fanout: int, tried: int, survived: int, by_chain: int) -> None:
         if width == 1:

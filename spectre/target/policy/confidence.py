@@ -1,6 +1,9 @@
 """What a drafter's stated chances are worth, learned from the tokens that the target then chose."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
+from operator import itemgetter, mul
 
 import numpy as np
 
@@ -9,50 +12,51 @@ from spectre.target.policy.planner import memory
 from spectre.target.round import Draft, Verdict
 
 # The band of each byte that a drafter may state. Band 0 is for a drafter that states nothing.
-_BANDS = np.searchsorted(tuning.CHANCE_BANDS, np.arange(256), side="right")
-_BAND_OF = _BANDS.astype(np.uint8).tobytes()
-_STATED = np.bincount(_BANDS, np.arange(256) / 255) / np.bincount(_BANDS)
-_PRIORS = np.where(_STATED > 0, _STATED**tuning.CHANCE_POWER * tuning.MOST_CHANCE, tuning.ACCEPTANCE_PRIOR)
+_BAND_OF = bytes(bisect_right(tuning.CHANCE_BANDS, stated) for stated in range(256))
+_BY_BYTE = itemgetter(*_BAND_OF)
+_PRIORS = [tuning.ACCEPTANCE_PRIOR] + [
+    ((low + high) / 510) ** tuning.CHANCE_POWER * tuning.MOST_CHANCE
+    for low, high in pairwise((*tuning.CHANCE_BANDS, 255))
+]
 
 
 class Confidence:
     """Only measured shares leave here, so a drafter that lies about its chances merely tells us nothing."""
 
     def __init__(self) -> None:
-        self._passed, self._tried = np.zeros(len(_PRIORS)), np.zeros(len(_PRIORS))
-        self._table: np.ndarray | None = None
+        self._passed, self._tried = [0.0] * len(_PRIORS), [0.0] * len(_PRIORS)
+        self._shares, self._is_stale = _PRIORS, False
         self._latest = b"\0"  # stated chances, chain after chain
 
-    @property
-    def table(self) -> np.ndarray:
-        """For each stated byte, the chance that its draft passes if those before it did."""
-        if self._table is None:
-            # A band with little evidence follows the others, so that a few guesses expose a useless drafter.
-            level = (self._passed.sum() + 1) / (self._tried @ _PRIORS + 1)
-            priors = np.minimum(_PRIORS * level, tuning.MOST_CHANCE)
-            shares = (self._passed + tuning.BAND_WEIGHT * priors) / (self._tried + tuning.BAND_WEIGHT)
-            self._table = shares[_BANDS]
-        return self._table
+    def of(self, stated: bytes) -> np.ndarray:
+        """For each, the chance that its draft passes if those before it did."""
+        return np.array(self._estimate()).take(np.frombuffer(stated.translate(_BAND_OF), np.uint8))
+
+    def table(self) -> list[float]:
+        """The same for every byte."""
+        return list(_BY_BYTE(self._estimate()))
 
     def age(self, is_probing: bool, least: float) -> None:
-        kept = memory(self._tried.sum(), is_probing, least)
-        self._passed *= kept
-        self._tried *= kept
+        if tried := sum(self._tried):
+            kept = memory(tried, is_probing, least)
+            self._passed = [count * kept for count in self._passed]
+            self._tried = [count * kept for count in self._tried]
 
-    def observe(self, passed: bytes, failed: bytes) -> None:
-        if passed or failed:
-            bands = np.frombuffer((passed + failed).translate(_BAND_OF), np.uint8)
-            self._passed += np.bincount(bands[: len(passed)], minlength=len(_PRIORS))
-            self._tried += np.bincount(bands, minlength=len(_PRIORS))
-            self._table = None
+    def observe(self, tried: bytes, failed: bytes) -> None:
+        tried, failed, self._is_stale = tried.translate(_BAND_OF), failed.translate(_BAND_OF), True
+        for band in range(len(_PRIORS)):
+            self._tried[band] += (count := tried.count(band))
+            self._passed[band] += count - failed.count(band)
 
     def observe_verdict(self, verdict: Verdict) -> None:
         if verdict.proposed:
-            tested = list(
-                zip([draft.chances for draft in verdict.proposal.drafts], verdict.counts, strict=True)
+            drafts, counts = verdict.proposal.drafts, verdict.counts
+            # The draft that was rejected, if one was, is the last that the verify reached.
+            reached = b"".join([draft.chances[:count] for draft, count in zip(drafts, counts, strict=True)])
+            failed = bytes(
+                [d.chances[n - 1] for d, n in zip(drafts, counts, strict=True) if n <= len(d.chances)]
             )
-            passed = b"".join([chances[: count - 1] for chances, count in tested])
-            self.observe(passed, b"".join([chances[count - 1 : count] for chances, count in tested]))
+            self.observe(reached, failed)
 
     def remember(self, chances: bytes) -> None:
         """They stand for the drafts to come, so they must not be only the ones that were worth a row."""
@@ -62,7 +66,7 @@ class Confidence:
     def reach(self, drafts: Sequence[Draft], depth: int) -> np.ndarray:
         """Item [i, d] is the chance that token d of draft i is accepted, and so the worth of its row."""
         stated = b"".join([draft.chances[:depth].ljust(depth, b"\0") for draft in drafts])
-        reach = self.table[np.frombuffer(stated, np.uint8)].reshape(len(drafts), depth).cumprod(axis=1)
+        reach = self.of(stated).reshape(len(drafts), depth).cumprod(axis=1)
         if copies := [index for index, draft in enumerate(drafts) if draft.gains]:
             gains = [[*g, *[g[-1]] * depth][: depth + 1] for g in [drafts[index].gains for index in copies]]
             reach[copies] = np.diff(gains)
@@ -70,8 +74,20 @@ class Confidence:
 
     def likely_reach(self, depth: int) -> np.ndarray:
         """The same for chains like the latest, however long those were."""
-        chances = self.table[np.frombuffer(self._latest, np.uint8)]
+        chances = self.of(self._latest)
         places = np.arange(0, len(chances), len(chances) // tuning.PLANNED_CHAINS | 1)[:, None] + np.arange(
             depth
         )
         return chances.take(places, mode="wrap").cumprod(axis=1)
+
+    def _estimate(self) -> list[float]:
+        if self._is_stale:
+            # A band with little evidence follows the others, so that a few guesses expose a useless drafter.
+            level = (sum(self._passed) + 1) / (sum(map(mul, self._tried, _PRIORS)) + 1)
+            weight, bands = tuning.BAND_WEIGHT, zip(self._passed, self._tried, _PRIORS, strict=True)
+            self._shares = [
+                (passed + weight * min(prior * level, tuning.MOST_CHANCE)) / (tried + weight)
+                for passed, tried, prior in bands
+            ]
+            self._is_stale = False
+        return self._shares

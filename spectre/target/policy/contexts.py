@@ -16,8 +16,18 @@ class Contexts:
 
     def __init__(self, verify: CostTable, plain_steps: PlainSteps) -> None:
         self.band, self._known = 0, {0: (verify, plain_steps)}
+        self._batch: list[Request] = []
+        self._rounds = 0
 
     def follow(self, requests: list[Request]) -> tuple[CostTable, PlainSteps]:
+        # Most rounds have the batch of the last one, and contexts grow slowly.
+        self._rounds += 1
+        if requests != self._batch or self._rounds % tuning.SURVEY_ROUNDS == 0:
+            self._batch = requests
+            self._survey(requests)
+        return self._known[self.band]
+
+    def _survey(self, requests: list[Request]) -> None:
         tokens = sum([len(request.tokens) for request in requests])
         least = max(tuning.SHORT_CONTEXT * len(requests), tuning.LITTLE_KV)
         place = math.log2(max(tokens, 1) / least) + 1
@@ -25,4 +35,3 @@ class Contexts:
             self.band = max(int(place), 0)
         if self.band not in self._known:
             self._known[self.band] = (verify := CostTable()), PlainSteps(verify)
-        return self._known[self.band]

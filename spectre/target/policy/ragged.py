@@ -23,6 +23,7 @@ class Ragged(Auto):
         self._costs: RowCosts | None = None
         self._priced_for: tuple[object, ...] = ()
         self._is_learning = False
+        self._repairs: dict[tuple[int, int, bool], int] = {}
 
     @property
     def costs(self) -> RowCosts:
@@ -35,6 +36,7 @@ class Ragged(Auto):
     def replan(self, planner: Planner) -> None:
         was, plain = self.current, Plan(1, 1, self.batch / self.verify.seconds(self.batch, 1))
         self._is_learning, self.current, self.gain, self.gain_with_free_drafts = False, plain, 1.0, 1.0
+        self._repairs.clear()
         if self.widths[-1] == 1:
             return
         reach = self.confidence.likely_reach(self.widths[-1] - 1)
@@ -54,7 +56,11 @@ class Ragged(Auto):
     def choose_repair(self, rolled_back: int, drafted: int) -> int:
         if self._planner is None or self.current.width == 1 or not rolled_back or not self.current.rate:
             return 0
-        return self._planner.best_repair(self.current, rolled_back, drafted - rolled_back)
+        # A large batch has about the same share rolled back in every round of a plan.
+        key = round(tuning.REPAIR_SHARES * rolled_back / drafted), bucket(drafted), rolled_back == drafted
+        if key not in self._repairs:
+            self._repairs[key] = self._planner.best_repair(self.current, rolled_back, drafted - rolled_back)
+        return self._repairs[key]
 
     def allot(self, requests: list[Request], offers: dict[Request, Draft]) -> tuple[int, list[Draft]]:
         drafts = fit(requests, offers, self.widths[-1])
@@ -138,7 +144,7 @@ class Ragged(Auto):
         if not self.verify.is_settled(batch, rung):
             self._is_learning, self._costs = True, None
         self.verify.observe(batch, rung, verdict.seconds * ratio)
-        if self.rounds % tuning.DOUBT_PERIOD == 0:
+        if self.rounds % (tuning.DOUBT_PERIOD * -(-batch // tuning.DOUBT_BATCH)) == 0:
             self.verify.doubt_unused(batch)
 
     def _seconds(self, batch: int, width: float) -> float:

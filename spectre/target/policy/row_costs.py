@@ -1,6 +1,7 @@
 """What a ragged verify costs at one batch size, for any number of drafts."""
 
 from bisect import bisect_left
+from itertools import accumulate
 
 import numpy as np
 
@@ -36,13 +37,12 @@ class RowCosts:
                 costs[1 : index + 1] = [min(cost, hope) for cost in costs[1 : index + 1]]
                 break
         costs[0] += exposed
-        self._costs = np.maximum.accumulate(costs)
-        drafts = np.arange(round(batch * (reach - 1)) + 1)
-        self.seconds = np.interp(1 + drafts / batch, self._rungs, self._costs)
+        self._costs, self._drafts = list(accumulate(costs, max)), np.arange(round(batch * (reach - 1)) + 1)
+        self.seconds = np.interp(1 + self._drafts / batch, self._rungs, self._costs)
 
     def at(self, drafts: np.ndarray) -> np.ndarray:
         """Infinite for more drafts than a round may have."""
-        return np.interp(drafts, np.arange(len(self.seconds)), self.seconds, right=np.inf)
+        return np.interp(drafts, self._drafts, self.seconds, right=np.inf)
 
     def neighbour(self, drafts: int, is_above: bool) -> int:
         """The drafts at the rung next to the one that so many count for."""
@@ -51,7 +51,11 @@ class RowCosts:
 
     def nearest(self, width: float) -> tuple[float, float]:
         """The rung that a verify of this mean width counts for, and its cost over the verify's own."""
-        wide = range(width > 1 and len(self._rungs) > 1, len(self._rungs))
-        index = min(wide, key=lambda index: abs(self._rungs[index] - width))
-        own = float(np.interp(width, self._rungs, self._costs))
-        return self._rungs[index], float(self._costs[index]) / own if own else 1.0
+        if width > self._rungs[-1] or len(self._rungs) == 1:
+            return width, 1.0
+        above = max(bisect_left(self._rungs, width), 1)
+        (low, high), (cheap, dear) = self._rungs[above - 1 : above + 1], self._costs[above - 1 : above + 1]
+        share = (width - low) / (high - low)
+        # No verify with drafts counts for a plain step, which a gain is measured against.
+        rung, cost = (low, cheap) if share < 0.5 and (low > 1 or width == 1) else (high, dear)
+        return rung, cost / (cheap + share * (dear - cheap)) if cheap else 1.0

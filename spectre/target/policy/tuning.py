@@ -20,10 +20,12 @@ BARS = 16  # Steps in the least chance that earns a row. The rate is flat near t
 RUNG_STEP = 1.15  # The first rung's rows over a plain step's, at least. A nearer one would show only noise.
 RUNG_TRIAL_PERIOD = 8  # Rounds. A neighbouring rung's rows hold real drafts, so a trial wastes little.
 RESUMING_GAIN = 1.05  # Over plain decoding, to start drafting. The drafter must first catch up.
+REPAIR_SHARES = 8  # Steps in the share rolled back, for which a plan decides on a repair once.
 RUNG_DOUBT = 0.7  # A rung whose first runs were this far from the hope for it may have stalled.
 DEPTH_COST = 0.003  # Of the rate a token, so that chains are no longer than helps.
 COPY_CHANCE = 0.85  # Of a copied token that is worth a row.
 DOUBT_PERIOD = 512  # Rounds. A cost that was learned in a slow spell must not rule its rows out for good.
+DOUBT_BATCH = 16  # That period is for so many requests: a drafter must catch up on each of them.
 
 # Forward times
 SETTLED_SAMPLES = 3  # The first runs of a shape pay for warm-up.

@@ -105,14 +105,15 @@ class Remote(Source):
         return self._census if outage is None or outage in causes.WHILE_RESTING else Census()
 
     def anticipate(self, proposal: Proposal) -> None:
-        plan, width, kind = self._plan, proposal.width, "plain"
+        plan, kind = self._plan, "plain"
         self.fanout = self._policy.choose_fanout(proposal, len(self._active)) if self._active else 1
         if self._active and plan.width == 1:
             self._lookaheads = self._ask(zip(self._probed, repeat(NO_DRAFT)), depth=1)
         elif self._active and plan.depth:
             work = zip(map(self._placements.of.get, proposal.requests), proposal.drafts, strict=True)
             # A drafter has KV for its own drafts under test, but must be fed any others.
-            first = width if proposal.copies else first_feeds(width, self.fanout)
+            tested = round(proposal.mean_width)
+            first = tested if proposal.copies else first_feeds(tested, self.fanout)
             self._lookaheads = self._ask(work, plan.depth, self.fanout, first)
             kind = "ordinary" if self._is_repairing else "parallel"
         elif self._active:
@@ -150,7 +151,7 @@ class Remote(Source):
         acceptance = self._policy.acceptance
         chance = self._passed_share * acceptance.later
         if self.fanout > 1:
-            chance = acceptance.survival(self._previous.width, self.fanout)
+            chance = acceptance.survival(round(self._previous.mean_width), self.fanout)
         remaining = max(max(pending.expected for pending in late.values()) - self._clock(), 0.0)
         return not self._policy.waits_for_lookahead(count, count * chance, remaining) or self._await(late)
 
@@ -166,7 +167,7 @@ class Remote(Source):
         return survivors
 
     def _take_reply(self, drafter: Drafter, reply: Reply, depth: int) -> dict[Placement, Draft]:
-        survivors, held, odds = {}, drafter.sequences, self._policy.confidence.table.tolist()
+        survivors, held, odds = {}, drafter.sequences, self._policy.confidence.table()
         answered, survived, by_chain = set[Placement](), set(), set()
         chances, right, wrong = _chances_of(reply, depth), bytearray(), bytearray()
         # A probe guesses a round's first token, however many more a copy brought.
@@ -229,7 +230,7 @@ class Remote(Source):
         return repaired
 
     def _take_repairs(self, drafter: Drafter, reply: Reply, depth: int) -> dict[Placement, Draft]:
-        repaired, chances, odds = {}, _chances_of(reply, depth), self._policy.confidence.table.tolist()
+        repaired, chances, odds = {}, _chances_of(reply, depth), self._policy.confidence.table()
         for at, (number, position, tokens) in zip(range(0, len(chances), depth), reply.drafts, strict=True):
             placement = drafter.sequences.get(number)
             if placement and position == len(placement.request.tokens) - placement.skip:
