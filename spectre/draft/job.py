@@ -11,7 +11,7 @@ from spectre.draft import tuning
 from spectre.draft.cache import DraftCache, Holding, Sequence
 from spectre.draft.engine import Feeds, Step
 from spectre.draft.outcomes import first_doubts, likeliest, other_outcomes
-from spectre.link.protocol import Ask, Reply
+from spectre.link.protocol import MAX_BRANCHES, Ask, Reply
 from spectre.settings import MAX_WIDTH
 
 
@@ -109,7 +109,8 @@ class Job:
     def _plan(self) -> _Plan:
         """Made when first needed, so that any number of drops in a row cost one."""
         if self._planned is None:
-            doubts = first_doubts(self._starts, self._cache.limits.step_rows) if self._fanout > 1 else None
+            rows = min(self._cache.limits.step_rows, MAX_BRANCHES)
+            doubts = first_doubts(self._starts, rows) if self._fanout > 1 else None
             self._planned = _Plan(self._starts, self._depth, doubts)
         return self._planned
 

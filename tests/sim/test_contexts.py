@@ -33,6 +33,20 @@ def test_drafts_are_used_while_reading_kv_makes_rows_cheap_and_only_then(is_ragg
     assert max(shares[0], shares[2]) < 0.1 and shares[1] > 0.9
 
 
+def test_a_batch_that_grows_into_a_band_takes_its_costs_along_with_their_rise_counted_as_kv():
+    def seconds(width, length):
+        return 0.04 * width + 1.6e-4 * length
+
+    contexts = Contexts(verify := CostTable(), PlainSteps(verify))
+    for width in [4] * 20 + [1] * 20:
+        verify.observe(8, width, seconds(width, 8))
+    for length in range(8, 620):
+        grown, _ = contexts.follow([Request([0] * length)] * 8)
+        grown.observe(8, 1, seconds(1, length))
+    assert grown is not verify and grown.is_settled(8, 4)
+    assert grown.seconds(8, 4) == pytest.approx(seconds(4, 620), rel=0.05)
+
+
 def test_a_band_is_left_only_well_past_its_edge_and_little_kv_is_one_band():
     contexts = Contexts(verify := CostTable(), PlainSteps(verify))
 

@@ -61,6 +61,14 @@ class CostTable:
             self._cells[key] = seconds / self._scale
             self._estimates.clear()
 
+    def blame_context(self) -> None:
+        """Contexts have grown. Takes the scale's rise for KV, which every width of a batch reads alike."""
+        share = max(1 - 1 / self._scale, 0.0)
+        reading = share * self._cells.get(self._last_key, 0.0) / max(self._last_key[0], 1)
+        self._cells = {k: ((1 - share) * c + reading * k[0]) * self._scale for k, c in self._cells.items()}
+        self._scale = 1.0
+        self._estimates.clear()
+
     def most_rows(self) -> int:
         return round(max((batch * width for batch, width in self._cells), default=0))
 
