@@ -2,25 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import numpy as np
 
 from spectre.draft import tuning
+from spectre.draft.cache import Sequence
+
+
+def first_doubts(starts: dict[Sequence, int], rows: int) -> list[int]:
+    """For each sequence, the first position at which to rank outcomes.
+
+    A draft under test must be fed again for that, so the surest are trusted until the feeds fit in `rows`.
+    """
+    # From there on a sequence must be fed in any case.
+    doubts = [s.fed + 1 if s.fed < end else end for s, end in starts.items()]
+    spare = rows - len(doubts) - sum(starts.values()) + sum(doubts)
+    counts = [doubt - s.committed for s, doubt in zip(starts, doubts, strict=True)]
+    if sum([count for count in counts if count > 0]) <= spare:
+        return [sequence.committed for sequence in starts]
+    if spare <= 0:
+        return doubts
+    width = max(counts)
+    chances = b"".join(
+        [
+            s.chances_of(s.committed, doubt).rjust(width, b"\xff")
+            for s, doubt in zip(starts, doubts, strict=True)
+        ]
+    )
+    # To doubt a draft is to feed those after it too, so they go first.
+    least = np.minimum.accumulate(np.frombuffer(chances, np.uint8).reshape(-1, width), axis=1)
+    chosen = np.argsort(least.T[::-1].ravel(), kind="stable")[:spare] % len(doubts)
+    extra = np.minimum(np.bincount(chosen, minlength=len(doubts)), np.maximum(counts, 0))
+    return list((doubts - extra).tolist())
 
 
 def other_outcomes(
-    tested: list[int], top_tokens: list[list[int]], top_chances: list[list[float]]
-) -> Iterator[tuple[float, int, int]]:
-    """Yields (chance, drafts accepted, bonus token) for every outcome but the one that the chain bets on.
+    expected: np.ndarray, firsts: np.ndarray, top_tokens: np.ndarray, top_chances: np.ndarray
+) -> np.ndarray:
+    """The chance that a verify ends with each top token, and -1 for those that the chains bet on.
 
-    Row i of the two tables is the drafter's distribution after i of the `tested` drafts.
+    Row i is the drafter's distribution where a chain has `expected[i]`. That chain begins at row `firsts[i]`.
     """
-    reach = 1.0
-    for accepted, (tokens, chances) in enumerate(zip(top_tokens, top_chances, strict=True)):
-        expected = tested[accepted] if accepted < len(tested) else tokens[0]
-        own = chances[tokens.index(expected)] if expected in tokens else 0.0
-        passes = tuning.CEILING * own**tuning.CONFIDENCE
-        scale = reach * (1 - passes) / max(1 - own, 1e-4)
-        for token, chance in zip(tokens, chances, strict=True):
-            if token != expected:
-                yield scale * chance, accepted, token
-        reach *= passes
+    is_expected = top_tokens == expected[:, None]
+    own = (top_chances * is_expected).sum(axis=1)
+    passes = tuning.CEILING * own**tuning.CONFIDENCE
+    logs = np.log(np.maximum(passes, 1e-30))
+    before = logs.cumsum() - logs
+    scale = np.exp(before - before[firsts]) * (1 - passes) / np.maximum(1 - own, 1e-4)
+    return np.where(is_expected, -1.0, scale[:, None] * top_chances)
+
+
+def likeliest(chances: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns of up to `count` outcomes, the likeliest first."""
+    flat = chances.ravel()
+    order = np.argsort(-flat, kind="stable")[:count]
+    return np.divmod(order[flat[order] >= 0], chances.shape[1])
