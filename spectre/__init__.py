@@ -30,6 +30,7 @@ def server_args(
     no_lookup: bool | None = None,
     draft_priority: bool | None = None,
     max_draft_priority_steps: int | None = None,
+    take_turns: bool | None = None,
     kv_share: float | None = None,
     **sglang_args: Any,
 ) -> ServerArgs:

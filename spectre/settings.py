@@ -49,6 +49,7 @@ class Settings:
     no_lookup: bool = False
     draft_priority: bool = True
     max_draft_priority_steps: int = DEFAULT_PRIORITY_STEPS
+    take_turns: bool = False
     kv_share: float = 0.5
 
     def __post_init__(self) -> None:

@@ -74,7 +74,7 @@ def target(shared):
 def drafter(shared, target):
     """The real drafter, as the target's only one."""
     shared.proxy.heal()
-    shared.drafter.retune(draft_priority=1, max_draft_priority_steps=0)
+    shared.drafter.retune(draft_priority=1, max_draft_priority_steps=0, take_turns=0)
     target.await_drafters(1)
     return shared.drafter
 

@@ -37,6 +37,14 @@ class Feeds(NamedTuple):
     tokens: list[int]
 
 
+class Timing(NamedTuple):
+    """One of the server's own batches."""
+
+    prompt_tokens: int  # 0 for a decode
+    rows: int  # of ours, that it carried
+    seconds: float
+
+
 class Pool(Protocol):
     """A sequence's KV lives in a row: first the blocks that it shares, then slots of its own.
 
@@ -88,3 +96,30 @@ class Engine(Protocol):
 
     def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
         """Computes KV for each (row, start, tokens), and returns the seconds that took on the device."""
+
+
+class Carrier(Protocol):
+    """The server's own decode batches, each of which can take one step of a chain into its forward."""
+
+    seats: int  # rows that such a batch leaves for us, or 0 if it can take none
+    decodes: bool  # whether a request is decoding, so that such a batch can come next
+    prefills: bool  # whether a request waits for its prefill
+    is_mid_prompt: bool  # whether such a prefill is taking several batches
+    carried: int  # steps of the chain that have been launched
+
+    def take_timings(self) -> list[Timing]:
+        """Of the batches that have ended since the last call."""
+
+    def limit_prefill(self, tokens: int) -> None:
+        """The next batch takes about this many prompt tokens at most. 0 leaves it to the server."""
+
+    def board(
+        self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
+    ) -> None:
+        """Readies a chain like `Engine.decode`'s, unlaunched. Its first step also feeds `chunks`."""
+
+    def alight(self) -> list[Step]:
+        """Ends the chain and waits for it. If no batch has taken its first step, that runs alone."""
+
+    def abandon(self) -> None:
+        """Forgets the chain, if there is one."""

@@ -1,4 +1,4 @@
-"""Whose rows run next: a chain of draft steps for every target together, or a chunk of prefill."""
+"""Whose rows run next: a chain of draft steps or a chunk of prefill, alone or in the server's own batches."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from collections.abc import Callable, Collection, Iterator
 from spectre.draft import tuning
 from spectre.draft.admission import Target
 from spectre.draft.cache import DraftCache, Sequence
-from spectre.draft.engine import Engine, Feeds
+from spectre.draft.chain import Chain
+from spectre.draft.chunk import Chunk
+from spectre.draft.chunk_sizes import ChunkSizes
+from spectre.draft.engine import Carrier, Engine, Step
 from spectre.draft.inbox import Inbox
 from spectre.draft.job import Job
-from spectre.draft.prefixes import Block
+from spectre.draft.seating import Seating
 from spectre.draft.valve import Valve
 from spectre.link.protocol import MAX_BRANCHES, Ask, Message, Notice
 from spectre.settings import MAX_WIDTH, Settings
@@ -20,145 +23,211 @@ _LEAST_SECONDS = 1e-6
 
 
 class DraftScheduler:
+    """A ride is a chain whose steps the server's own batches carry, so it outlasts its turn.
+
+    Nothing may change a job or a sequence before `end_ride` or `abandon_ride`.
+    """
+
     def __init__(
         self,
         settings: Settings,
         engine: Engine,
+        carrier: Carrier | None,
         cache: DraftCache,
         targets: Collection[Target],
         inbox: Inbox,
         send: Callable[[Target, Message], None],
     ) -> None:
         self._engine = engine
+        self._carrier = carrier
         self._cache = cache
         self._targets = targets
         self._inbox = inbox
         self._send = send
         self._step_rows = cache.limits.step_rows
-        self._chunk = min(tuning.FIRST_CHUNK, cache.limits.chunk)
+        self._seating = Seating(self._step_rows)
+        self._ride: tuple[Chain, Chunk] | None = None
+        self._sizes = ChunkSizes(cache.limits.chunk)
         self._steps_to_chunk = tuning.STEPS_BETWEEN_CHUNKS
-        self._step_seconds = self.busy_seconds = 0.0
-        self.steps = self.drafted_tokens = self.prefilled_tokens = 0
+        self._may_prefill = True
+        self.busy_seconds = 0.0
+        self.steps = self.merged_steps = self.drafted_tokens = self.prefilled_tokens = 0
         self.valve = Valve(settings)
 
     @property
+    def is_riding(self) -> bool:
+        return self._ride is not None
+
+    @property
     def has_work(self) -> bool:
-        return bool(self._inbox) or any(target.job or target.prefilling.waiting for target in self._targets)
+        is_queued = any(target.job or target.prefilling.waiting for target in self._targets)
+        return is_queued or self.is_riding or bool(self._inbox)
 
     def turn(self, now: float, native_present: bool, read: Callable[[float], float]) -> Iterator[None]:
-        """Until nothing is queued, or the valve opens. `read` takes a time budget, and says what it spent."""
-        self.valve.observe(now, native_present)
-        first, steps_left, seconds_left = self.steps, self.valve.burst, tuning.READ_SECONDS
-        while steps_left > 0:
+        """Until nothing is queued, a step waits for the next native batch to carry it, or the valve opens.
+
+        `read` takes a time budget, and says what it spent.
+        """
+        valve, carrier = self.valve, self._carrier
+        valve.observe(now, native_present)
+        if carrier:
+            self._observe(carrier)
+        first, seconds_left, self._may_prefill = self._lone_steps, tuning.READ_SECONDS, True
+        if not self._ride_goes_on():
+            self.end_ride()
+        steps_left = valve.burst - (self._lone_steps - first)
+        while steps_left > 0 and not self._ride:
             seconds_left -= read(seconds_left)
             before = self.steps
             if not self.step(steps_left):
                 break
             steps_left -= max(1, self.steps - before)
             yield
-        self.valve.record_burst(self.steps - first, self.has_work)
+        valve.record_burst(self._lone_steps - first, self.has_work and not self._ride)
+        valve.hold_prefill(self._lone_steps - first, bool(self._ride and carrier and carrier.prefills))
 
     def step(self, most_steps: int = MAX_WIDTH) -> bool:
-        """Runs one chain or one chunk, if there is work for one."""
-        drafting = [target for target in self._targets if target.job]
-        prefilling = [target for target in self._targets if target.prefilling.waiting]
+        """Runs or boards one chain or one chunk. Returns whether the turn may go on."""
+        drafting = self._rotate([target for target in self._targets if target.job])
+        prefilling = self._rotate([target for target in self._targets if target.prefilling.waiting])
+        if drafting and self._seating.is_timing_due:
+            self._decode(Chain(drafting, self._step_rows, 1))
+            return False
+        if (drafting or prefilling) and self._board(drafting, prefilling):
+            return True
         if prefilling:
             most_steps = min(most_steps, self._steps_to_chunk)
         if drafting and most_steps > 0:
-            self._decode({target: target.job for target in self._rotate(drafting) if target.job}, most_steps)
-            for target in drafting:
-                self.end_job(target, if_done=True)
-        elif prefilling:
-            self._prefill(self._rotate(prefilling))
-        return bool(drafting or prefilling)
+            self._decode(Chain(drafting, self._step_rows, most_steps))
+        elif prefilling and self._may_prefill:
+            self._prefill(Chunk(self._cache, prefilling, self._sizes.ours))
+        else:
+            return False
+        return True
+
+    def end_ride(self) -> None:
+        if not (self._ride and self._carrier):
+            return
+        (chain, chunk), self._ride, carrier = self._ride, None, self._carrier
+        carried, steps = carrier.carried, carrier.alight()
+        self.merged_steps += carried
+        self.prefilled_tokens += chunk.tokens
+        self._take_steps(chain, steps)
+        self._announce(chunk)
+
+    def abandon_ride(self) -> None:
+        """Its sequences must be dropped next, since they may lack KV that they count as fed."""
+        self._ride = None
+        if self._carrier:
+            self._carrier.abandon()
 
     def start_job(self, target: Target, ask: Ask, starts: dict[Sequence, int]) -> None:
-        """Branches come only from idle capacity: no native request, and rows that no target needs."""
+        """Branches come only from idle capacity: rows that no target needs, and that delay no user."""
         fanout = 1
-        if ask.fanout > 1 and starts and self.valve.is_idle:
-            rows = min(self._spare_step_rows(), MAX_BRANCHES, self._engine.pool.spare_rows() + len(starts))
+        if ask.fanout > 1 and starts and not self._is_shared:
+            rows = min(self._branch_rows(), MAX_BRANCHES, self._engine.pool.spare_rows() + len(starts))
             fanout = max(1, min(ask.fanout, rows // len(starts)))
         target.job = Job(self._cache, target.held, ask, starts, fanout)
 
     def end_job(self, target: Target, if_done: bool = False) -> None:
         if target.job and (not if_done or target.job.is_done):
             job, target.job = target.job, None
-            self._send(target, job.finish(shared=not self.valve.is_idle))
+            self._send(target, job.finish(shared=self._is_shared))
 
-    def _spare_step_rows(self) -> int:
-        return self._step_rows - sum(target.job.demand for target in self._targets if target.job)
+    @property
+    def _is_shared(self) -> bool:
+        return not (self.valve.is_idle or self._seating.is_merging)
 
-    def _decode(self, jobs: dict[Target, Job], most_steps: int) -> None:
-        """Runs one chain. If the jobs have to share out the rows, it has a single step and no branches."""
-        excess = -self._spare_step_rows()
-        for job in jobs.values():
-            if excess > 0:
-                excess -= job.demand
-                job.drop_branches()
-                excess += job.demand
-        shares = fair_shares([job.demand for job in jobs.values()], self._step_rows)
-        served = [(*pair, share) for pair, share in zip(jobs.items(), shares, strict=True) if share]
-        if not served:
-            return
-        length = 1 if excess > 0 else min(most_steps, *(job.longest_chain for _, job, _ in served))
-        feeds, top = Feeds([], [], []), max(job.top for _, job, _ in served)
-        lanes = [lane for _, job, share in served for lane in job.add_feeds(feeds, share)]
-        chain = self._engine.decode(feeds, top, lanes, lambda ran: ran < length and not self._inbox.collect())
-        for index, step in enumerate(chain):
-            seconds, offset = self._record_step(len(step.best), step.seconds), 0
-            for target, job, share in served:
-                rows = job.demand if index else share
-                job.take(step, slice(offset, offset + rows), seconds)
-                target.steps += 1
-                target.rows += rows
-                offset += rows
-        if top:
-            spare = max(0, self._spare_step_rows())
-            for job in jobs.values():
+    @property
+    def _lone_steps(self) -> int:
+        return self.steps - self.merged_steps
+
+    def _observe(self, carrier: Carrier) -> None:
+        for prompt_tokens, rows, seconds in carrier.take_timings():
+            if prompt_tokens:
+                self._sizes.record_native(prompt_tokens, max(seconds, _LEAST_SECONDS))
+            else:
+                self._seating.record_batch(rows, seconds)
+        merges = not (self.valve.is_idle or self.valve.takes_turns)
+        self._seating.observe(carrier if merges else None, self.valve.has_priority)
+        carrier.limit_prefill(self._sizes.native if merges and self._cache.sequences else 0)
+
+    def _demand(self) -> int:
+        return sum(target.job.demand for target in self._targets if target.job)
+
+    def _branch_rows(self) -> int:
+        return (self._seating.free_rows if self._seating.is_merging else self._step_rows) - self._demand()
+
+    def _board(self, drafting: list[Target], prefilling: list[Target]) -> bool:
+        """Leaves the next step to the next native batch, with prompt tokens too if few are waiting."""
+        seating = self._seating
+        if not (self._carrier and seating.seats_now and seating.admits(demand := self._demand())):
+            return False
+        most_steps, tokens = MAX_WIDTH, 0
+        if prefilling:
+            waiting = sum(target.prefilling.tokens for target in prefilling)
+            if tokens := seating.prompt_rows(demand, waiting, self._sizes.ours):
+                self._steps_to_chunk = tuning.STEPS_BETWEEN_CHUNKS
+            most_steps = 1 if tokens else self._steps_to_chunk
+            if not (tokens or (drafting and most_steps > 0)):
+                return False
+        chain = Chain(drafting, seating.seats_now, most_steps)
+        chunk = Chunk(self._cache, prefilling if tokens else [], tokens)
+        if chain.feeds.rows or chunk.parts:
+            self._carrier.board(chain.feeds, chain.top, chain.lanes, chunk.parts)
+            self._ride = chain, chunk
+        else:
+            self._take_steps(chain, [])
+            self._announce(chunk)
+        return True
+
+    def _ride_goes_on(self) -> bool:
+        if not (self._ride and self._carrier):
+            return False
+        (chain, chunk), seats = self._ride, self._seating.seats_now
+        if not (carried := self._carrier.carried):
+            return len(chain.feeds.rows) + chunk.tokens <= seats
+        is_wanted = carried < chain.length and len(chain.lanes) <= seats
+        return is_wanted and not (self._inbox.collect() or self._inbox)
+
+    def _decode(self, chain: Chain) -> None:
+        # Once it has caught up, the rest can ride.
+        length = 1 if len(chain.lanes) <= self._seating.seats_now else chain.length
+
+        def goes_on(launched: int) -> bool:
+            return launched < length and not self._inbox.collect()
+
+        feeds = chain.feeds
+        steps = self._engine.decode(feeds, chain.top, chain.lanes, goes_on) if feeds.rows else []
+        for step in steps:
+            self._seating.record_lone_step(step.seconds)
+        self._take_steps(chain, steps)
+
+    def _take_steps(self, chain: Chain, steps: list[Step]) -> None:
+        for index, step in enumerate(steps):
+            chain.hand_out(index, step, self._record_step(len(step.best), step.seconds))
+        if chain.top:
+            spare = max(0, self._branch_rows())
+            for job in chain.jobs.values():
                 spare -= job.branch(spare)
+        for target in chain.jobs:
+            self.end_job(target, if_done=True)
 
-    def _prefill(self, targets: list[Target]) -> None:
-        shares = fair_shares([target.prefilling.tokens for target in targets], self._chunk)
-        chunks, ready = [], {}
-        for target, share in zip(targets, shares, strict=True):
-            counts, held = self._take_prefills(target, share), target.held.sequences
-            chunks += [self._cache.feed(held[n], held[n].fed + count) for n, count in counts.items() if count]
-            ready[target] = [number for number in counts if number not in target.prefilling.waiting]
+    def _prefill(self, chunk: Chunk) -> None:
         self._steps_to_chunk = tuning.STEPS_BETWEEN_CHUNKS
-        if chunks:
-            tokens = sum(len(chunk[2]) for chunk in chunks)
-            self._resize_chunk(tokens, self._record(self._engine.prefill(chunks)))
-        for target, numbers in ready.items():
-            if numbers:
-                self._send(target, Notice(ready=numbers))
+        if chunk.parts:
+            # Requests that are decoding wait out one chunk at a time.
+            self._may_prefill = not self._seating.seats_now
+            self._sizes.record_ours(chunk.tokens, self._record(self._engine.prefill(chunk.parts)))
+            self.prefilled_tokens += chunk.tokens
+        self._announce(chunk)
 
-    def _take_prefills(self, target: Target, tokens: int) -> dict[int, int]:
-        """One sequence fills a shared block. Not every backend lets others read it in that forward."""
-        claimed: set[Block] = set()
-
-        def claim(number: int) -> int | None:
-            sequence = target.held.sequences[number]
-            if block := self._cache.catch_up(sequence):
-                if block in claimed:
-                    return None
-                claimed.add(block)
-            return sequence.committed - sequence.fed
-
-        return target.prefilling.take(tokens, claim)
-
-    def _resize_chunk(self, tokens: int, seconds: float) -> None:
-        self.prefilled_tokens += tokens
-        step = self._step_seconds
-        allowed = max(tuning.CHUNK_STEPS * step, tuning.CHUNK_SECONDS) if step else tuning.LONE_CHUNK_SECONDS
-        if step and seconds > tuning.CHUNK_GROWTH * allowed:
-            self._chunk = max(int(self._chunk * tuning.CHUNK_SHRINKAGE), tuning.SMALLEST_CHUNK)
-        elif tokens == self._chunk and seconds < allowed:
-            self._chunk = int(self._chunk * tuning.CHUNK_GROWTH)
-        self._chunk = min(self._chunk, self._cache.limits.chunk, tuning.LARGEST_CHUNK)
+    def _announce(self, chunk: Chunk) -> None:
+        for target, numbers in chunk.ready.items():
+            self._send(target, Notice(ready=numbers))
 
     def _record_step(self, rows: int, seconds: float) -> float:
-        seconds, mean = self._record(seconds), self._step_seconds
-        self._step_seconds += tuning.STEP_WEIGHT * (seconds - mean) if mean else seconds
+        self._sizes.record_step(seconds := self._record(seconds))
         self._steps_to_chunk -= 1
         self.drafted_tokens += rows
         return seconds
@@ -170,15 +239,5 @@ class DraftScheduler:
         return seconds
 
     def _rotate(self, targets: list[Target]) -> list[Target]:
-        turn = self.steps % len(targets)
+        turn = self.steps % max(len(targets), 1)
         return targets[turn:] + targets[:turn]
-
-
-def fair_shares(demands: list[int], capacity: int) -> list[int]:
-    """Max-min shares: nobody gets more than it asks for, and the rest is split evenly."""
-    shares = [0] * len(demands)
-    order = sorted(range(len(demands)), key=demands.__getitem__)
-    for served, index in enumerate(order):
-        shares[index] = min(demands[index], -(-capacity // (len(order) - served)))
-        capacity -= shares[index]
-    return shares

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from spectre.draft import tuning
 from spectre.draft.admission import Admission, Target
 from spectre.draft.cache import DraftCache
-from spectre.draft.engine import Engine, Limits
+from spectre.draft.engine import Carrier, Engine, Limits
 from spectre.draft.inbox import Inbox
 from spectre.draft.scheduler import DraftScheduler
 from spectre.link import protocol
@@ -40,6 +40,7 @@ class Service:
         clock: Callable[[], float],
         tokenizer: str,
         vocab_size: int,
+        carrier: Carrier | None = None,
     ) -> None:
         self._link = link
         self._inbox = Inbox(link)
@@ -51,7 +52,7 @@ class Service:
         targets = self.targets.values()
         self.cache = DraftCache(engine.pool, limits)
         self.admission = Admission(self.cache, targets)
-        self.turns = DraftScheduler(settings, engine, self.cache, targets, self._inbox, self._send)
+        self.turns = DraftScheduler(settings, engine, carrier, self.cache, targets, self._inbox, self._send)
         self.faults = Faults()
         self.leaving = False
 
@@ -65,6 +66,7 @@ class Service:
 
     def read(self, seconds: float = tuning.READ_SECONDS) -> float:
         """Acts on messages until `seconds` have passed, and returns how many did."""
+        self.turns.end_ride()
         self._collect()
         now = started = self._clock()
         while now - started < seconds and self._inbox.queues:
@@ -78,14 +80,23 @@ class Service:
         return now - started
 
     def discard_messages(self) -> None:
+        """For while no forward can run."""
+        if self.turns.is_riding:
+            self.drop_everything()
         self._collect()
         for peer in list(self._inbox.queues):
             self._inbox.discard(peer)
 
     def drop_everything(self) -> None:
         """Targets learn of it from their next ask, and send their sequences again."""
+        self.turns.abandon_ride()
         for target in self.targets.values():
             self._drop(target)
+
+    def give_way(self) -> bool:
+        """Frees something for the server's own requests. Returns false once nothing is held."""
+        self.turns.end_ride()
+        return self.admission.give_way()
 
     def leave(self) -> None:
         self.leaving = True

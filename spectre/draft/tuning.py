@@ -31,6 +31,22 @@ SMALLEST_CHUNK, FIRST_CHUNK, LARGEST_CHUNK = 32, 64, 4096
 CHUNK_GROWTH, CHUNK_SHRINKAGE = 1.5, 0.75
 # A step's weight in the mean step time: low, so that one slow step moves the chunk only a little.
 STEP_WEIGHT = 0.25
+# While targets are served, the server's own prefills are cut likewise, but never to less time than this.
+NATIVE_CHUNK_SECONDS = 0.1
+
+# Drafts with priority stop riding in batches that take this many lone steps' time, and resume at the second.
+SLOWEST_RIDE, RESUMED_RIDE = 2.0, 1.5
+# Noise only adds time, so the quickest of the last few batches stands for them all.
+TIMED_BATCHES = 3
+# After so many rides, each side runs one forward alone to be timed. That is too seldom to show in a p99.
+RIDES_BETWEEN_TIMINGS = 256
+# Rows are nearly free while they make one of the server's own decode steps at most this much longer.
+FREE_STRETCH = 0.15
+# So many always count as free. A step is bound by its weights up to there on any device.
+LEAST_FREE_ROWS = 4
+# Prompts ride if all of them, or two chunks' worth, take at most PROMPT_STEPS that way. Each such row
+# reads its whole context, so they are few.
+PROMPT_STEPS, MOST_PROMPT_ROWS = 32, 32
 
 # Branches guess among this many tokens at a position. The rest are too unlikely to be worth a row.
 TOP_TOKENS = 8

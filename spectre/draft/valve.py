@@ -16,12 +16,14 @@ class Valve:
         self.native_load = 0.0  # the recent share of time with a native request in the server
         self._observed: float | None = None
         self.is_idle = True
+        self._held = 0  # forwards of ours that a native prefill has waited out so far
         self.retune(settings)
 
     def retune(self, settings: Settings) -> None:
         steps = settings.max_draft_priority_steps or DEFAULT_PRIORITY_STEPS
         self._burst = steps if settings.draft_priority else 1
         self._idle_burst = steps
+        self.has_priority, self.takes_turns = bool(settings.draft_priority), bool(settings.take_turns)
         self.longest_burst = 0  # that a native request had to wait out
 
     def observe(self, now: float, native_present: bool) -> None:
@@ -33,7 +35,19 @@ class Valve:
     @property
     def burst(self) -> int:
         """Even an idle server gets its loop back this often, since that is where new requests come in."""
-        return self._idle_burst if self.is_idle else self._burst
+        return self._idle_burst if self.is_idle else self._burst - self._held
+
+    @property
+    def holds_prefill(self) -> bool:
+        """Whether the next native batch should be a decode that carries a step, though a prefill waits."""
+        return self._held > 0
+
+    def hold_prefill(self, lone_steps: int, is_in_the_way: bool) -> None:
+        """At the end of a turn. A carried step stalls no decoding request, but counts against a prefill."""
+        held = self._held + lone_steps + 1
+        self._held = held if is_in_the_way and held <= self._burst else 0
+        self.openings += is_in_the_way and not self._held
+        self.longest_burst = max(self.longest_burst, self._held)
 
     def record_burst(self, steps: int, has_work: bool) -> None:
         if not self.is_idle:

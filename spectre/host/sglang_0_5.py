@@ -31,7 +31,7 @@ IMPORTS = {
     "srt.mem_cache.allocation_sizing": "get_alloc_page_size get_alloc_reserve_per_decode",
     "srt.mem_cache.base_prefix_cache": "EvictParams",
     "srt.mem_cache.kv_cache_builder": "uses_ssm_state",
-    "srt.model_executor.forward_batch_info": "CaptureHiddenMode ForwardMode",
+    "srt.model_executor.forward_batch_info": "CaptureHiddenMode ForwardBatch ForwardMode",
     "srt.model_executor.forward_context": "get_attn_backend",
     "srt.model_executor.model_runner_components.attention_backend_setup": "build_attention_backends",
     "srt.model_executor.runner.eager_runner": "EagerRunner",
@@ -150,6 +150,8 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
         "scheduler": {
             **_BOTH_SCHEDULERS,
             f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:forget_flushed"),
+            f"{_SCHEDULER}._should_defer_prefill": (AFTER, "lifecycle:hold_prefill"),
+            "model_executor.model_runner.ModelRunner.forward": (AROUND, "lifecycle:carry_step"),
             f"{_SCHEDULER}.maybe_sleep_on_idle": (AROUND, "lifecycle:sleep_unless_busy"),
             "mem_cache.unified_radix_cache.UnifiedRadixCache.session_records": (
                 AFTER,
@@ -196,10 +198,11 @@ MEMBERS = {
     # The scheduler and its parts
     "managers.scheduler.Scheduler": """
         chunked_prefill_size chunked_req device device_module disable_radix_cache draft_worker enable_overlap
-        forward_stream forward_stream_ctx grammar_manager idle_sleeper max_prefill_tokens max_req_len
-        max_running_requests max_total_num_tokens metrics_collector metrics_collector_context model_config
-        new_token_ratio_tracker page_size req_to_token_pool running_batch schedule_stream spec_algorithm
-        token_to_kv_pool_allocator tokenizer tp_worker tree_cache waiting_queue weight_updater
+        forward_stream forward_stream_ctx grammar_manager idle_sleeper is_mixed_chunk max_prefill_tokens
+        max_req_len max_running_requests max_total_num_tokens metrics_collector metrics_collector_context
+        model_config new_token_ratio_tracker page_size req_to_token_pool running_batch schedule_stream
+        spec_algorithm token_to_kv_pool_allocator tokenizer tp_worker tree_cache truncation_align_size
+        waiting_queue weight_updater
     """,
     "managers.scheduler_components.idle_sleeper.IdleSleeper": "poller",
     "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter": """
@@ -238,7 +241,9 @@ MEMBERS = {
     """,
     "model_executor.forward_batch_info.CaptureHiddenMode": "NULL",
     "model_executor.forward_batch_info.ForwardBatch": """
-        extend_seq_lens forward_mode input_ids out_cache_loc req_pool_indices seq_lens
+        batch_size capture_hidden_mode engram_history extend_seq_lens forward_mode init_new input_embeds
+        input_ids ngram_embedding_info out_cache_loc replace_embeds req_pool_indices rids sampling_info
+        seq_lens seq_lens_cpu seq_lens_sum
     """,
     "model_executor.forward_batch_info.ForwardMode": """
         DECODE EXTEND TARGET_VERIFY is_decode is_extend is_target_verify
@@ -277,6 +282,7 @@ MEMBERS = {
         sampler server_args shared_read_done_event sliding_window_size spec_algorithm token_to_kv_pool
         use_mla_backend
     """,
+    "model_executor.model_runner.ModelRunnerOutput": "can_run_graph logits_output",
     "model_executor.model_runner_components.attention_backend_setup.AttentionBackends": "attn_backend",
     "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": "captured_req_width max_bs",
     "configs.model_config.ModelConfig": """
@@ -314,6 +320,9 @@ MEMBERS = {
     "arg_groups.choices": """
         add_attention_backend_choices add_deterministic_attention_backend_choices
         add_radix_supported_deterministic_attention_backend_choices
+    """,
+    "arg_groups.fields.exec_.ExecFeatures": """
+        enable_return_indexer_topk enable_return_routed_experts features
     """,
     "arg_groups.fields.exec_.ExecKernel": """
         attention_backend decode_attention_backend kernel prefill_attention_backend

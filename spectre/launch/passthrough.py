@@ -10,6 +10,7 @@ import yaml
 _DRAFTER_SETTINGS = (
     ("--spectre-draft-priority", "--spectre-no-draft-priority"),
     ("--spectre-max-draft-priority-steps",),
+    ("--spectre-take-turns",),
     ("--spectre-kv-share",),
 )
 DRAFTER_FLAGS = {flag for flags in _DRAFTER_SETTINGS for flag in flags}

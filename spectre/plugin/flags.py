@@ -41,6 +41,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "K",
         "help": f"Drafter: most draft steps in a row (0 means the default, {DEFAULT_PRIORITY_STEPS}).",
     },
+    "take_turns": {**_SWITCH, "help": "Drafter: never run draft rows in the server's own batches."},
     "kv_share": {"metavar": "SHARE", "help": f"Drafter: most of its KV lent (default {Settings.kv_share})."},
 }
 # Converted here because argparse would bury its one line under SGLang's whole usage text.
@@ -56,7 +57,7 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fals
 _COMBINING = ({flag_of("drafters")}, {flag_of("draft_priority"), flag_of("no_draft_priority")})
 _ONE_SIDED = {
     "target": ("drafters", "mode", "context_keep", "no_lookup"),
-    "draft": ("draft_priority", "max_draft_priority_steps", "kv_share"),
+    "draft": ("draft_priority", "max_draft_priority_steps", "take_turns", "kv_share"),
 }
 
 

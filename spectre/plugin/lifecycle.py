@@ -73,6 +73,19 @@ def take_turn(_scheduler: Any, running_batch: Any, last_batch: Any, *args: Any, 
         housekeep()
 
 
+def carry_step(
+    original: Callable[..., Any], runner: Any, forward_batch: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Our own forwards come by here too, and are those with nothing to sample."""
+    if isinstance(role := _Process.role, DraftRole) and forward_batch.sampling_info is not None:
+        return role.carrier.forward(lambda chosen: original(runner, chosen, *args, **kwargs), forward_batch)
+    return original(runner, forward_batch, *args, **kwargs)
+
+
+def hold_prefill(is_deferred: bool, *args: Any, **kwargs: Any) -> bool:
+    return is_deferred or (isinstance(_Process.role, DraftRole) and _Process.role.holds_prefill)
+
+
 def housekeep(*args: Any, **kwargs: Any) -> None:
     """A paused scheduler takes no turns, and a drafter must still hear of the requests that it retracted."""
     role, now = _Process.role, time.monotonic()

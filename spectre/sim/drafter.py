@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from spectre.draft.engine import Engine, Feeds, Limits, Step
+from spectre.draft.engine import Engine, Feeds, Limits, Step, Timing
 from spectre.draft.service import Service
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.sim.network import TOKENIZER, Network, Node
@@ -14,15 +14,97 @@ from spectre.sim.network import TOKENIZER, Network, Node
 
 @dataclass
 class NativeRequests:
-    """A drafter's own users, who need so many batches of so many seconds each."""
+    """A drafter's own users, who need so many batches. A decode takes `seconds`."""
 
     batches: int
     seconds: float
+    rows: int = 1  # in each decode
+    token_seconds: float = 0.0  # that a prompt token, or a row of ours, adds to a batch
+    prompt_every: int = 0  # After so many decodes, another prompt waits.
+    prompt_tokens: int = 1
     waits: list[float] = field(default_factory=list)  # of each batch, for the turn of draft work before it
+    chunks: list[tuple[int, int]] = field(default_factory=list)  # (decodes that went first, tokens)
+
+
+class SimulatedCarrier:
+    """Runs the native batches. A carried step takes the time of the batch and of its extra rows."""
+
+    def __init__(self, node: DrafterNode) -> None:
+        self._node = node
+        self._timings: list[Timing] = []
+        self._decoded = self._held = self._prefilled = self._limit = 0
+        self.seats = self.carried = 0
+        self.decodes = self.prefills = self.is_mid_prompt = False
+        self.abandon()
+
+    def foresee(self, native: NativeRequests | None, step_rows: int) -> None:
+        self.decodes = bool(native and native.batches)
+        self.seats = max(0, step_rows - native.rows) if native else 0
+        self.prefills = bool(native and 0 < native.prompt_every <= self._decoded)
+        self.is_mid_prompt = self._prefilled > 0
+
+    def run_batch(self, native: NativeRequests, is_riding: bool, holds_prefill: bool) -> None:
+        native.batches -= 1
+        tokens = rows = 0
+        if self.prefills and not holds_prefill:
+            tokens = self._take_chunk(native)
+        else:
+            self._decoded, self._held = self._decoded + 1, self._held + self.prefills
+        if is_riding and not tokens:
+            rows, seconds = self._run_step(native.seconds, native.token_seconds)
+            self.carried += 1
+        else:
+            seconds = native.seconds + native.token_seconds * tokens
+            self._node.now += seconds
+        self._timings.append(Timing(tokens, rows, seconds))
+
+    def take_timings(self) -> list[Timing]:
+        timings, self._timings = self._timings, []
+        return timings
+
+    def limit_prefill(self, tokens: int) -> None:
+        self._limit = tokens
+
+    def board(
+        self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
+    ) -> None:
+        self._next, self.carried = (feeds, top, lanes, chunks), 0
+        self._steps: list[Step] = []
+
+    def alight(self) -> list[Step]:
+        if not self._steps:
+            self._run_step(0.0, 0.0)
+        return self._steps
+
+    def abandon(self) -> None:
+        self.board(Feeds([], [], []), 0, [], [])
+
+    def _take_chunk(self, native: NativeRequests) -> int:
+        tokens = min(native.prompt_tokens - self._prefilled, self._limit or native.prompt_tokens)
+        native.chunks.append((self._held, tokens))
+        self._held, self._prefilled = 0, (self._prefilled + tokens) % native.prompt_tokens
+        if not self._prefilled:
+            self._decoded = 0
+        return tokens
+
+    def _run_step(self, seconds: float, token_seconds: float) -> tuple[int, float]:
+        node, (feeds, top, lanes, chunks) = self._node, self._next
+        began, step = node.now, Step([], [], [], [], 0.0)
+        if feeds.rows:
+            (step,) = node.engine.decode(feeds, top, lanes, lambda _: False)
+        alone = max(step.seconds, node.engine.prefill(chunks) if chunks else 0.0)
+        count = len(feeds.rows) + sum(len(tokens) for _, _, tokens in chunks)
+        seconds = max(alone, seconds + token_seconds * count)
+        self._steps.append(step._replace(seconds=seconds))
+        node.now = began + seconds
+        rows, positions, tokens = ([of[lane] for lane in lanes] for of in (*feeds[:2], step.best))
+        feeds = Feeds(rows, [position + 1 for position in positions], tokens)
+        self._next = feeds, 0, list(range(len(lanes))), []
+        return count, seconds
 
 
 class DrafterNode(Node):
-    """The server's loop: a turn of draft work, then a native batch. Forwards advance `now`."""
+    """The server's loop: a turn of draft work, then a native batch, which may carry a step."""
 
     def __init__(
         self,
@@ -34,8 +116,9 @@ class DrafterNode(Node):
         super().__init__(network)
         network.drafters.append(self)
         self.engine: Any = make_engine(self)
+        self._carrier, vocab_size = SimulatedCarrier(self), network.vocab_size
         self.service = Service(
-            Settings("draft"), self.engine, limits, self, self.clock, tokenizer, network.vocab_size
+            Settings("draft"), self.engine, limits, self, self.clock, tokenizer, vocab_size, self._carrier
         )
         self.paused = False
         self.interruptible = True
@@ -88,9 +171,10 @@ class DrafterNode(Node):
         native, began = self.native, self.now
         # With no users of its own to simulate, the valve stays as it was set.
         present = native.batches > 0 if native else not self.service.turns.valve.is_idle
+        turns = self.service.turns
+        self._carrier.foresee(native, self.service.cache.limits.step_rows)
         for _ in self.service.turn(present):
             yield True
         if native and present:
             native.waits.append(self.now - began)
-            native.batches -= 1
-            self.now += native.seconds
+            self._carrier.run_batch(native, turns.is_riding, turns.valve.holds_prefill)

@@ -175,7 +175,8 @@ def test_the_valve_bounds_the_wait_of_a_simulated_drafters_users(priority, burst
     drafter = world.add_drafter()
     drafter.interruptible = interruptible
     valve = drafter.service.turns.valve
-    valve.retune(Settings("draft", draft_priority=priority, max_draft_priority_steps=max(burst, 3)))
+    steps = max(burst, 3)
+    valve.retune(Settings("draft", draft_priority=priority, max_draft_priority_steps=steps, take_turns=True))
     target = world.add_target("ordinary", widths=(16,))
     drafter.now, drafter.native = target.now, NativeRequests(batches=10**6, seconds=0.005)
     target.generate(world.prompts(2, length=3), 100)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from spectre.draft.scheduler import fair_shares
+from spectre.draft.chain import fair_shares
 from spectre.draft.tuning import SILENCE_SECONDS
 from spectre.link.protocol import Ask, Hello, Notice, Reply, Welcome
 from spectre.settings import Settings

@@ -9,6 +9,7 @@ import torch
 from rigs.servers import Sglang, free_port
 from rigs.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
 from tests.graphs.checks import Judge, serve_from_graphs, stream_mixed_traffic
+from tests.servers.merging import merge_in_graphs
 
 pytestmark = [
     pytest.mark.gpu,
@@ -28,7 +29,8 @@ def models(tmp_path_factory):
     shape = {"seed": 1, "head_dim": 128, "torch_dtype": "bfloat16"}
     target = build_tiny_model(folder / "target", **shape)
     draft = build_tiny_model(folder / "draft", noise=PARTLY_RIGHT_NOISE, **shape)
-    return SimpleNamespace(target=target, draft=draft, logs=folder, judge=Judge(target, ROUNDING))
+    judges = {"judge": Judge(target, ROUNDING), "draft_judge": Judge(draft, ROUNDING)}
+    return SimpleNamespace(target=target, draft=draft, logs=folder, **judges)
 
 
 @contextlib.contextmanager
@@ -40,7 +42,9 @@ def serving(models, target_flags, draft_flags):
         with Sglang(
             "target", models.target, models.logs, *link, "--spectre-role=target", *target_flags
         ) as target:
-            yield target.ready(), drafter.ready()
+            drafter.ready()
+            merge_in_graphs(drafter, link[1], models.draft_judge, streams=6, sequences=4, tokens=200)
+            yield target.ready(), drafter
 
 
 def check_every_width(target, drafter, judge, streams):

@@ -1,5 +1,6 @@
 """Both roles on SGLang's graph runner and Triton backend, with overlap on. See tests/graphs."""
 
+import re
 from collections import Counter
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from rigs.traffic import prompt_of
 from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
 from tests.graphs.checks import Judge, serve_from_graphs, stream_mixed_traffic
 from tests.graphs.controls import Controls
+from tests.servers.merging import merge_in_graphs
 
 pytestmark = pytest.mark.server
 
@@ -39,6 +41,11 @@ def pair(models, tmp_path_factory):
     ):
         judge = Judge(models.target, slack=1e-4)
         yield SimpleNamespace(target=target.ready(), drafter=drafter.ready(), judge=judge, link=link)
+
+
+@pytest.fixture(scope="module")
+def draft_judge(models):
+    return Judge(models.draft, slack=1e-4)
 
 
 def by_width(events, kind):
@@ -96,6 +103,37 @@ def test_no_draft_step_outgrows_the_largest_graph(pair):
         assert len(target.receive("reply")["drafts"]) == SIZES[-1]
     events = pair.drafter.graphs.events() - before
     assert events["replay", 1, SIZES[-1]] and not by_width(events, "eager")
+
+
+@pytest.mark.parametrize(("streams", "sequences"), [(2, 1), (7, 3)])
+def test_drafts_ride_in_the_graphs_of_the_drafters_users(pair, draft_judge, streams, sequences):
+    """Seven users leave too few rows of the largest graph for three sequences, which then share them out."""
+    pair.drafter.retune(draft_priority=0)
+    try:
+        merge_in_graphs(pair.drafter, pair.link, draft_judge, streams=streams, sequences=sequences, tokens=32)
+    finally:
+        pair.drafter.retune(draft_priority=1)
+    assert not by_width(pair.drafter.graphs.events(), "eager")
+
+
+def test_a_slow_prefill_of_the_drafters_own_is_cut_only_while_it_serves_a_target(pair, draft_judge):
+    drafter = pair.drafter
+
+    def chunks(seed):
+        logged, prompt = len(drafter.log), prompt_of(seed, 48)
+        # Interpreted, the kernels take far longer than four steps did.
+        with drafter.graphs.set(real_kernels=True):
+            tokens = drafter.tokens(prompt, 1)
+        draft_judge.check(prompt, tokens)
+        drafter.flush()
+        return list(map(int, re.findall(r"#new-token: (\d+)", drafter.log[logged:])))
+
+    assert chunks(1) == [48]
+    with RawTarget(pair.link) as target:
+        target.prefill(0, prompt_of(2, 44))
+        assert chunks(3) == [32, 16]
+    eventually(lambda: drafter.status()["sequences"] == 0)
+    assert chunks(4) == [48]
 
 
 def test_branches_copy_the_page_that_they_begin_in(pair):

@@ -15,6 +15,7 @@ from spectre.bench.results import Results
 from spectre.cli import main
 from spectre.settings import MODES
 from tests.doubles.raw_target import assert_branches_continue_as_the_drafter_would
+from tests.servers.merging import assert_sharing_changes_nothing
 
 pytestmark = pytest.mark.server
 
@@ -110,7 +111,7 @@ def test_the_drafters_own_requests_are_unchanged_and_advance_every_k_steps(
 ):
     prompts = [prompt_of(100 + index) for index in range(3)]
     alone = [drafter.tokens(prompt, 60) for prompt in prompts]
-    drafter.retune(draft_priority=priority, max_draft_priority_steps=steps)
+    drafter.retune(draft_priority=priority, max_draft_priority_steps=steps, take_turns=1)
     target.retune(mode="parallel", width=8)
     with Traffic(target, replies, streams=16) as traffic:
         traffic.await_drafts()
@@ -119,10 +120,30 @@ def test_the_drafters_own_requests_are_unchanged_and_advance_every_k_steps(
         after = drafter.status()["totals"]
         assert drafter.get("/health").ok
     assert after["steps"] > before["steps"]
-    assert after["longest_burst"] <= steps
+    assert after["longest_burst"] <= steps and after["merged_steps"] == before["merged_steps"]
     if steps < 8:
         assert after["valve_openings"] > before["valve_openings"]
         assert after["longest_burst"] == steps
+
+
+@pytest.mark.parametrize(("priority", "least"), [(1, 3), (0, 40)])
+def test_drafts_ride_in_the_users_batches_and_change_nothing(shared, drafter, priority, least):
+    """With priority, a noisy machine may make riding look slow."""
+    drafter.retune(draft_priority=priority, max_draft_priority_steps=4)
+    assert assert_sharing_changes_nothing(drafter, shared.link_port, longest_prompt=700) >= least
+    assert drafter.status()["totals"]["longest_burst"] <= 4
+
+
+def test_a_target_gains_from_drafts_that_ride(target, drafter, replies):
+    prompts = [prompt_of(100 + index) for index in range(3)]
+    alone = [drafter.tokens(prompt, 150) for prompt in prompts]
+    target.retune(mode="ordinary", width=4)
+    with Traffic(target, replies, streams=4) as traffic:
+        traffic.await_drafts()
+        merged = drafter.total("merged_steps")
+        with target.accepting_drafts():
+            assert together(lambda prompt: drafter.tokens(prompt, 150), prompts) == alone
+    assert drafter.total("merged_steps") > merged
 
 
 def test_draft_kv_gives_the_drafters_users_no_cache_hit(target, drafter):

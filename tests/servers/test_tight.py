@@ -4,16 +4,18 @@ import pytest
 
 from rigs.servers import Sglang, assert_whole, free_port, together
 from rigs.traffic import prompt_of
+from tests.servers.merging import KINDS, SEEDED, assert_sharing_changes_nothing
 
 pytestmark = pytest.mark.server
+PORT = free_port()
 
 
 @pytest.fixture(scope="module")
 def pair(models, plain):
     flags = ("--page-size", 16, "--max-total-tokens", 2048, "--disable-overlap-schedule")
-    flags += ("--spectre-zmq-port", free_port())
+    flags += ("--spectre-zmq-port", PORT, "--enable-deterministic-inference")
     env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "23"}
-    target_flags = ("--speculative-algorithm", "SPECTRE", "--enable-deterministic-inference")
+    target_flags = ("--speculative-algorithm", "SPECTRE")
     draft_flags = ("--spectre-role", "draft", "--context-length", 128)
     with (
         Sglang("tight-target", models.target, models.logs, *flags, *target_flags, env=env) as target,
@@ -50,6 +52,15 @@ def test_retraction_on_both_servers(plain, target, pair):
     ):
         assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
         assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+def test_drafts_ride_with_overlap_off_and_change_no_seeded_sample(pair):
+    drafter = pair[1]
+    drafter.retune(draft_priority=0)
+    try:
+        assert assert_sharing_changes_nothing(drafter, PORT, (*KINDS, SEEDED)) >= 40
+    finally:
+        drafter.retune(draft_priority=1)
 
 
 @pytest.mark.parametrize("keep", [0, 0.5])

@@ -13,7 +13,7 @@ import torch
 from spectre.draft.engine import Feeds, Step
 from spectre.host import ForwardMode, ScheduleBatch
 from spectre.plugin.draft.rows import DraftRows
-from spectre.plugin.stopwatch import seconds_between, stamp
+from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
 from spectre.plugin.uploads import Uploads, aligned_rows
 from spectre.settings import MAX_WIDTH
 
@@ -31,18 +31,80 @@ def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch
     return tokens[:, 0], chances[:, 0], tokens, chances
 
 
+class DeviceChain:
+    """Each step's input is the last one's output, and never leaves the device. Use it on the forward stream.
+
+    `extra` feeds follow the first step's own, and only get their KV.
+    """
+
+    def __init__(self, engine: DraftEngine, feeds: Feeds, top: int, lanes: list[int], extra: Feeds) -> None:
+        self._token_count = engine.token_count
+        self._top, self._ranked_rows = top, len(feeds.rows)
+        self._first = Feeds(*(own + more for own, more in zip(feeds, extra, strict=True)))
+        self._lanes = lanes
+        self._batches = self._launch_order(engine)
+        self._columns: list[_Column] = []
+        self._tops: list[torch.Tensor] = []
+        self.spans: list[tuple[Stamp, Stamp]] = []  # of each step that has been launched
+
+    @property
+    def next_rows(self) -> int:
+        return len(self._lanes if self.spans else self._first.rows)
+
+    def next_batch(self) -> ScheduleBatch:
+        return next(self._batches)
+
+    def rank(self, logits: torch.Tensor) -> None:
+        """At once, since the next replay of a graph overwrites them."""
+        if self._columns:
+            best, chances = rank_tokens(logits, self._token_count, 0)
+        else:
+            best, chances, *self._tops = rank_tokens(
+                logits[: self._ranked_rows], self._token_count, self._top
+            )
+        self._columns.append((best, chances))
+
+    def read(self) -> list[Step]:
+        """Waits for the device."""
+        # One copy for both: a float64 holds any token id exactly.
+        best, chances = torch.stack(
+            [torch.cat(p).double() for p in zip(*self._columns, strict=True)]
+        ).tolist()
+        on_host = map(int, best), iter(chances)
+        tops = [part.tolist() for part in self._tops] or [[], []]
+        self.spans[-1][1].synchronize()  # With no row to copy, nothing has waited yet.
+        steps = []
+        for (column, _), span in zip(self._columns, self.spans, strict=True):
+            drafts, odds = (list(itertools.islice(values, len(column))) for values in on_host)
+            steps.append(Step(drafts, odds, tops[0], tops[1], seconds_between(*span)))
+            tops = [[], []]
+        return steps
+
+    def _launch_order(self, engine: DraftEngine) -> Iterator[ScheduleBatch]:
+        (rows, positions, tokens), lanes = self._first, self._lanes
+        batch = next(engine.step_batches(rows, positions, 1))
+        batch.input_ids = engine.upload(tokens)
+        yield batch
+        rows, positions = [rows[lane] for lane in lanes], [positions[lane] + 1 for lane in lanes]
+        best = self._columns[0][0][engine.upload(lanes)]
+        for batch in engine.step_batches(rows, positions, MAX_WIDTH - 1):
+            batch.input_ids = best
+            yield batch
+            best = self._columns[-1][0]
+
+
 class DraftEngine:
-    """Every call ends with a wait for the device, so nothing of ours is in flight afterwards."""
+    """`decode` and `prefill` end with a wait for the device, so nothing of theirs is in flight afterwards."""
 
     def __init__(self, scheduler: Any, pool: DraftRows, token_count: int) -> None:
         self.pool = pool
+        self.token_count = token_count
         self._scheduler = scheduler
         self._table = scheduler.req_to_token_pool.req_to_token
         self._uploads = Uploads(self._table.device)
-        self._token_count = token_count
         self._device_module = scheduler.device_module
         self._last_column = self._table.shape[1] - 1
-        self._step_batch = self._new_batch(ForwardMode.DECODE)
+        self._step_batch = self.new_batch(ForwardMode.DECODE)
         self.eager_steps = 0  # that replayed no graph
 
     @property
@@ -51,40 +113,30 @@ class DraftEngine:
         return self.pool.records
 
     def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        with self._on_forward_stream():
-            stamps = [stamp(self._device_module)]
-            tokens = self._uploads.to_device(np.array(feeds.tokens, dtype=np.int64))
-            first = next(self._step_batches(feeds.rows, feeds.positions, 1))
-            best, chances, *ranked = self._step(first, tokens, top)
-            columns = [(best, chances)]
-            stamps.append(stamp(self._device_module))
-            chain = self._continue(feeds, lanes, best)
-            while len(columns) < MAX_WIDTH:
+        chain = DeviceChain(self, feeds, top, lanes, Feeds([], [], []))
+        with self.on_forward_stream():
+            self.run_step(chain)
+            while len(chain.spans) < MAX_WIDTH:
                 # One step ahead keeps the device busy. Any further, a newer ask would wait longer, and
                 # FlashInfer would overwrite a plan that the device has yet to read.
-                stamps[-2].synchronize()
-                if not goes_on(len(columns)):
+                chain.spans[-1][0].synchronize()
+                if not goes_on(len(chain.spans)):
                     break
-                columns.append(next(chain))
-                stamps.append(stamp(self._device_module))
-            on_host = [iter(torch.cat(parts).tolist()) for parts in zip(*columns, strict=True)]
-            tops = [part.tolist() for part in ranked] or [[], []]
-        steps = []
-        for (column, _), (start, end) in zip(columns, itertools.pairwise(stamps), strict=True):
-            drafts, odds = (list(itertools.islice(values, len(column))) for values in on_host)
-            steps.append(Step(drafts, odds, tops[0], tops[1], seconds_between(start, end)))
-            tops = [[], []]
-        return steps
+                self.run_step(chain)
+            return chain.read()
 
-    def _continue(self, feeds: Feeds, lanes: list[int], best: torch.Tensor) -> Iterator[_Column]:
-        """Launches a step each time that it is advanced. Its input never leaves the device."""
-        rows, positions = [feeds.rows[lane] for lane in lanes], [feeds.positions[lane] + 1 for lane in lanes]
-        best = best[self._uploads.to_device(np.array(lanes, dtype=np.int64))]
-        for batch in self._step_batches(rows, positions, MAX_WIDTH - 1):
-            best, chances = self._step(batch, best, 0)
-            yield best, chances
+    def run_step(self, chain: DeviceChain) -> None:
+        """Launches the chain's next step in a forward of its own."""
+        start = chain.spans[-1][1] if chain.spans else stamp(self._device_module)
+        result = self._launch(chain.next_batch())
+        self.eager_steps += not result.can_run_cuda_graph
+        chain.rank(result.logits_output.next_token_logits)
+        chain.spans.append((start, stamp(self._device_module)))
 
-    def _step_batches(self, rows: list[int], positions: list[int], steps: int) -> Iterator[ScheduleBatch]:
+    def upload(self, numbers: list[int]) -> torch.Tensor:
+        return self._uploads.to_device(np.array(numbers, dtype=np.int64))
+
+    def step_batches(self, rows: list[int], positions: list[int], steps: int) -> Iterator[ScheduleBatch]:
         """The batch of each of `steps` steps in turn, from one transfer."""
         count, batch = len(rows), self._step_batch
         table = aligned_rows(1 + steps, count)
@@ -101,14 +153,8 @@ class DraftEngine:
             batch.seq_lens_cpu, batch.seq_lens_sum = on_host[1 + step], total
             yield batch
 
-    def _step(self, batch: ScheduleBatch, tokens: torch.Tensor, top: int) -> tuple[torch.Tensor, ...]:
-        batch.input_ids = tokens
-        result = self._launch(batch)
-        self.eager_steps += not result.can_run_cuda_graph
-        return rank_tokens(result.logits_output.next_token_logits, self._token_count, top)
-
     def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
-        with self._on_forward_stream():
+        with self.on_forward_stream():
             start = stamp(self._device_module)
             self._launch(self._prefill_batch(chunks))
             end = stamp(self._device_module)
@@ -122,7 +168,7 @@ class DraftEngine:
         rows, lengths = self._uploads.to_device(ends)[:, : len(chunks)]
         slots = torch.cat([self._table[row, start : start + len(tokens)] for row, start, tokens in chunks])
         counts = [len(tokens) for _, _, tokens in chunks]
-        return self._new_batch(
+        return self.new_batch(
             ForwardMode.EXTEND,
             input_ids=self._uploads.to_device(np.concatenate([chunk[2] for chunk in chunks], dtype=np.int64)),
             out_cache_loc=slots.to(torch.int64),
@@ -138,7 +184,7 @@ class DraftEngine:
             extend_num_tokens=sum(counts),
         )
 
-    def _new_batch(self, mode: ForwardMode, **fields: Any) -> ScheduleBatch:
+    def new_batch(self, mode: ForwardMode, **fields: Any) -> ScheduleBatch:
         scheduler = self._scheduler
         return ScheduleBatch(
             reqs=[],
@@ -152,7 +198,7 @@ class DraftEngine:
             **fields,
         )
 
-    def _on_forward_stream(self) -> contextlib.AbstractContextManager[Any]:
+    def on_forward_stream(self) -> contextlib.AbstractContextManager[Any]:
         scheduler = self._scheduler
         if not scheduler.enable_overlap:
             return contextlib.nullcontext()

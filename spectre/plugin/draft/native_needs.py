@@ -42,7 +42,7 @@ class NativeNeeds:
             if cache.idle_tokens:
                 cache.drop_idle(self._shortfall())
             is_short = native_present and cache.sequences and min(self.spare_rows(), self.spare_tokens()) < 0
-            if not (is_short and service.admission.give_way()):
+            if not (is_short and service.give_way()):
                 return
 
     def _shortfall(self) -> int:

@@ -15,6 +15,7 @@ from spectre.link.endpoints import bind_endpoints
 from spectre.link.keys import load_drafter_keys
 from spectre.link.transport import Router
 from spectre.plugin.containment import Containment
+from spectre.plugin.draft.carrier import NativeCarrier
 from spectre.plugin.draft.engine import DraftEngine
 from spectre.plugin.draft.native_needs import NativeNeeds
 from spectre.plugin.draft.rows import DraftRows
@@ -35,12 +36,13 @@ class DraftRole:
         self._rows = DraftRows(scheduler, self._needs)
         limits = _limits(scheduler, settings, self._rows.blocks.size)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
+        self.carrier = NativeCarrier(scheduler, self.engine, limits.step_rows)
         self.switched_off = [] if self._rows.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
         atexit.register(self.link.close)
         self.service = Service(
-            settings, self.engine, limits, self.link, time.monotonic, tokenizer, vocab_size
+            settings, self.engine, limits, self.link, time.monotonic, tokenizer, vocab_size, self.carrier
         )
         self.contained = Containment(self.service.drop_everything, "targets will send their sequences again")
         self._logged_failures = 0
@@ -56,6 +58,11 @@ class DraftRole:
         return self.service.turns.has_work
 
     @property
+    def holds_prefill(self) -> bool:
+        turns = self.service.turns
+        return turns.is_riding and turns.valve.holds_prefill
+
+    @property
     def block_slots(self) -> int:
         """Those that SGLang's leak checks find in no row's record."""
         return self._rows.blocks.held
@@ -69,6 +76,7 @@ class DraftRole:
         needs = self._needs
         native_present = needs.update(running_batch, last_batch)
         with self.contained:
+            self.carrier.update(running_batch, last_batch)
             self.service.run(native_present)
         needs.reclaim(self.service, native_present)
 
@@ -89,7 +97,7 @@ class DraftRole:
     def retune(self, changes: dict[str, Any]) -> None:
         if changes.pop("leaving", False) and not self.service.leaving:
             self.service.leave()
-        if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps"}:
+        if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps", "take_turns"}:
             raise ValueError(f"a drafter has no setting {min(unknown)}")
         self._settings = replace(self._settings, **{name: int(value) for name, value in changes.items()})  # type: ignore[arg-type]
         self.service.turns.valve.retune(self._settings)
@@ -120,6 +128,7 @@ class DraftRole:
             ],
             "totals": {
                 "steps": turns.steps,
+                "merged_steps": turns.merged_steps,
                 "eager_steps": self.engine.eager_steps,
                 "drafted_tokens": turns.drafted_tokens,
                 "prefilled_tokens": turns.prefilled_tokens,
