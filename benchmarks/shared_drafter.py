@@ -1,18 +1,20 @@
-"""What the target and the drafter's own users cost each other as native load rises.
+"""What the target and the drafter's own users cost each other, sharing forwards or taking turns.
 
 On a CPU, load is a share of the requests a second that the drafter serves one after another with
-no drafting to do. The GPU profiles use the paper's request rates.
+no drafting to do. The GPU profiles use the paper's request rates. They, and --full, add heavier
+loads and the paper's own set-up: `hybrid`, taking turns, with and without priority.
 """
 
 import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.experiment import Cases, Experiment, Inputs, compared, find
+from benchmarks.experiment import Cases, Experiment, Inputs, compared
 from benchmarks.runner import main
 from spectre.bench.compare import DECODE_RATE, Row
+from spectre.bench.heats import Cell
 from spectre.bench.plots import panels
-from spectre.bench.sweep import Cell
 from spectre.bench.systems import Conditions
 
 VALVE_STEPS = (2, 40)
@@ -20,18 +22,21 @@ VALVE_STEPS = (2, 40)
 
 def plan(inputs: Inputs) -> list[Cell]:
     on_gpu = inputs.profile.on_gpu
-    prompts, tokens, concurrency = (128, 512, 64) if on_gpu else (3, 96, 1)
+    is_full = on_gpu or inputs.args.full
+    # Each prompt is a paired trial, and eight give an interval.
+    prompts, tokens, concurrency = (128, 512, 64) if on_gpu else (8, 64, 1)
     workload = inputs.workload("gsm8k", prompts, tokens, concurrency)
-    cells = inputs.cells(["hybrid", "auto"], workload, concurrency)
-    for index, load in enumerate((2, 4, 8) if on_gpu else (0.25, 0.5)):
-        qps, share = (load, 0.0) if on_gpu else (0.0, load)
-        settings = [("hybrid", True, 0), ("hybrid", False, 0)]
-        if on_gpu or inputs.args.full or index == 0:
-            settings += [("auto", True, 0), *(("hybrid", True, steps) for steps in VALVE_STEPS)]
-        for system, priority, steps in settings:
-            conditions = Conditions(
-                native_qps=qps, native_share=share, draft_priority=priority, priority_steps=steps
-            )
+    loads = [Conditions(native_qps=qps) for qps in (2, 4, 8)]
+    if not on_gpu:
+        loads = [Conditions(native_share=share) for share in ((0.25, 0.5) if is_full else (0.25,))]
+    cells = inputs.cells(["hybrid", "auto"] if is_full else ["auto"], workload, concurrency)
+    for merged in loads:
+        in_turns = replace(merged, take_turns=True)
+        settings = [("auto", merged), ("auto", in_turns)]
+        if is_full:
+            settings += [("hybrid", c) for c in (merged, in_turns, replace(in_turns, draft_priority=False))]
+            settings += [("hybrid", replace(in_turns, priority_steps=steps)) for steps in VALVE_STEPS]
+        for system, conditions in settings:
             cells += inputs.cells([system], workload, concurrency, conditions=conditions)
     return cells
 
@@ -40,16 +45,26 @@ def _load_of(row: Row) -> float:
     return row["conditions"]["native_qps"] or 100 * row["conditions"]["native_share"]
 
 
+def _twin(rows: list[Row], row: Row, **changes: object) -> Row | None:
+    """The same system under the row's conditions with these changes."""
+    wanted = Conditions(**row["conditions"] | changes)
+    twins = (other for other in rows if Conditions(**other["conditions"]) == wanted)
+    return next((twin for twin in twins if twin["system"] == row["system"]), None)
+
+
 def findings(cases: Cases) -> list[str]:
     lines = []
     for rows in cases:
         for row in filter(_load_of, rows):
-            unloaded = find(rows, row["system"], native_qps=0, native_share=0)
+            unloaded = next((r for r in rows if r["system"] == row["system"] and not _load_of(r)), None)
             lines += compared(f"{row.label}, against no native load", row, unloaded)
-            if row["system"] == "auto":
-                hybrid = find(rows, "hybrid", **row["conditions"])
-                if ratio := row.ratio_to(hybrid, "native_tpot_p99"):
-                    lines.append(f"{row.label}: native p99 time per token is {ratio} that under hybrid")
+            shared, alone = row.mean("native_tpot_p99"), row.mean("native_alone_tpot_p99")
+            if shared and alone:
+                lines.append(f"{row.label}: native p99 time per token is {shared / alone:.2f}× no target's")
+            if (in_turns := _twin(rows, row, take_turns=True)) and in_turns is not row:
+                lines += compared(f"{row.label}, against taking turns", row, in_turns)
+                if ratio := row.ratio_to(in_turns, "native_tpot_p99"):
+                    lines.append(f"{row.label}: native p99 time per token is {ratio} that of taking turns")
     return lines
 
 
@@ -58,11 +73,8 @@ def plot(cases: Cases, path: Path) -> None:
     for rows, speed, latency in zip(cases, axes[::2], axes[1::2], strict=True):
         series: dict[str, list[Row]] = defaultdict(list)
         for row in sorted(rows, key=_load_of):
-            conditions = row["conditions"]
-            valve = f", K={conditions['priority_steps']}" if conditions["priority_steps"] else ""
-            series[row["system"] + valve + ("" if conditions["draft_priority"] else ", no priority")].append(
-                row
-            )
+            setting = replace(Conditions(**row["conditions"]), native_qps=0, native_share=0)
+            series[", ".join(filter(None, (row["system"], str(setting))))].append(row)
         for label, members in series.items():
             loads = [_load_of(row) for row in members]
             speed.plot(loads, [row.mean(DECODE_RATE) or 0 for row in members], "o-", label=label)

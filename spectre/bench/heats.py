@@ -34,7 +34,8 @@ class Cell:
         return {
             "system": str(self.system),
             "variant": str(self.conditions),
-            "conditions": asdict(self.conditions),
+            # Left out when off, so that files saved without it still resume.
+            "conditions": {k: v for k, v in asdict(self.conditions).items() if v or k != "take_turns"},
             "workload": self.workload.name,
             "requests_digest": _digest(prompts),
             "load": asdict(self.load),

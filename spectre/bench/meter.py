@@ -57,8 +57,9 @@ class Trial:
         """Empty if a request failed, since the others then had a lighter load."""
         if any(reply.error for reply in self.replies):
             return {}
-        figures = metrics.client_metrics(self.replies, [], None, Prices(), Prices())
-        return {name: figures[name] for name in ("decode_tokens_per_second", "tokens_per_second")}
+        figures = metrics.client_metrics(self.replies, self.native, None, Prices(), Prices())
+        names = ("decode_tokens_per_second", "tokens_per_second", "native_tpot_p99")
+        return {name: figures[name] for name in names if name in figures}
 
 
 def _end_to_end(trials: Sequence[Trial]) -> tuple[list[Reply], list[Reply]]:

@@ -62,6 +62,7 @@ class Conditions:
     native_share: float = 0.0  # of the drafter's measured capacity, in place of `native_qps`
     draft_priority: bool = True
     priority_steps: int = 0
+    take_turns: bool = False
 
     def __str__(self) -> str:
         parts = [
@@ -72,6 +73,7 @@ class Conditions:
             self.native_share and f"native {self.native_share:.0%}",
             not self.draft_priority and "no priority",
             self.priority_steps and f"K={self.priority_steps}",
+            self.take_turns and "taking turns",
         ]
         return ", ".join(part for part in parts if isinstance(part, str))
 
@@ -192,4 +194,5 @@ def drafter_settings(conditions: Conditions) -> dict[str, Any]:
     return {
         "spectre_draft_priority": int(conditions.draft_priority),
         "spectre_max_draft_priority_steps": conditions.priority_steps,
+        "spectre_take_turns": int(conditions.take_turns),
     }

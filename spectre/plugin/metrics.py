@@ -24,7 +24,7 @@ COUNTERS = {
     },
     "draft": {
         "steps": "Forwards run for targets.",
-        "merged_steps": "Those of the steps that shared a forward with the server's own requests.",
+        "merged_steps": "Forwards for targets that also ran the server's own requests.",
         "prefilled_tokens": "Prompt tokens prefilled for targets.",
         "reused_tokens": "Prompt tokens whose KV was there already.",
         "busy_seconds": "Time spent in forwards for targets.",

@@ -34,7 +34,7 @@ def test_every_experiment_runs_on_one_set_of_servers(tmp_path, monkeypatch):
     assert Path(launches.events("start")[3]["argv"][1]).name == "wrong-drafter"
     retunes = [event["settings"] for event in launches.events("retune")]
     assert {s.get("spectre_context_keep") for s in retunes} == {None, 0, 1, 0.5, 0.1}
-    assert {s.get("spectre_max_draft_priority_steps") for s in retunes} == {None, 0, 2, 40}
+    assert {s.get("spectre_take_turns") for s in retunes} == {None, 0, 1}
     names = python("-c", "from benchmarks.all import EXPERIMENTS; print(*(e.name for e in EXPERIMENTS))")
     assert sorted(plot.stem for plot in results.glob("*.png")) == sorted(names.split())
 
@@ -48,8 +48,13 @@ def test_every_experiment_runs_on_one_set_of_servers(tmp_path, monkeypatch):
         "r* chose",
         "native p99",
         "p=0.1 against",
+        "auto, native 25%, against taking turns",
     ):
         assert expected in text
+
+    python("-m", "benchmarks.shared_drafter", *flags, "--full", "--resume", "--cells", "*25%*K=*")
+    retunes = [event["settings"] for event in launches.events("retune")]
+    assert {s.get("spectre_max_draft_priority_steps") for s in retunes} == {None, 0, 2, 40}
 
 
 def test_reuse_pairs_six_trials_of_each_case(tmp_path, monkeypatch):
