@@ -67,11 +67,12 @@ def plan(monkeypatch):
 
 def test_flags_reach_the_server_they_belong_to(plan):
     flags = "--spectre-mode serial --spectre-no-draft-priority --spectre-max-batch-size=7"
-    flags += " --draft-args --enable-metrics"
+    flags += " --spectre-take-turns --draft-args --enable-metrics"
     target, drafter = (" ".join(spec.command) for spec in plan(*flags.split()))
     for flag, expected in {
         "--spectre-mode serial": (True, False),
         "--spectre-no-draft-priority": (False, True),
+        "--spectre-take-turns": (False, True),
         "--enable-metrics": (False, True),
         "--spectre-max-batch-size 7": (True, True),
         "--disable-overlap-schedule": (True, True),

@@ -207,6 +207,13 @@ def test_lookup_can_be_turned_off(settings, flags, config, is_off):
     assert settings(f"{TARGET} {flags}", config).no_lookup is is_off
 
 
+def test_a_drafter_takes_turns_only_when_told_to(settings):
+    assert not settings(DRAFT).take_turns
+    assert settings(f"{DRAFT} --spectre-take-turns").take_turns
+    assert settings(DRAFT, "spectre-take-turns: true").take_turns
+    assert spectre.server_args("draft", take_turns=True, model_path="any")._spectre.take_turns
+
+
 def test_python_can_turn_lookup_off():
     assert spectre.server_args("target", no_lookup=True, model_path="any")._spectre.no_lookup
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rigs.servers import assert_whole, eventually, together
+from rigs.tiny_models import EOS_ID
 from rigs.traffic import prompt_of
 from tests.doubles.raw_target import RawTarget
 from tests.graphs.checks import stream_mixed_traffic
@@ -18,10 +19,19 @@ DEPTH = 4
 KINDS = (
     ({}, {}),
     ({"return_logprob": True, "top_logprobs_num": 3, "token_ids_logprob": [5, 9]}, {}),
-    ({"return_logprob": True}, {"temperature": 0.7, "top_k": 1}),
-    ({}, {"frequency_penalty": 1.5, "presence_penalty": -0.5, "repetition_penalty": 1.3}),
-    ({}, {"logit_bias": {"50": 4.0}, "min_new_tokens": 20}),
+    ({}, {"temperature": 0.7, "top_k": 1}),
+    ({}, {"beam_width": 3}),
+    ({}, {"logit_bias": {"50": 4.0}}),
     ({}, {"regex": "[a-z]{200}"}),
+)
+# Stock SGLang answers these differently beside other users, so they get only drafts for company.
+LONERS = (
+    ({"return_logprob": True}, {"temperature": 0.7, "top_k": 1}),
+    (
+        {"return_logprob": True},
+        {"frequency_penalty": 1.5, "presence_penalty": -0.5, "repetition_penalty": 1.3},
+    ),
+    ({}, {"logit_bias": {str(EOS_ID): 50.0}, "min_new_tokens": 20}),
 )
 SEEDED = ({"return_logprob": True}, {"temperature": 1.0, "top_p": 0.9, "sampling_seed": 7})
 
@@ -74,21 +84,22 @@ def assert_sharing_changes_nothing(drafter, port, kinds=KINDS, longest_prompt=30
 
     def ask(index, pause=0.02):
         time.sleep(pause * index)
-        request, sampling = kinds[index]
+        request, sampling = every_kind[index]
         # Late and long, the last prompt is prefilled while the others decode.
         prompt = prompt_of(200 + index, longest_prompt if index == len(kinds) - 1 else 5 + 3 * index)
         return drafter.generate(prompt, 80 - 5 * index, request, **sampling)
 
-    alone = [ask(index, pause=0) for index in range(len(kinds))]
+    every_kind = *kinds, *LONERS
+    alone = [ask(index, pause=0) for index in range(len(every_kind))]
     drafter.flush()
     merged = drafter.total("merged_steps")
     with asking(port, sequences=2) as drafted:
-        # The second has the batch to itself, which leaves the most room for branches.
-        shared = [*together(ask, range(len(kinds))), ask(1)]
+        shared = together(ask, range(len(kinds)))
+        shared += [ask(index, pause=0) for index in range(len(kinds), len(every_kind))]
     merged = drafter.total("merged_steps") - merged
-    for got, expected in zip(shared, [*alone, alone[1]], strict=True):
-        assert got["output_ids"] == expected["output_ids"]
-        assert _scores(got) == pytest.approx(_scores(expected), abs=1e-3)
+    for kind, got, expected in zip(every_kind, shared, alone, strict=True):
+        assert got["output_ids"] == expected["output_ids"], kind
+        assert _scores(got) == pytest.approx(_scores(expected), abs=1e-3), kind
     assert _scores(alone[1])
     texts, drafts = zip(*drafted[:: 1 + len(drafted) // 100], strict=True)
     for tokens, reply in zip(drafts, drafter.generate(list(texts), DEPTH, ignore_eos=True), strict=True):

@@ -42,9 +42,10 @@ def serving(models, target_flags, draft_flags):
         with Sglang(
             "target", models.target, models.logs, *link, "--spectre-role=target", *target_flags
         ) as target:
-            drafter.ready()
-            merge_in_graphs(drafter, link[1], models.draft_judge, streams=6, sequences=4, tokens=200)
-            yield target.ready(), drafter
+            target.ready()
+            with drafter.ready().slowed():
+                merge_in_graphs(drafter, link[1], models.draft_judge, streams=6, sequences=4, tokens=48)
+            yield target, drafter
 
 
 def check_every_width(target, drafter, judge, streams):

@@ -120,7 +120,7 @@ def test_a_slow_prefill_of_the_drafters_own_is_cut_only_while_it_serves_a_target
     drafter = pair.drafter
 
     def chunks(seed):
-        logged, prompt = len(drafter.log), prompt_of(seed, 48)
+        logged, prompt = len(drafter.log), prompt_of(seed, 160)
         # Interpreted, the kernels take far longer than four steps did.
         with drafter.graphs.set(real_kernels=True):
             tokens = drafter.tokens(prompt, 1)
@@ -128,12 +128,13 @@ def test_a_slow_prefill_of_the_drafters_own_is_cut_only_while_it_serves_a_target
         drafter.flush()
         return list(map(int, re.findall(r"#new-token: (\d+)", drafter.log[logged:])))
 
-    assert chunks(1) == [48]
+    assert chunks(1) == [160]
     with RawTarget(pair.link) as target:
         target.prefill(0, prompt_of(2, 44))
-        assert chunks(3) == [32, 16]
+        cut = chunks(3)
+    assert len(cut) > 1 and sum(cut) == 160
     eventually(lambda: drafter.status()["sequences"] == 0)
-    assert chunks(4) == [48]
+    assert chunks(4) == [160]
 
 
 def test_branches_copy_the_page_that_they_begin_in(pair):

@@ -126,7 +126,7 @@ def test_the_drafters_own_requests_are_unchanged_and_advance_every_k_steps(
         assert after["longest_burst"] == steps
 
 
-@pytest.mark.parametrize(("priority", "least"), [(1, 3), (0, 40)])
+@pytest.mark.parametrize(("priority", "least"), [(1, 3), (0, 100)])
 def test_drafts_ride_in_the_users_batches_and_change_nothing(shared, drafter, priority, least):
     """With priority, a noisy machine may make riding look slow."""
     drafter.retune(draft_priority=priority, max_draft_priority_steps=4)

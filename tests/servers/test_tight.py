@@ -58,7 +58,7 @@ def test_drafts_ride_with_overlap_off_and_change_no_seeded_sample(pair):
     drafter = pair[1]
     drafter.retune(draft_priority=0)
     try:
-        assert assert_sharing_changes_nothing(drafter, PORT, (*KINDS, SEEDED)) >= 40
+        assert assert_sharing_changes_nothing(drafter, PORT, (*KINDS, SEEDED)) >= 100
     finally:
         drafter.retune(draft_priority=1)
 
