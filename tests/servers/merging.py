@@ -20,7 +20,6 @@ KINDS = (
     ({}, {}),
     ({"return_logprob": True, "top_logprobs_num": 3, "token_ids_logprob": [5, 9]}, {}),
     ({}, {"temperature": 0.7, "top_k": 1}),
-    ({}, {"beam_width": 3}),
     ({}, {"logit_bias": {"50": 4.0}}),
     ({}, {"regex": "[a-z]{200}"}),
 )
@@ -33,6 +32,8 @@ LONERS = (
     ),
     ({}, {"logit_bias": {str(EOS_ID): 50.0}, "min_new_tokens": 20}),
 )
+# These need --page-size 1, and --enable-deterministic-inference.
+BEAMS = ({}, {"beam_width": 3})
 SEEDED = ({"return_logprob": True}, {"temperature": 1.0, "top_p": 0.9, "sampling_seed": 7})
 
 
@@ -79,7 +80,7 @@ def _scores(reply):
     return [number for logprob, token, _ in entries for number in (logprob, token)]
 
 
-def assert_sharing_changes_nothing(drafter, port, kinds=KINDS, longest_prompt=30):
+def assert_sharing_changes_nothing(drafter, port, kinds, longest_prompt=30):
     """Users get what they get with no target, and drafts are the model's own. Returns the merged steps."""
 
     def ask(index, pause=0.02):

@@ -15,7 +15,7 @@ from spectre.bench.results import Results
 from spectre.cli import main
 from spectre.settings import MODES
 from tests.doubles.raw_target import assert_branches_continue_as_the_drafter_would
-from tests.servers.merging import assert_sharing_changes_nothing
+from tests.servers.merging import BEAMS, KINDS, assert_sharing_changes_nothing
 
 pytestmark = pytest.mark.server
 
@@ -130,7 +130,8 @@ def test_the_drafters_own_requests_are_unchanged_and_advance_every_k_steps(
 def test_drafts_ride_in_the_users_batches_and_change_nothing(shared, drafter, priority, least):
     """With priority, a noisy machine may make riding look slow."""
     drafter.retune(draft_priority=priority, max_draft_priority_steps=4)
-    assert assert_sharing_changes_nothing(drafter, shared.link_port, longest_prompt=700) >= least
+    kinds = *KINDS[:3], BEAMS, *KINDS[3:]
+    assert assert_sharing_changes_nothing(drafter, shared.link_port, kinds, longest_prompt=700) >= least
     assert drafter.status()["totals"]["longest_burst"] <= 4
 
 
