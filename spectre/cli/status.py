@@ -26,6 +26,7 @@ _EXPLANATIONS = {
     "the drafts save, even for one request",
 }
 _UNDRAFTED = {
+    # Only servers of an earlier release give this one.
     "penalties": "requests with a repetition, frequency or presence penalty get no drafts; if they set none, "
     "it comes from the checkpoint's generation_config.json, which --sampling-defaults openai ignores",
     "opted_out": 'requests opt out with "spectre": false in custom_params',

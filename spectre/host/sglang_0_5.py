@@ -251,7 +251,7 @@ MEMBERS = {
         stop_regex_strs stop_strs stop_token_ids
     """,
     "sampling.sampling_batch_info.SamplingBatchInfo": """
-        _apply_pre_grammar_logits_transforms acc_additive_penalties acc_scaling_penalties grammars
+        acc_additive_penalties acc_scaling_penalties grammars
         has_custom_logit_processor is_all_greedy logit_bias min_ps sampling_mask_batch_indices sampling_seed
         temperatures top_ks top_ps vocab_size
     """,

@@ -24,8 +24,8 @@ def reason(changes=None, **sampling):
         ({}, {"custom_params": {"spectre": True}}, None),
         ({}, {"custom_params": {"spectre": "off"}}, "opted_out"),
         ({}, {"max_new_tokens": 1}, "short"),
-        ({}, {"repetition_penalty": 1.1}, "penalties"),
-        ({}, {"min_new_tokens": 3}, "min_tokens"),
+        ({}, {"repetition_penalty": 1.1}, None),
+        ({}, {"min_new_tokens": 3}, None),
         ({"return_sampling_mask": True}, {}, "sampling_mask"),
         # An image's placeholder ids lie far past any embedding.
         ({"multimodal_inputs": object()}, {}, "multimodal"),

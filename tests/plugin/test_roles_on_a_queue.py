@@ -25,13 +25,13 @@ def device():
 def target(device):
     from spectre.plugin.target import role as target_role
 
-    widths = mock.Mock(switched_off=[], up_to=lambda _: [1, 4], widest_at=lambda _: 4)
+    widths = mock.Mock(switched_off=[], is_ragged=False, up_to=lambda _: [1, 4], widest_at=lambda _: 4)
     scheduler = SimpleNamespace(
         draft_worker=SimpleNamespace(widest=4, widths=widths),
         device_module=device,
         enable_overlap=True,
         disable_radix_cache=False,
-        model_config=SimpleNamespace(context_len=999, vocab_size=99, get_default_sampling_params=dict),
+        model_config=SimpleNamespace(context_len=999, vocab_size=99),
     )
     with mock.patch.object(target_role, "get_serving"):
         role = target_role.TargetRole(scheduler, Settings("target", zmq_port=free_port()), "0" * 16)

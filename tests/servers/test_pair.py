@@ -224,8 +224,8 @@ def test_the_verdict_follows_the_traffic(target, drafter, capsys):
         return capsys.readouterr().out.splitlines()[1]
 
     assert target.get("/health").ok and "not measured" in verdict()
-    target.tokens(prompt_of(1), 100, repetition_penalty=1.05)
-    assert "not helping: undrafted: penalties" in verdict() and "--sampling-defaults openai" in verdict()
+    target.tokens(prompt_of(1), 100, custom_params={"spectre": False})
+    assert "not helping: undrafted: opted_out" in verdict() and "custom_params" in verdict()
     with target.accepting_drafts():
         target.tokens(prompt_of(1), 200)
     assert "is helping" in verdict()

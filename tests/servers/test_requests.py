@@ -10,6 +10,7 @@ from rigs.servers import eventually, together
 from rigs.tiny_models import EOS_ID, VOCAB_SIZE
 from rigs.traffic import prompt_of, stream
 from tests.conftest import CONTEXT
+from tests.doubles.penalised import PENALTIES, penalised_reply
 
 pytestmark = pytest.mark.server
 
@@ -182,31 +183,29 @@ def test_streamed_text_is_the_decoded_ids_when_rounds_end_inside_characters(pair
         assert last["text"] == tokenizer.decode(last["output_ids"]) == text
 
 
-def test_penalties_and_bias_hold_beside_a_drafted_request(pair):
+def test_penalties_are_drafted_and_exact_beside_bias_and_a_grammar(pair, models):
     unpenalised = pair.teach(PROMPT)
-    settings = [
-        {"frequency_penalty": 2},
-        {"frequency_penalty": -2},
-        {"presence_penalty": -2},
-        {"repetition_penalty": 1.9},
-        {"logit_bias": {str(unpenalised[9]): -50}},
-        {},
-    ]
-    expected = [pair.plain.tokens(PROMPT, 48, **setting) for setting in settings]
-    assert unpenalised not in expected[:-1]
-    # One at a time: under overlap, a prefill in mid-reply shifts SGLang's own penalty counts.
-    pair.teach(prompt_of(2), 200)
-    neighbour = stream(pair.target, prompt_of(2), 900)
-    next(neighbour)
-    assert [pair.target.tokens(PROMPT, 48, **setting) for setting in settings] == expected
-    assert len(list(neighbour)[-1]["output_ids"]) == 900
+    settings = [*PENALTIES, {"repetition_penalty": 1.3, "logit_bias": {str(unpenalised[9]): -50}}]
+    expected = [penalised_reply(models.target, PROMPT, 48, **setting) for setting in settings]
+    assert unpenalised not in expected
+    grammar = {"regex": "[a-z]{40}"}
+    expected += [unpenalised, pair.plain.tokens(PROMPT, 48, **grammar)]
+    settings += [{}, grammar]
+    assert together(lambda setting: pair.target.tokens(PROMPT, 48, **setting), settings) == expected
+    pair = Pair(pair.plain, pair.target, pair.mock)
+    for seed, setting in enumerate(PENALTIES, start=2):
+        reply = penalised_reply(models.target, prompt_of(seed), 48, **setting)
+        pair.mock.learn(prompt_of(seed) + reply)
+        assert pair.target.tokens(prompt_of(seed), 48, **setting) == reply
     pair.check_drafts_were_used()
 
 
-def test_min_tokens_counts_tokens_not_rounds(pair):
-    pair.mock.learn([*PROMPT, *pair.plain.tokens(PROMPT, 5), EOS_ID])
-    expected, _ = pair.same(PROMPT, 200, min_new_tokens=20, logit_bias={str(EOS_ID): 100})
-    assert 20 <= len(expected["output_ids"]) <= 22
+@pytest.mark.parametrize("least", [19, 20, 21])
+def test_min_tokens_counts_tokens_not_rounds(pair, models, least):
+    setting = {"min_new_tokens": least, "logit_bias": {str(EOS_ID): 100}}
+    expected = penalised_reply(models.target, PROMPT, 200, **setting)
+    pair.mock.learn([*PROMPT, *expected[:15], EOS_ID])
+    assert pair.target.tokens(PROMPT, 200, **setting) == expected and len(expected) == least + 1
 
 
 def test_a_custom_logit_processor_applies_to_every_token(pair):

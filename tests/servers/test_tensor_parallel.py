@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from rigs.servers import Sglang, eventually, free_port
+from rigs.servers import Sglang, eventually, free_port, together
 from rigs.traffic import Traffic, prompt_of
 from tests.doubles.mock_drafter import MockDrafter
+from tests.doubles.penalised import PENALTIES, penalised_reply
 
 pytestmark = pytest.mark.server
 PORT = free_port()
@@ -68,3 +69,12 @@ def test_sampling_and_grammars_agree_across_ranks(plain, target, replies):
         grammar = {"regex": "[a-z]{40}"}
         assert target.tokens(prompt_of(1), 50, **grammar) == plain.tokens(prompt_of(1), 50, **grammar)
     assert target.total("internal_errors") == 0
+
+
+def test_every_rank_counts_penalties(target, models):
+    target.retune(mode="ordinary")
+    jobs = [(prompt_of(seed), setting) for seed, setting in enumerate(PENALTIES)]
+    replies = [(prompt, penalised_reply(models.target, prompt, 40, **setting)) for prompt, setting in jobs]
+    with mock_for(target, replies), target.accepting_drafts():
+        got = together(lambda job: target.tokens(job[0], 40, **job[1]), jobs)
+    assert got == [reply for _, reply in replies]

@@ -3,7 +3,9 @@
 import pytest
 
 from rigs.servers import Sglang, assert_whole, free_port, together
+from rigs.tiny_models import EOS_ID
 from rigs.traffic import prompt_of
+from tests.doubles.penalised import PENALTIES, penalised_reply
 
 pytestmark = pytest.mark.server
 
@@ -50,6 +52,21 @@ def test_retraction_on_both_servers(plain, target, pair):
     ):
         assert [reply["output_ids"] for reply in replies] == [reply["output_ids"] for reply in expected]
         assert any(reply["meta_info"]["num_retractions"] for reply in replies)
+
+
+def test_penalties_outlast_a_retraction(target, models):
+    jobs = [(prompt_of(seed), setting) for seed, setting in enumerate(2 * PENALTIES)]
+    got = together(lambda job: target.generate(job[0], 64, **job[1]), jobs)
+    for (prompt, setting), reply in zip(jobs, got, strict=True):
+        assert reply["output_ids"] == penalised_reply(models.target, prompt, 64, **setting)
+    assert any(reply["meta_info"]["num_retractions"] for reply in got)
+
+
+def test_the_oracle_for_penalties_is_plain_sglang_without_overlap(pair, models):
+    for setting in (*PENALTIES, {"min_new_tokens": 7, "logit_bias": {str(EOS_ID): 100}}):
+        assert pair[1].tokens(prompt_of(1), 20, **setting) == penalised_reply(
+            models.draft, prompt_of(1), 20, **setting
+        )
 
 
 @pytest.mark.parametrize("keep", [0, 0.5])

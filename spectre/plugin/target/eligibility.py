@@ -31,10 +31,6 @@ def reason_to_go_without_drafts(req: Any) -> str | None:
         return "opted_out"
     if params.max_new_tokens - len(req.output_ids) <= 2:
         return "short"
-    if params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1:
-        return "penalties"
-    if params.min_new_tokens:
-        return "min_tokens"
     if req.return_sampling_mask:
         return "sampling_mask"
     if req.custom_logit_processor:

@@ -20,15 +20,17 @@ def cut_runs(runs: list[list[int]], _processor: Any, _result: Any, batch: Any) -
 def _may_stop(req: Any, run: list[int]) -> bool:
     # Drafts are capped by the tokens that remain, so a run never passes `max_new_tokens`.
     params = req.sampling_params
-    if params.stop_strs or params.stop_regex_strs:
-        return True
+    return bool(params.stop_strs or params.stop_regex_strs) or not stop_ids(req).isdisjoint(run)
+
+
+def stop_ids(req: Any) -> set[int | None]:
     try:
-        stops = req._spectre_stops
+        return req._spectre_stops
     except AttributeError:
-        stops = req._spectre_stops = {*(params.stop_token_ids or ()), *(req.eos_token_ids or ())}
+        stops = req._spectre_stops = {*(req.sampling_params.stop_token_ids or ()), *(req.eos_token_ids or ())}
         if req.tokenizer is not None:
             stops.update((req.tokenizer.eos_token_id, *(req.tokenizer.additional_stop_token_ids or ())))
-    return not stops.isdisjoint(run)
+        return stops
 
 
 def _length_through_stop(req: Any, run: list[int]) -> int:

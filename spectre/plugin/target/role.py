@@ -62,7 +62,7 @@ class TargetRole:
         widths = self._worker.widths
         self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
         self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
-        self.switched_off = widths.switched_off + _switched_off_by_defaults(scheduler.model_config)
+        self.switched_off = widths.switched_off
         self.contained = Containment(self._recover, "the running requests go on without drafts")
         self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
         self.scopes = Scopes(shares=not scheduler.disable_radix_cache)
@@ -225,12 +225,3 @@ class TargetRole:
         """No history can be trusted any more, so every open request is forgotten before anything may fail."""
         self._in_flight.clear()
         self.coordinator.close(*self._requests.by_key)
-
-
-def _switched_off_by_defaults(model_config: Any) -> list[str]:
-    if model_config.get_default_sampling_params().get("repetition_penalty", 1) == 1:
-        return []
-    return [
-        "drafts for chat requests that keep the checkpoint's own repetition_penalty; "
-        "--sampling-defaults openai drops it"
-    ]

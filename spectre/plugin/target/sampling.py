@@ -13,9 +13,9 @@ from spectre.plugin.target.verify import NO_DRAFT
 _PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seed")
 
 
-def find_bonus(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
-    """[batch, 1]: the first position whose sample differs from its draft. The last always does."""
-    return (sampled == drafts).min(dim=1, keepdim=True).indices
+def count_run(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
+    """Each request's tokens, through the first that differs from its draft. The last always does."""
+    return (sampled == drafts).min(dim=1).indices + 1
 
 
 def build_grammar_mask(batch: Any, candidates: torch.Tensor) -> GrammarMask | None:
@@ -33,16 +33,14 @@ def build_grammar_mask(batch: Any, candidates: torch.Tensor) -> GrammarMask | No
 def sample_chain(
     sampler: Any, batch: Any, output: Any, positions: torch.Tensor, width: int, mask: GrammarMask | None
 ) -> torch.Tensor:
-    """Returns [batch, width] samples. The logits pass through plain decoding's steps, in its order."""
+    """Returns [batch, width] samples. After penalties, these are plain decoding's steps, in its order."""
     info, logits = batch.sampling_info, output.next_token_logits
-    # Penalties and custom processors hold for one position only, so their requests are given no drafts.
-    if info.acc_additive_penalties is not None or info.acc_scaling_penalties is not None:
-        info._apply_pre_grammar_logits_transforms(logits[::width])
     if mask is not None:
         mask.apply(logits)
     if info.logit_bias is not None:
         logits.unflatten(0, (-1, width)).add_(info.logit_bias[:, None])
     if info.has_custom_logit_processor:
+        # It holds for one position only, so its requests are given no drafts.
         apply_custom_logit_processor(logits[::width], info)
     info = copy.copy(info)
     info.has_custom_logit_processor, info.grammars = False, None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ from spectre.host import BaseSpecWorker, GenerationBatchResult, get_exec, get_pa
 from spectre.plugin.flags import settings_of
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
+from spectre.plugin.target.penalties import Penalties
 from spectre.plugin.target.ragged import pack, prepare_ragged
-from spectre.plugin.target.sampling import build_grammar_mask, find_bonus, sample_chain
+from spectre.plugin.target.sampling import build_grammar_mask, count_run, sample_chain
 from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
 from spectre.plugin.target.widths import Widths
 from spectre.plugin.uploads import Uploads
@@ -57,6 +59,7 @@ class SpectreWorker(BaseSpecWorker):
     def _prefill(self, batch: Any) -> GenerationBatchResult:
         if self.role is not None:
             self.role.before_prefill(batch)
+        self._penalties.open(batch)
         result = self._target_worker.forward_batch_generation(batch)
         if self._group.world_size > 1:
             self._group.broadcast(result.next_token_ids, src=0)
@@ -78,10 +81,9 @@ class SpectreWorker(BaseSpecWorker):
         return result
 
     def _decode(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
-        result, sampled = self._sample(batch, candidates, prepare_decode(batch))
-        result.accept_lens = torch.ones_like(batch.seq_lens)
+        result = self._forward(batch, candidates, prepare_decode(batch))
         result.new_seq_lens = batch.seq_lens
-        result.next_draft_input = Carry(sampled.view(-1), batch.seq_lens_cpu)
+        result.next_draft_input = Carry(result.next_token_ids, batch.seq_lens_cpu)
         return result
 
     def _verify(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
@@ -90,36 +92,51 @@ class SpectreWorker(BaseSpecWorker):
             rows = self.widths.rows_to_run(len(candidates), needed)
             packing = pack(candidates, rows - needed, self.widest)
             packing = prepare_ragged(batch, packing, rows, self.widest, self._uploads)
-            drafts, positions = packing.drafts.view(candidates.shape), batch.spec_info.positions
-            result, sampled = self._sample(batch, candidates, positions, packing.spread)
+            drafts = packing.drafts.view(candidates.shape)
+            result = self._forward(batch, candidates, batch.spec_info.positions, drafts, packing.spread)
         else:
             tokens, drafts = self._uploads.to_device(lay_out(candidates)).unbind()
-            result, sampled = self._sample(batch, candidates, prepare_verify(batch, tokens))
-        bonus = find_bonus(sampled, drafts)
-        result.accept_lens = bonus.view(-1) + 1
+            result = self._forward(batch, candidates, prepare_verify(batch, tokens), drafts)
         result.new_seq_lens = batch.seq_lens + result.accept_lens
-        result.next_draft_input = Carry(sampled.gather(1, bonus).view(-1))
+        bonus = result.next_token_ids.view(candidates.shape).gather(1, result.accept_lens[:, None] - 1)
+        result.next_draft_input = Carry(bonus.view(-1))
         return result
 
-    def _sample(
-        self, batch: Any, candidates: np.ndarray, positions: torch.Tensor, spread: torch.Tensor | None = None
-    ) -> tuple[GenerationBatchResult, torch.Tensor]:
+    def _forward(
+        self,
+        batch: Any,
+        candidates: np.ndarray,
+        positions: torch.Tensor,
+        drafts: torch.Tensor | None = None,
+        spread: torch.Tensor | None = None,
+    ) -> GenerationBatchResult:
         """`spread` gives each candidate's row of a ragged forward, so that what follows sees one width."""
-        width = candidates.shape[1]
+        shape, width, fed = candidates.shape, candidates.shape[1], batch.input_ids
         with self.widths.using(width):
             result = self._target_worker.forward_batch_generation(batch, is_verify=True)
         output = result.logits_output
         if spread is not None:
             output.next_token_logits = output.next_token_logits.index_select(0, spread)
             positions = positions[spread]
+        if penalties := self._penalties.for_round(batch):
+            chains = (fed if spread is None else fed[spread]).view(shape)
+            penalties.apply(output.next_token_logits.unflatten(0, shape), chains, positions.view(shape))
         mask = build_grammar_mask(batch, torch.from_numpy(candidates)) if batch.has_grammar else None
         sampled = sample_chain(self._runner.sampler, batch, output, positions, width, mask)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
         result.next_token_ids = sampled.view(-1)
+        result.accept_lens = torch.ones_like(batch.seq_lens) if drafts is None else count_run(sampled, drafts)
+        if penalties:
+            penalties.commit(chains, result.accept_lens)
         # Made on the forward stream and read on others, so they must outlive this call.
-        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, batch.input_ids]
-        return result, sampled
+        result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, fed]
+        return result
+
+    @functools.cached_property
+    def _penalties(self) -> Penalties:
+        """Made at the first forward, so that its tables belong to the forward's stream."""
+        return Penalties(self._runner.model_config.vocab_size, self._runner.device, self._uploads)
 
     def _agree_on_candidates(self, batch: Any) -> np.ndarray:
         """[batch, width]: a place for the last token, the drafts, then padding."""
