@@ -5,13 +5,12 @@ Text that was sent cannot be taken back, and a round may end inside a character 
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Callable
 from typing import Any
 
 # What a tokenizer makes of the first bytes of a character.
 _UNFINISHED = "\ufffd"
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def whole_characters(_guess: str, text: str) -> str:
@@ -43,7 +42,13 @@ def _may_be_in_stop_string(req: Any) -> bool:
 
 
 def _is_byte_token(req: Any, index: int) -> bool:
+    return bool(req.output_ids) and req.output_ids[index] in _byte_tokens(req.tokenizer)
+
+
+@functools.cache
+def _byte_tokens(tokenizer: Any) -> frozenset[int]:
     # A fast tokenizer decodes adjacent byte tokens as one, and a single bad byte turns all into U+FFFD.
-    if not req.output_ids or not getattr(req.tokenizer, "is_fast", False):
-        return False
-    return bool(_BYTE_TOKEN.fullmatch(req.tokenizer.convert_ids_to_tokens(req.output_ids[index]) or ""))
+    if not getattr(tokenizer, "is_fast", False):
+        return frozenset()
+    vocabulary = tokenizer.get_vocab()
+    return frozenset(vocabulary[name] for byte in range(256) if (name := f"<0x{byte:02X}>") in vocabulary)

@@ -31,10 +31,9 @@ def pack(candidates: np.ndarray, spare: int, widest: int) -> Packing:
     size, width = candidates.shape
     tokens, drafts = lay_out(candidates)
     real = (candidates != NO_DRAFT).sum(axis=1)
-    filled = np.minimum(np.cumsum(widest - real), spare)
-    fed = real + np.diff(filled, prepend=0)
-    bounds = np.concatenate(([0], np.cumsum(fed)))
-    owners = np.repeat(np.arange(size), fed)
+    bounds = np.zeros(size + 1, dtype=np.int64)
+    bounds[1:] = real.cumsum() + np.minimum((widest - real).cumsum(), spare)
+    owners = np.arange(size).repeat(bounds[1:] - bounds[:-1])
     offsets = np.arange(bounds[-1]) - bounds[owners]
     spread = bounds[:-1, None] + np.minimum(np.arange(width), real[:, None] - 1)
     fed_tokens = tokens[owners, np.minimum(offsets, width - 1)]
@@ -43,11 +42,15 @@ def pack(candidates: np.ndarray, spare: int, widest: int) -> Packing:
 
 def prepare_ragged(batch: Any, packing: Packing, rows: int, widest: int, uploads: Uploads) -> Packing:
     """Turns a decode batch into a verify of `rows` rows, and returns the packing on the device."""
-    sent = Packing(*uploads.to_device(np.concatenate(packing)).split([len(part) for part in packing]))
-    lengths, tokens = np.diff(packing.bounds), sent.tokens
+    sent = Packing(
+        *uploads.to_device(np.concatenate(packing)).split_with_sizes([len(part) for part in packing])
+    )
+    lengths, tokens = packing.bounds[1:] - packing.bounds[:-1], sent.tokens
     tokens.index_copy_(0, sent.bounds[:-1], batch.spec_info.bonus_tokens)
-    positions = batch.seq_lens[sent.owners] + sent.offsets
-    slots = batch.req_to_token_pool.req_to_token[batch.req_pool_indices[sent.owners], positions]
+    positions = batch.seq_lens.index_select(0, sent.owners) + sent.offsets
+    slots = batch.req_to_token_pool.req_to_token[
+        batch.req_pool_indices.index_select(0, sent.owners), positions
+    ]
     if ghosts := rows - len(tokens):
         # They belong to the graph's empty places, and write to slot 0, which nobody reads.
         tokens, positions, slots = (pad(part, (0, ghosts)) for part in (tokens, positions, slots))

@@ -117,7 +117,7 @@ class SpectreWorker(BaseSpecWorker):
         output = result.logits_output
         if spread is not None:
             output.next_token_logits = output.next_token_logits.index_select(0, spread)
-            positions = positions[spread]
+            positions = positions.index_select(0, spread)
         if penalties := self._penalties.for_round(batch):
             chains = (fed if spread is None else fed[spread]).view(shape)
             penalties.apply(output.next_token_logits.unflatten(0, shape), chains, positions.view(shape))
