@@ -20,6 +20,15 @@ def narrow_weights(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> 
     model_tuning.narrow_weights(model, getattr(model_config.hf_text_config, "dtype", None))
 
 
+def keep_torch_off_cuda(*args: Any, **kwargs: Any) -> None:
+    """In a scheduler only. Some of SGLang's code takes the device that torch was built for, which is CUDA."""
+    import torch
+
+    find_module = torch.get_device_module
+    torch.get_device_module = lambda device=None: find_module(device or "cpu")  # type: ignore[assignment]
+    torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[assignment, method-assign, misc]
+
+
 def copy_kv_with_torch(pool: Any) -> None:
     pool.use_native_move_kv_cache = True
 

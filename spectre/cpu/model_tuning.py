@@ -40,7 +40,8 @@ def tune_model(model: Any) -> None:
     elif _is_plain_float32(model):
         # An unknown architecture may also read a weight directly, so the original stays.
         for layer in _linear_layers(model):
-            layer.quant_method = PackedMethod(layer)
+            if layer.weight.ndim == 2:  # A recurrent layer keeps its convolution in one too.
+                layer.quant_method = PackedMethod(layer)
     head = getattr(model, "lm_head", None)
     if isinstance(head, VocabParallelEmbedding) and _is_plain_float32(model):
         head.quant_method = PackedMethod(head)

@@ -30,6 +30,9 @@ class CpuPlatform(CpuDeviceMixin, SRTPlatform):
         # SGLang's built-in algorithms need kernels that have no torch version.
         return algorithm.upper() == "SPECTRE"
 
+    def support_mamba_cache_extra_buffer(self) -> bool:
+        return True
+
     def get_torch_profiler_activity_str(self) -> str:
         return "CPU"
 

@@ -11,6 +11,7 @@ IMPORTS = {
     "srt.arg_groups.model_override_base": "get_default_attn_backend use_mla_backend",
     "srt.arg_groups.overrides": "declare_resolution model_config_of resolving_view",
     "srt.arg_groups.resolution_hooks": "register_resolution_hook",
+    "srt.configs.hybrid_arch": "hybrid_gdn_config",
     "srt.constants": "HEALTH_CHECK_RID_PREFIX",
     "srt.constrained.base_grammar_backend": "BaseGrammarObject GrammarMask",
     "srt.environ": "envs",
@@ -44,14 +45,16 @@ IMPORTS = {
     "srt.platforms.interface": "PlatformCapabilities SRTPlatform",
     "srt.plugins": "load_plugins",
     "srt.plugins.hook_registry": "HookRegistry HookType",
-    "srt.runtime_context": "get_exec get_lora get_model get_parallel get_serving get_spec",
+    "srt.runtime_context": "get_exec get_lora get_model get_parallel get_serving get_spec mamba_track_grid",
     "srt.server_args": "ServerArgs",
     "srt.speculative.base_spec_worker": "BaseSpecWorker",
     "srt.speculative.dflash_info": "DFlashVerifyInput",
     "srt.speculative.ragged_verify": "RaggedVerifyLayout ragged_verify_compact_enabled",
     "srt.speculative.spec_info": "SpeculativeAlgorithm",
     "srt.speculative.spec_registry": "CustomSpecAlgo",
-    "srt.speculative.spec_utils": "generate_token_bitmask",
+    "srt.speculative.spec_utils": """
+        commit_mamba_states_after_verify generate_token_bitmask prepare_mamba_track_for_verify
+    """,
     "srt.utils": "is_pin_memory_available",
     "srt.utils.hf_transformers_utils": "get_tokenizer",
 }
@@ -165,6 +168,11 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
     },
 }
 
+_GATED_DELTA = "srt.layers.attention.linear.kernels.gdn_triton.TritonGDNKernel"
+_CONVOLUTION = "kernels.ops.mamba.causal_conv1d_triton"
+_STATES = "kernels.ops.mamba.mamba_state_scatter_triton"
+_SPLIT = "kernels.ops.attention.triton_gdn_fused_proj.fused_qkvzba_split_reshape_cat"
+
 # SGLang's function, below sglang -> (kind, our function, below spectre.cpu)
 CPU_HOOKS: Hooks = {
     "srt.configs.model_config.ModelConfig._parse_quant_hf_config": (
@@ -174,6 +182,7 @@ CPU_HOOKS: Hooks = {
     "srt.utils.numa_utils.init_threads_binding": (REPLACE, "threads:set_rank_threads"),
     # On AMX and ARM hosts this calls into the CPU build of sgl_kernel.
     "srt.distributed.bootstrap._init_cpu_threads_env": (REPLACE, "hooks:skip"),
+    "srt.managers.scheduler.Scheduler.init_tp_model_worker": (BEFORE, "hooks:keep_torch_off_cuda"),
     "srt.model_loader.loader._initialize_model": (AFTER, "hooks:narrow_weights"),
     "srt.model_executor.model_runner_components.weight_updater._unsupported_derived_weight_cache_error": (
         REPLACE,
@@ -186,6 +195,26 @@ CPU_HOOKS: Hooks = {
     "srt.mem_cache.allocation.assign_req_to_token_pool_func": (REPLACE, "kernels:assign_request_slots"),
     # SGLang picks the torch version by the attention backend's name.
     "srt.mem_cache.allocation.get_last_loc": (REPLACE, "hooks:last_slots"),
+    f"{_GATED_DELTA}.packed_decode": (REPLACE, "gated_delta:decode"),
+    f"{_GATED_DELTA}.target_verify": (REPLACE, "gated_delta:verify"),
+    f"{_GATED_DELTA}.extend": (REPLACE, "gated_delta:prefill"),
+    "kernels.ops.attention.linear.fused_gdn_gating.fused_gdn_gating": (REPLACE, "gated_delta:gates"),
+    f"{_CONVOLUTION}.causal_conv1d_fn": (REPLACE, "recurrent_layers:convolve_prompts"),
+    f"{_CONVOLUTION}.causal_conv1d_update": (REPLACE, "recurrent_layers:convolve_round"),
+    f"{_STATES}.scatter_mamba_states_after_mtp_verify": (REPLACE, "recurrent_layers:commit_states"),
+    f"{_STATES}.track_mamba_states_all_layers": (REPLACE, "recurrent_layers:snapshot_states"),
+    _SPLIT: (REPLACE, "recurrent_layers:split_by_head"),
+    f"{_SPLIT}_contiguous": (REPLACE, "recurrent_layers:split_by_part"),
+    "kernels.ops.attention.fla.fused_norm_gate.FusedRMSNormGated.forward": (
+        REPLACE,
+        "recurrent_layers:gated_norm",
+    ),
+    "kernels.ops.attention.fla.layernorm_gated.RMSNorm.forward": (REPLACE, "recurrent_layers:gated_norm"),
+    "kernels.ops.elementwise.elementwise.fused_sigmoid_mul": (REPLACE, "recurrent_layers:gate_output"),
+    "kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": (
+        REPLACE,
+        "recurrent_layers:add_shared_expert",
+    ),
     "kernels.ops.sampling.murmur_hash.murmur_hash32": (REPLACE, "kernels:murmur_hash32"),
     # It would send matrix products to Triton kernels.
     "srt.model_executor.model_runner.ModelRunner.maybe_enable_batch_invariant_mode": (REPLACE, "hooks:skip"),

@@ -27,16 +27,24 @@ def check_given(args: Any, settings: Settings) -> None:
 
 
 def check_resolved(server_args: Any, settings: Settings) -> None:
-    from spectre.host import current_platform, ragged_verify_compact_enabled, uses_ssm_state
+    from spectre.host import (
+        current_platform,
+        hybrid_gdn_config,
+        ragged_verify_compact_enabled,
+        uses_ssm_state,
+    )
 
     args, model = resolving_view(server_args), model_config_of(server_args)
     _check_features(args, settings)
+    is_recurrent = uses_ssm_state(model)
     kinds = {
         "a model that does not generate text": not model.is_generation,
         "an encoder-decoder model": model.is_encoder_decoder,
-        "a Mamba or linear-attention model": uses_ssm_state(model),
+        "a model with recurrent layers other than Gated DeltaNet": is_recurrent
+        and not hybrid_gdn_config(model),
     }
     if settings.role == "draft":
+        kinds["a model with recurrent layers"] = is_recurrent
         kinds["a sliding-window model"] = model.is_hybrid_swa
         kinds["a multimodal model"] = model.is_multimodal or model.model_is_mrope
     for kind, applies in kinds.items():
@@ -45,6 +53,11 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
     if settings.role == "target":
         # Some models tell of their window only once loaded, so the worker asks again.
         check_sliding_window(model.is_hybrid_swa or model.attention_chunk_size is not None, args, args)
+        if ragged_verify_compact_enabled() and (is_recurrent or model.model_is_mrope):
+            raise SettingsError(
+                "a model with recurrent layers or multimodal positions cannot verify a length for each "
+                "request; unset SGLANG_RAGGED_VERIFY_MODE"
+            )
         backends = list(_CHAIN_BACKENDS)
         if current_platform.is_out_of_tree():
             backends.append(current_platform.get_default_attention_backend())

@@ -9,12 +9,22 @@ from __future__ import annotations
 from typing import Any
 
 
-def cut_runs(runs: list[list[int]], _processor: Any, _result: Any, batch: Any) -> None:
-    for req, run in zip(batch.reqs, runs, strict=True):
+def cut_runs(runs: list[list[int]], _processor: Any, result: Any, batch: Any) -> None:
+    for index, (req, run) in enumerate(zip(batch.reqs, runs, strict=True)):
         if len(run) > 1 and _may_stop(req, run) and not req.finished() and not req.is_retracted:
             kept = _length_through_stop(req, run)
-            req.kv.kv_committed_len -= len(run) - kept
-            del run[kept:]
+            if kept < len(run):
+                req.kv.kv_committed_len -= len(run) - kept
+                del run[kept:]
+                if req.kv.mamba_pool_idx is not None:
+                    _keep_later_states_out_of_the_cache(req, result, index, kept)
+
+
+def _keep_later_states_out_of_the_cache(req: Any, result: Any, index: int, kept: int) -> None:
+    """Recurrent layers have read the whole run. SGLang works out from these counts which snapshot holds."""
+    result.num_correct_drafts_per_req_cpu[index] = kept - 1
+    if req.kv.mamba_ping_pong_track_buffer is None:
+        req.skip_radix_cache_insert = True
 
 
 def _may_stop(req: Any, run: list[int]) -> bool:

@@ -37,17 +37,19 @@ class Widths:
         self._runner = model_runner
         self._widest = widths[-1]
         is_free = not self._has_graphs and getattr(model_runner.attn_backend, "verifies_any_width", False)
-        # Then the server's own backend runs every verify, with a length for each request.
-        self.is_ragged: bool = is_free or ragged_verify_compact_enabled()
+        # Then the server's own backend runs every verify.
+        self._takes_any: bool = is_free or ragged_verify_compact_enabled()
+        # SGLang works out multimodal positions for one width only.
+        self.is_ragged = self._takes_any and not model_runner.model_config.model_is_mrope
         self._narrow = [] if is_free else widths[:-1]
         self._states: dict[int, tuple[Any, Any]] = {}
         self._largest_batches: dict[int, int] = {}
         self._build_narrow()
 
     def up_to(self, widest: int) -> list[int]:
-        if not 1 < widest <= self._widest or not (self.is_ragged or widest in (*self._narrow, self._widest)):
+        if not 1 < widest <= self._widest or not (self._takes_any or widest in (*self._narrow, self._widest)):
             raise ValueError(f"this server cannot verify at width {widest}")
-        return [w for w in (_FREE_WIDTHS if self.is_ragged else self._narrow) if w < widest] + [widest]
+        return [w for w in (_FREE_WIDTHS if self._takes_any else self._narrow) if w < widest] + [widest]
 
     def widest_at(self, batch: int) -> int:
         """A width without a graph for this batch is out, unless plain decoding has none either."""

@@ -9,8 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from spectre.host import BaseSpecWorker, GenerationBatchResult, get_exec, get_parallel, get_spec
+from spectre.host import (
+    BaseSpecWorker,
+    GenerationBatchResult,
+    get_exec,
+    get_parallel,
+    get_spec,
+    uses_ssm_state,
+)
 from spectre.plugin.flags import settings_of
+from spectre.plugin.target import recurrent
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
 from spectre.plugin.target.penalties import Penalties
@@ -37,6 +45,7 @@ class SpectreWorker(BaseSpecWorker):
         self._group = get_parallel().tp_group
         self._uploads = Uploads(self._runner.device)
         check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
+        self._is_recurrent = uses_ssm_state(self._runner.model_config)
         self.widest: int = get_spec().speculative_num_draft_tokens
         self.role: TargetRole | None = None
         # SGLang's gauges read these two.
@@ -97,6 +106,9 @@ class SpectreWorker(BaseSpecWorker):
         else:
             tokens, drafts = self._uploads.to_device(lay_out(candidates)).unbind()
             result = self._forward(batch, candidates, prepare_verify(batch, tokens), drafts)
+        if self._is_recurrent:
+            with self.widths.using(width := candidates.shape[1]):
+                recurrent.commit_states(self._target_worker, batch, result.accept_lens, width)
         result.new_seq_lens = batch.seq_lens + result.accept_lens
         bonus = result.next_token_ids.view(candidates.shape).gather(1, result.accept_lens[:, None] - 1)
         result.next_draft_input = Carry(bonus.view(-1))
@@ -112,6 +124,8 @@ class SpectreWorker(BaseSpecWorker):
     ) -> GenerationBatchResult:
         """`spread` gives each candidate's row of a ragged forward, so that what follows sees one width."""
         shape, width, fed = candidates.shape, candidates.shape[1], batch.input_ids
+        if self._is_recurrent:
+            recurrent.plan_snapshots(batch)
         with self.widths.using(width):
             result = self._target_worker.forward_batch_generation(batch, is_verify=True)
         output = result.logits_output
