@@ -9,26 +9,38 @@ from __future__ import annotations
 from typing import Any
 
 
-def cut_runs(runs: list[list[int]], _processor: Any, _result: Any, batch: Any) -> None:
-    for req, run in zip(batch.reqs, runs, strict=True):
+def cut_runs(runs: list[list[int]], _processor: Any, result: Any, batch: Any) -> None:
+    for index, (req, run) in enumerate(zip(batch.reqs, runs, strict=True)):
         if len(run) > 1 and _may_stop(req, run) and not req.finished() and not req.is_retracted:
             kept = _length_through_stop(req, run)
-            req.kv.kv_committed_len -= len(run) - kept
-            del run[kept:]
+            if kept < len(run):
+                req.kv.kv_committed_len -= len(run) - kept
+                del run[kept:]
+                if req.kv.mamba_pool_idx is not None:
+                    _keep_later_states_out_of_the_cache(req, result, index, kept)
+
+
+def _keep_later_states_out_of_the_cache(req: Any, result: Any, index: int, kept: int) -> None:
+    """Recurrent layers have read the whole run. SGLang works out from these counts which snapshot holds."""
+    result.num_correct_drafts_per_req_cpu[index] = kept - 1
+    if req.kv.mamba_ping_pong_track_buffer is None:
+        req.skip_radix_cache_insert = True
 
 
 def _may_stop(req: Any, run: list[int]) -> bool:
     # Drafts are capped by the tokens that remain, so a run never passes `max_new_tokens`.
     params = req.sampling_params
-    if params.stop_strs or params.stop_regex_strs:
-        return True
+    return bool(params.stop_strs or params.stop_regex_strs) or not stop_ids(req).isdisjoint(run)
+
+
+def stop_ids(req: Any) -> set[int | None]:
     try:
-        stops = req._spectre_stops
+        return req._spectre_stops
     except AttributeError:
-        stops = req._spectre_stops = {*(params.stop_token_ids or ()), *(req.eos_token_ids or ())}
+        stops = req._spectre_stops = {*(req.sampling_params.stop_token_ids or ()), *(req.eos_token_ids or ())}
         if req.tokenizer is not None:
             stops.update((req.tokenizer.eos_token_id, *(req.tokenizer.additional_stop_token_ids or ())))
-    return not stops.isdisjoint(run)
+        return stops
 
 
 def _length_through_stop(req: Any, run: list[int]) -> int:
