@@ -7,6 +7,9 @@ import torch
 
 from rigs.tiny_models import EOS_ID, LOGIT_SPREAD, VOCAB_SIZE, build_tiny_model
 
+WINDOW = 16
+VISION_TOKENS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")
+
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
@@ -38,15 +41,23 @@ _EXPERTS = {
 ARCHITECTURES = {
     "qwen3_next": _GATED_DELTA | _EXPERTS,
     "qwen3_5_text": _GATED_DELTA,
+    "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "qwen3_vl": {
+        "vocab_size": VOCAB_SIZE + len(VISION_TOKENS),
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "mrope_section": [6, 5, 5],
+            "mrope_interleaved": True,
+        },
+    },
 }
 
 
 def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
     """`noise` perturbs the weights of the same seed."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     folder = build_tiny_model(path, seed=seed, context=_SHAPE["max_position_embeddings"])
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **_SHAPE | ARCHITECTURES[name]))
+    model = (_with_vision if name.endswith("_vl") else _text_only)(folder, name, _SHAPE | ARCHITECTURES[name])
     signal, perturbation = (torch.Generator().manual_seed(2 * seed + stream) for stream in (0, 1))
     with torch.no_grad():
         for label, weight in model.named_parameters():
@@ -58,10 +69,49 @@ def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
             elif weight.ndim == 1:
                 weight.add_(0.1 * drawn)
             else:
-                weight.copy_(drawn if "embed" in label else drawn / weight.shape[-1] ** 0.5)
+                weight.copy_(drawn if "embed_tokens" in label else drawn / _inputs(weight) ** 0.5)
         head = model.get_output_embeddings().weight
         head[EOS_ID + 1 :] *= LOGIT_SPREAD
-        head[: EOS_ID + 1] = 0
+        head[: EOS_ID + 1] = head[VOCAB_SIZE:] = 0
     model.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS_ID}))
     return folder
+
+
+def _inputs(weight):
+    """Three dimensions are experts' matrices or a convolution of one channel. Five are image patches."""
+    return weight[0].numel() if weight.ndim > 3 else weight.shape[-1]
+
+
+def _text_only(folder, name, shape):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **shape))
+
+
+def _with_vision(folder, name, shape):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(list(VISION_TOKENS), special_tokens=True)
+    patches = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}
+    pixels = {"size": {"shortest_edge": 64**2, "longest_edge": 128**2}}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**patches, **pixels),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**patches),
+    ).save_pretrained(folder)
+    vision = {
+        "depth": 2,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_heads": 2,
+        "num_position_embeddings": 16,
+    }
+    vision |= {"out_hidden_size": shape["hidden_size"], "deepstack_visual_indexes": [0]}
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
+    ids = {name: VOCAB_SIZE + index for index, name in enumerate(names)}
+    config = transformers.AutoConfig.for_model(
+        name, text_config=shape, vision_config=vision, tie_word_embeddings=False, **ids
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config)

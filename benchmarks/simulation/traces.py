@@ -106,6 +106,9 @@ class _EndlessPool:
     def open_row(self) -> int | None:
         return next(self._rows)
 
+    def penalise_row(self, row: int, penalties: object) -> None:
+        """A trace has no logits to apply them to."""
+
     def grow_row(self, row: int, length: int) -> bool:
         return True
 

@@ -93,7 +93,7 @@ def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tenso
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """`_step` for many tokens, as [heads, tokens, …]. Each error depends on those before, so one solve finds all."""
+    """`_step` for many tokens, as [heads, tokens, …]. Each error rests on those before: one solve."""
     total, beta = g.cumsum(dim=1)[..., None], beta[..., None]
     between, since_start = (total - total.mT).tril().exp().tril(), total.exp()
     errors = torch.linalg.solve_triangular(

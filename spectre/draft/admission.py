@@ -42,7 +42,7 @@ class Admission:
         self.close(target, ask.closed)
         starts, notice, seen, is_full, ahead = {}, Notice(), set(), False, 2 * ask.depth
         held, waiting, scopes = target.held.sequences, target.prefilling.waiting, dict(ask.scopes)
-        is_quiet, follow = ahead and not target.job, self._cache.follow
+        is_quiet, follow, penalties = ahead and not target.job, self._cache.follow, dict(ask.penalties)
         nearby = min(tuning.CATCH_UP_TOKENS, self._cache.limits.block)
         for number, start, delta, tested in ask.entries:
             if number in seen:
@@ -65,6 +65,8 @@ class Admission:
             if not sequence and delta and not start and not is_full:
                 if sequence := self._open(target, number, delta, scopes.get(number)):
                     start, delta = len(delta), []
+                    if number in penalties:
+                        self._cache.pool.penalise_row(sequence.row, penalties[number])
                 is_full = not sequence
             if start > (known := sequence.committed if sequence else 0):
                 notice.missing.append((number, known))

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from spectre.draft import tuning
+from spectre.link.protocol import Penalties
 
 
 class Limits(NamedTuple):
@@ -57,6 +58,9 @@ class Pool(Protocol):
         """Those to be had at no cost to the server's own users, not even to their prefix cache."""
 
     def open_row(self) -> int | None: ...
+
+    def penalise_row(self, row: int, penalties: Penalties) -> None:
+        """They apply to its drafts and its forks', until it is freed."""
 
     def grow_row(self, row: int, length: int) -> bool:
         """Gives the row slots for `length` tokens."""

@@ -42,6 +42,15 @@ class VersionError(RemoteError):
     """The peer speaks another version of the protocol."""
 
 
+class Penalties(msgspec.Struct, frozen=True, array_like=True):
+    """They count a sequence's tokens from `reply_start` on."""
+
+    frequency: Annotated[float, Meta(ge=-2, le=2)]
+    presence: Annotated[float, Meta(ge=-2, le=2)]
+    repetition: Annotated[float, Meta(gt=0, le=2)]
+    reply_start: _Number
+
+
 class Hello(msgspec.Struct, frozen=True, tag="hello"):
     """Target to drafter, once a second: the handshake, the breaker's probe, and the cure for a lost close."""
 
@@ -71,6 +80,8 @@ class Ask(msgspec.Struct, frozen=True, tag="ask"):
     closed: _Numbers = []
     # (sequence, scope) for entries that start at 0. Only sequences of one scope share KV.
     scopes: Annotated[list[tuple[_Number, _Scope]], Meta(max_length=MAX_BATCH_SIZE)] = []
+    # (sequence, penalties), for the same entries
+    penalties: Annotated[list[tuple[_Number, Penalties]], Meta(max_length=MAX_BATCH_SIZE)] = []
 
 
 class Reply(msgspec.Struct, frozen=True, tag="reply"):

@@ -158,6 +158,8 @@ def _attach(server_args: Any, given: dict[str, Any]) -> bool:
     server_args.speculative_algorithm = ALGORITHM if settings.role == "target" else None
     if settings.role == "draft":
         server_args.speculative_num_draft_tokens = server_args.speculative_num_steps = None
+        # A rollback may reach KV that has left a sliding window, so every layer keeps it all.
+        server_args.disable_hybrid_swa_memory = True
     server_args._spectre = settings
     return True
 

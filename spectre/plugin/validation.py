@@ -45,8 +45,7 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
     }
     if settings.role == "draft":
         kinds["a model with recurrent layers"] = is_recurrent
-        kinds["a sliding-window model"] = model.is_hybrid_swa
-        kinds["a multimodal model"] = model.is_multimodal or model.model_is_mrope
+        kinds["a model that must keep its sliding window's KV apart"] = model.is_hybrid_swa
     for kind, applies in kinds.items():
         if applies:
             raise SettingsError(f"{kind} cannot have the {settings.role} role; choose another --model-path")

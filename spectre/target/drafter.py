@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from spectre.link.protocol import Reply, Welcome
+from msgspec.structs import replace
+
+from spectre.link.protocol import Penalties, Reply, Welcome
 from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
@@ -38,6 +40,13 @@ class Placement:
     def missed(self) -> int:
         """Tokens that the drafter was not sent, beyond the one that any round adds."""
         return max(len(self.request.tokens) - self.skip - self.sent - 1, 0)
+
+    @property
+    def penalties(self) -> Penalties | None:
+        """The request's, with the reply's start as the drafter sees it."""
+        if (own := self.request.penalties) is None:
+            return None
+        return replace(own, reply_start=max(min(own.reply_start, self.head), own.reply_start - self.skip))
 
     def view(self, start: int, count: int) -> list[int]:
         """Up to `count` tokens of the drafter's view, from `start`."""

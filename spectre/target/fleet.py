@@ -48,7 +48,8 @@ class Fleet:
         self._asks += 1
         opened = drafter.find(entry[0] for entry in entries if not entry[1])
         scopes = [(placement.number, scope) for placement in opened if (scope := placement.request.scope)]
-        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes)
+        penalties = [(placement.number, own) for placement in opened if (own := placement.penalties)]
+        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes, penalties)
         self._link.send(drafter.peer, encode(ask))
         return self._asks
 

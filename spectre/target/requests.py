@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
+from spectre.link.protocol import Penalties
+
 
 @dataclass(eq=False, slots=True)
 class Request:
@@ -12,6 +14,7 @@ class Request:
     excuse: str | None = None  # why it gets none
     is_traffic: bool = False  # What is not, such as warm-up, bears on no diagnosis.
     scope: bytes | None = None  # A drafter shares KV only among requests that have the same.
+    penalties: Penalties | None = None
 
 
 class Requests:

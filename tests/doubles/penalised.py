@@ -39,8 +39,8 @@ def _logits(folder, tokens):
     return _model(folder)(torch.tensor([tokens])).logits[0, -1].clone()
 
 
-def penalised_reply(folder, prompt, count, logit_bias=None, **penalties):
-    reply = []
+def penalised_reply(folder, prompt, count, begun=(), logit_bias=None, **penalties):
+    reply = list(begun)
     while len(reply) < count and EOS_ID not in reply:
         logits = penalise(_logits(folder, (*prompt, *reply)), reply, **penalties)
         for token, bias in (logit_bias or {}).items():

@@ -5,6 +5,9 @@ from msgspec import msgpack
 
 from rigs.traffic import prompt_of
 from tests.doubles.mock_drafter import frame
+from tests.doubles.penalised import PENALTIES, penalised_reply
+
+_KINDS = ("frequency", "presence", "repetition")
 
 
 class RawTarget:
@@ -34,8 +37,8 @@ class RawTarget:
         self._round += 1
         self._socket.send(frame("ask", round=self._round, entries=entries, **fields))
 
-    def prefill(self, number, prompt):
-        self.ask([[number, 0, prompt, []]])
+    def prefill(self, number, prompt, **fields):
+        self.ask([[number, 0, prompt, []]], **fields)
         while number not in self.receive("notice")["ready"]:
             pass
 
@@ -53,3 +56,19 @@ def assert_branches_continue_as_the_drafter_would(drafter, port, lengths):
             prefixes = [(prompt + tested)[:position] + tokens[:1] for _, position, tokens in drafts]
             expected = [reply["output_ids"] for reply in drafter.generate(prefixes, 5)]
             assert [tokens[1:] for _, _, tokens in drafts] == expected
+
+
+def assert_drafts_are_penalised(port, model):
+    """On every branch, and for a reply that began before the drafter got it."""
+    prompt = prompt_of(5, 13)
+    with RawTarget(port) as target:
+        for number, setting in enumerate(PENALTIES):
+            terms = [setting.get(f"{kind}_penalty", kind == "repetition") + 0 for kind in _KINDS]
+            reply = penalised_reply(model, prompt, 43, **setting)
+            target.prefill(number, prompt + reply[:40], penalties=[[number, [*terms, len(prompt)]]])
+            target.ask([[number, len(prompt) + 40, [], reply[40:]]], depth=8, fanout=4)
+            drafts = target.receive("reply")["drafts"]
+            assert len(drafts) == 4
+            for _, position, tokens in drafts:
+                begun = reply[: position - len(prompt)] + tokens[:1]
+                assert begun + tokens[1:] == penalised_reply(model, prompt, len(begun) + 7, begun, **setting)

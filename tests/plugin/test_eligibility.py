@@ -28,7 +28,7 @@ def reason(changes=None, **sampling):
         ({}, {"min_new_tokens": 3}, None),
         ({"return_sampling_mask": True}, {}, "sampling_mask"),
         # An image's placeholder ids lie far past any embedding.
-        ({"multimodal_inputs": object()}, {}, "multimodal"),
+        ({"multimodal_inputs": object()}, {}, None),
         ({"input_embeds": [[0.0]]}, {}, "multimodal"),
     ],
 )

@@ -193,7 +193,10 @@ def drafter(device):
     scheduler = mock.Mock(page_size=1, device_module=device, forward_stream_ctx=contextlib.nullcontext())
     scheduler.req_to_token_pool.req_to_token = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
     scheduler.tp_worker.forward_batch_generation = forward
-    seen.engine, seen.scheduler = DraftEngine(scheduler, None, 99), scheduler
+    seen.engine, seen.scheduler = (
+        DraftEngine(scheduler, mock.Mock(penalties=mock.Mock(by_row={})), 99),
+        scheduler,
+    )
     return seen
 
 

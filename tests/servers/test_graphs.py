@@ -8,7 +8,11 @@ import pytest
 
 from rigs.servers import Sglang, eventually, free_port
 from rigs.traffic import prompt_of
-from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
+from tests.doubles.raw_target import (
+    RawTarget,
+    assert_branches_continue_as_the_drafter_would,
+    assert_drafts_are_penalised,
+)
 from tests.graphs.checks import Judge, serve_from_graphs, stream_mixed_traffic
 from tests.graphs.controls import Controls
 from tests.servers.merging import merge_in_graphs
@@ -153,6 +157,10 @@ def test_a_slow_prefill_of_the_drafters_own_is_cut_only_while_it_serves_a_target
 def test_branches_copy_the_page_that_they_begin_in(pair):
     assert_branches_continue_as_the_drafter_would(pair.drafter, pair.link, lengths=(16, 17, 19))
     assert pair.drafter.status()["switched_off"] == []
+
+
+def test_drafts_and_their_branches_are_penalised(pair, models):
+    assert_drafts_are_penalised(pair.link, models.draft)
 
 
 def test_the_widest_graphs_stop_early_and_the_log_and_status_say_so_once(pair):

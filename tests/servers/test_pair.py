@@ -14,6 +14,7 @@ from spectre.bench.compare import group_by_case
 from spectre.bench.results import Results
 from spectre.cli import main
 from spectre.settings import MODES
+from tests.doubles.penalised import penalised_reply
 from tests.doubles.raw_target import assert_branches_continue_as_the_drafter_would
 from tests.servers.merging import BEAMS, KINDS, assert_sharing_changes_nothing
 
@@ -238,6 +239,16 @@ def test_what_drafts_evict_from_the_users_prefix_cache_is_counted(target, drafte
     target.tokens(prompt_of(2, 600), 30)
     assert drafter.total("evicted_cache_tokens") - evicted >= 400
     eventually(lambda: "sglang:spectre_evicted_cache_tokens_total" in drafter.get("/metrics").text)
+
+
+def test_penalties_cost_little_acceptance(target, drafter, models):
+    target.retune(mode="serial", width=4)
+    lengths = []
+    for setting in ({}, {"presence_penalty": 2, "frequency_penalty": 2, "repetition_penalty": 2}):
+        replies = target.generate([prompt_of(seed) for seed in range(4)], 200, **setting)
+        lengths.append(800 / sum(reply["meta_info"]["spec_verify_ct"] for reply in replies))
+        assert replies[0]["output_ids"] == penalised_reply(models.target, prompt_of(0), 200, **setting)
+    assert lengths[1] > 0.8 * lengths[0] > 1.5
 
 
 def test_the_verdict_follows_the_traffic(target, drafter, capsys):

@@ -122,6 +122,7 @@ class NativeCarrier:
         merged.seq_lens = merged.orig_seq_lens = torch.cat((forward_batch.seq_lens, ours.seq_lens))
         merged.seq_lens_cpu = torch.cat((forward_batch.seq_lens_cpu, ours.seq_lens_cpu))
         merged.seq_lens_sum = forward_batch.seq_lens_sum + ours.seq_lens_sum
+        merged.multimodal_inputs = (forward_batch.mm_inputs or [None] * count) + ours.multimodal_inputs
         runner = scheduler.tp_worker.model_runner
         output = run(ForwardBatch.init_new(merged, runner, return_hidden_states_before_norm=False))
         logits = output.logits_output.next_token_logits

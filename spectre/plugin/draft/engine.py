@@ -42,6 +42,7 @@ class DeviceChain:
         self._top, self._ranked_rows = top, len(feeds.rows)
         self._first = Feeds(*(own + more for own, more in zip(feeds, extra, strict=True)))
         self._lanes = lanes
+        self._penalties = engine.pool.penalties
         self._batches = self._launch_order(engine)
         self._columns: list[_Column] = []
         self._tops: list[torch.Tensor] = []
@@ -52,10 +53,16 @@ class DeviceChain:
         return len(self._lanes if self.spans else self._first.rows)
 
     def next_batch(self) -> ScheduleBatch:
-        return next(self._batches)
+        batch = next(self._batches)
+        self._penalties.record(batch)
+        return batch
 
     def rank(self, logits: torch.Tensor) -> None:
         """At once, since the next replay of a graph overwrites them."""
+        if self._penalties.by_row:
+            (rows, positions, _), step = self._first, len(self._columns)
+            lanes = self._lanes if step else range(self._ranked_rows)
+            self._penalties.apply(logits, [rows[i] for i in lanes], [positions[i] + step for i in lanes])
         if self._columns:
             best, chances = rank_tokens(logits, self._token_count, 0)
         else:
@@ -147,6 +154,7 @@ class DraftEngine:
         on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)
         slots = self._table[on_device[0], on_device[1:] - 1].to(torch.int64)
         batch.req_pool_indices, batch.req_pool_indices_cpu = on_device[0, :count], on_host[0]
+        batch.multimodal_inputs = [None] * count
         for step, total in enumerate(table[1:, :count].sum(axis=1).tolist()):
             batch.out_cache_loc = slots[step, :count]
             batch.seq_lens = batch.orig_seq_lens = on_device[1 + step, :count]
@@ -156,7 +164,9 @@ class DraftEngine:
     def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
         with self.on_forward_stream():
             start = stamp(self._device_module)
-            self._launch(self._prefill_batch(chunks))
+            batch = self._prefill_batch(chunks)
+            self.pool.penalties.record(batch)
+            self._launch(batch)
             end = stamp(self._device_module)
         end.synchronize()
         return seconds_between(start, end)
@@ -178,6 +188,7 @@ class DraftEngine:
             orig_seq_lens=lengths,
             seq_lens_cpu=torch.from_numpy(on_host[1]),
             seq_lens_sum=int(on_host[1].sum()),
+            multimodal_inputs=[None] * len(chunks),
             prefix_lens=[start for _, start, _ in chunks],
             extend_lens=counts,
             extend_logprob_start_lens=counts,

@@ -12,8 +12,10 @@ import torch
 
 from spectre.draft import tuning
 from spectre.host import EvictParams, ReqKvInfo
+from spectre.link.protocol import Penalties
 from spectre.plugin.draft.blocks import BlockSlots
 from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.penalties import DraftPenalties
 from spectre.plugin.uploads import Uploads
 
 
@@ -35,6 +37,7 @@ class DraftRows:
         self.records: dict[str, ReqKvInfo] = {}  # in the form that SGLang's leak checks read
         block = math.lcm(tuning.BLOCK_TOKENS, self._page)
         self.blocks = BlockSlots(self._pool.req_to_token, self._allocator.size, block)
+        self.penalties = DraftPenalties(self._pool.req_to_token, self._allocator.size + self._page)
         self._fork_slots: dict[int, torch.Tensor] = {}
         self._in_batch = False
         self._growing: dict[int, int] = {}  # by row, the slots that it was promised
@@ -57,6 +60,9 @@ class DraftRows:
         (row,) = self._pool.alloc_rows(1)
         self.records[_label(row)] = ReqKvInfo(req_pool_idx=row)
         return row
+
+    def penalise_row(self, row: int, penalties: Penalties) -> None:
+        self.penalties.add(row, penalties)
 
     def grow_row(self, row: int, length: int) -> bool:
         promised = self._growing.get(row, 0)
@@ -91,12 +97,15 @@ class DraftRows:
         table[children, columns] = slots.to(table.dtype)
         if copied.any():
             _, sources, columns, places = upload(np.ascontiguousarray(cells[:, offset < copied[fork]]))
-            self._kv.move_kv_cache(slots[places], table[sources, columns].long())
+            moved = slots[places], table[sources, columns].long()
+            self._kv.move_kv_cache(*moved)
+            self.penalties.copy(*moved)
         for row, start, size in zip(rows, shared.tolist(), sizes.tolist(), strict=True):
             self.records[_label(row)] = ReqKvInfo(
                 req_pool_idx=row, cache_protected_len=start, kv_allocated_len=start + size
             )
         self._fork_slots[rows[0]] = slots
+        self.penalties.fork(rows, parents.tolist())
         return rows
 
     def free_rows(self, rows: list[int]) -> None:
@@ -112,6 +121,7 @@ class DraftRows:
         for row in rows:
             self._promised -= self._growing.pop(row, 0)
             self._sharing.pop(row, None)
+            self.penalties.by_row.pop(row, None)
         self._pool.free_rows(rows)
         self._free(freed)
 
@@ -152,6 +162,7 @@ class DraftRows:
         """After a flush has reset the pools, freeing would hand the same slots back twice."""
         self.records.clear()
         self._fork_slots.clear()
+        self.penalties.by_row.clear()
         self.blocks.clear()
 
     def _own_slots(self, record: ReqKvInfo, end: int) -> torch.Tensor:

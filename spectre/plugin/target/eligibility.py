@@ -1,10 +1,12 @@
-"""Which requests get drafts. Nothing of the others is sent to a drafter."""
+"""Which requests get drafts, and what a drafter learns of them. Of the others it learns nothing."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from spectre.host import HEALTH_CHECK_RID_PREFIX, BaseGrammarObject
+from spectre.link.protocol import Penalties
 
 _WARM_UP_TOKENS = 8
 
@@ -35,11 +37,25 @@ def reason_to_go_without_drafts(req: Any) -> str | None:
         return "sampling_mask"
     if req.custom_logit_processor:
         return "custom_logit_processor"
-    if req.multimodal_inputs is not None or req.input_embeds is not None:
+    if req.input_embeds is not None:
         return "multimodal"
     if req.grammar is not None and not _can_roll_back(req.grammar):
         return "grammar_backend"
     return None
+
+
+def text_of_prompt(req: Any, vocab_size: int) -> Sequence[int]:
+    """SGLang puts a hash of each image in its place, as ids past the vocabulary. Not even that is sent."""
+    if req.multimodal_inputs is None:
+        return req.origin_input_ids
+    return [token for token in req.origin_input_ids if token < vocab_size]
+
+
+def penalties_of(req: Any, reply_start: int) -> Penalties | None:
+    params = req.sampling_params
+    # SGLang lets `true` pass for a number, and a drafter would then reject the whole batch's ask.
+    terms = float(params.frequency_penalty), float(params.presence_penalty), float(params.repetition_penalty)
+    return None if terms == (0, 0, 1) else Penalties(*terms, reply_start)
 
 
 def _can_roll_back(grammar: Any) -> bool:

@@ -17,7 +17,12 @@ from spectre.link.transport import Dealer
 from spectre.plugin.containment import Containment
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.target.connections import Connections
-from spectre.plugin.target.eligibility import Traffic, reason_to_go_without_drafts
+from spectre.plugin.target.eligibility import (
+    Traffic,
+    penalties_of,
+    reason_to_go_without_drafts,
+    text_of_prompt,
+)
 from spectre.plugin.target.scopes import Scopes
 from spectre.settings import MODES, Settings
 from spectre.target.coordinator import Coordinator
@@ -58,7 +63,8 @@ class TargetRole:
         # Position and page tables end with the context, and `req.seqlen` may be a round behind.
         self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
         self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
-        fleet = Fleet(self.link, time.monotonic, tokenizer, scheduler.model_config.vocab_size)
+        self._vocab_size = scheduler.model_config.vocab_size
+        fleet = Fleet(self.link, time.monotonic, tokenizer, self._vocab_size)
         widths = self._worker.widths
         self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
         self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
@@ -177,9 +183,9 @@ class TargetRole:
                 self._without_drafts[excuse] += 1
             return self._requests.open(req, [], 0, excuse, is_traffic)
         remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
-        tokens = [*req.origin_input_ids, *req.output_ids]
-        request = self._requests.open(req, tokens, remaining, None, is_traffic)
-        request.scope = self.scopes.of(req)
+        prompt = text_of_prompt(req, self._vocab_size)
+        request = self._requests.open(req, [*prompt, *req.output_ids], remaining, None, is_traffic)
+        request.scope, request.penalties = self.scopes.of(req), penalties_of(req, len(prompt))
         return request
 
     def _launch(
