@@ -11,6 +11,7 @@ from spectre.draft.engine import Feeds, Step
 from spectre.draft.service import Service
 from spectre.link.endpoints import bind_endpoints
 from spectre.link.transport import Router
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MAX_WIDTH, Settings
 
 
@@ -48,7 +49,9 @@ def _spin_until(moment: float) -> None:
 def serve(port: int, trace: Trace, machine: Machine, tokenizer: str, vocab_size: int) -> None:
     with Router(bind_endpoints("127.0.0.1", port), None) as link:
         engine = _RealTime(trace, machine)
-        service = Service(Settings("draft"), engine, LIMITS, link, time.monotonic, tokenizer, vocab_size)
+        service = Service(
+            Settings("draft"), engine, LIMITS, link, time.monotonic, Vocabulary(tokenizer), vocab_size
+        )
         while True:
             service.run(native_present=False)
             if not service.turns.has_work:

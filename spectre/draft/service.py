@@ -15,6 +15,7 @@ from spectre.draft.scheduler import DraftScheduler
 from spectre.link import protocol
 from spectre.link.events import Event, Link
 from spectre.link.protocol import Ask, Hello, Reply, Welcome
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -38,14 +39,14 @@ class Service:
         limits: Limits,
         link: Link,
         clock: Callable[[], float],
-        tokenizer: str,
+        vocabulary: Vocabulary,
         vocab_size: int,
         carrier: Carrier | None = None,
     ) -> None:
         self._link = link
         self._inbox = Inbox(link)
         self._clock = clock
-        self._tokenizer = tokenizer
+        self._vocabulary, self._added = vocabulary, vocabulary.added_for_wire()
         self._vocab_size = vocab_size
         self._decoder = protocol.Decoder(vocab_size)
         self.targets: dict[int, Target] = {}
@@ -140,7 +141,9 @@ class Service:
             self.faults.bad_messages += 1
 
     def _take_hello(self, target: Target, hello: Hello) -> None:
-        if hello.tokenizer != self._tokenizer:
+        own = self._vocabulary
+        translates = hello.tokenizer != own.whole and own.shares_base(hello.base)
+        if hello.tokenizer != own.whole and not translates:
             self._complain(target, "its tokenizer differs from this model's; pair models of the same family")
         else:
             if not target.greeted:
@@ -148,7 +151,7 @@ class Service:
             target.greeted, target.complaint, target.round = True, None, hello.round
             with self.cache.pool.batch():
                 self.admission.close(target, target.held.sequences.keys() - hello.sequences)
-        self._welcome(target)
+        self._welcome(target, with_added=translates and hello.known != own.whole)
 
     def _take_ask(self, target: Target, ask: Ask) -> None:
         if ask.round <= target.round or self.leaving:
@@ -165,9 +168,12 @@ class Service:
         if ask.depth:
             self.turns.start_job(target, ask, starts)
 
-    def _welcome(self, target: Target) -> None:
+    def _welcome(self, target: Target, with_added: bool = False) -> None:
         room = self.cache.limits.length, self.cache.occupancy, self.turns.valve.native_load
-        self._send(target, Welcome(self._tokenizer, self._vocab_size, *room, self.leaving))
+        base, added = (self._vocabulary.base, self._added) if with_added else (None, {})
+        self._send(
+            target, Welcome(self._vocabulary.whole, self._vocab_size, *room, self.leaving, base, added)
+        )
 
     def _complain(self, target: Target, complaint: str) -> None:
         if complaint != target.complaint:

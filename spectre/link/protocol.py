@@ -13,6 +13,8 @@ from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
 
 VERSION = 1
 MAX_FRAME_BYTES = 2 * 2**20
+MAX_ADDED_TOKENS = 8192
+MAX_ADDED_BYTES = 128  # of one added token's text
 MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
 MAX_FANOUT = 32
 MAX_BRANCHES = 256
@@ -25,6 +27,8 @@ _Size = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=3600)]
 _Fingerprint = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
+_AddedText = Annotated[str, Meta(max_length=MAX_ADDED_BYTES)]
+_AddedId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Scope = Annotated[bytes, Meta(min_length=SCOPE_BYTES, max_length=SCOPE_BYTES)]
 _Numbers = Annotated[list[_Number], Meta(max_length=MAX_BATCH_SIZE)]
 
@@ -48,6 +52,8 @@ class Hello(msgspec.Struct, frozen=True, tag="hello"):
     tokenizer: _Fingerprint
     round: _Number
     sequences: _Numbers
+    base: _Fingerprint | None = None  # It can translate for any drafter that has this base vocabulary.
+    known: _Fingerprint | None = None  # the drafter's tokenizer, once it has the added tokens of that
 
 
 class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
@@ -59,6 +65,9 @@ class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
     occupancy: _Share = 0.0
     native_load: _Share = 0.0
     leaving: bool = False
+    # Only for a target that has this base and other added tokens, until it knows them.
+    base: _Fingerprint | None = None
+    added: Annotated[dict[_AddedText, _AddedId], Meta(max_length=MAX_ADDED_TOKENS)] = {}
 
 
 class Ask(msgspec.Struct, frozen=True, tag="ask"):

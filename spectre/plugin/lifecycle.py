@@ -18,7 +18,7 @@ from spectre.host import (
     get_parallel,
     get_serving,
 )
-from spectre.link.protocol import fingerprint
+from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
@@ -51,12 +51,16 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         allow_prefill_only()
     if get_parallel().tp_rank != 0:
         return
-    vocabulary = _tokenizer_of(scheduler).get_vocab()
+    tokenizer = _tokenizer_of(scheduler)
+    tokens = tokenizer.get_vocab()
+    # Not every backend has added tokens.
+    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+    vocabulary = Vocabulary.of(tokens, added)
     role: TargetRole | DraftRole
     if settings.role == "target":
-        role = scheduler.draft_worker.role = TargetRole(scheduler, settings, fingerprint(vocabulary))
+        role = scheduler.draft_worker.role = TargetRole(scheduler, settings, vocabulary)
     else:
-        role = DraftRole(scheduler, settings, fingerprint(vocabulary), max(vocabulary.values()) + 1)
+        role = DraftRole(scheduler, settings, vocabulary, max(tokens.values()) + 1)
     for feature in role.switched_off:
         logger.warning("SPECTRE switched off %s", feature)
     if scheduler.idle_sleeper is not None:

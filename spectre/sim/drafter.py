@@ -8,8 +8,9 @@ from typing import Any
 
 from spectre.draft.engine import Engine, Feeds, Limits, Step, Timing
 from spectre.draft.service import Service
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MAX_WIDTH, Settings
-from spectre.sim.network import TOKENIZER, Network, Node
+from spectre.sim.network import VOCABULARY, Network, Node
 
 
 @dataclass
@@ -111,14 +112,15 @@ class DrafterNode(Node):
         network: Network,
         make_engine: Callable[[DrafterNode], Engine],
         limits: Limits,
-        tokenizer: str = TOKENIZER,
+        vocabulary: Vocabulary = VOCABULARY,
+        vocab_size: int | None = None,
     ) -> None:
         super().__init__(network)
         network.drafters.append(self)
         self.engine: Any = make_engine(self)
-        self._carrier, vocab_size = SimulatedCarrier(self), network.vocab_size
+        self._carrier, vocab_size = SimulatedCarrier(self), vocab_size or network.vocab_size
         self.service = Service(
-            Settings("draft"), self.engine, limits, self, self.clock, tokenizer, vocab_size, self._carrier
+            Settings("draft"), self.engine, limits, self, self.clock, vocabulary, vocab_size, self._carrier
         )
         self.paused = False
         self.interruptible = True

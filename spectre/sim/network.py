@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from spectre.link.events import Event, EventKind
+from spectre.link.vocabulary import Vocabulary
 
 TOKENIZER = "0123456789abcdef"
+VOCABULARY = Vocabulary(TOKENIZER)
 
 
 @dataclass

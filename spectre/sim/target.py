@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from spectre.link.events import Event, EventKind
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.sim.drafter import DrafterNode
-from spectre.sim.network import TOKENIZER, Network, Node
+from spectre.sim.network import VOCABULARY, Network, Node
 from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
 from spectre.target.requests import Request
@@ -29,9 +30,10 @@ class TargetNode(Node):
         verify: Callable[[int, float], float],
         is_ragged: bool = False,
         host: Callable[[int], float] = lambda batch: 0.0,
+        vocabulary: Vocabulary = VOCABULARY,
     ) -> None:
         super().__init__(network)
-        fleet = Fleet(self, self.clock, TOKENIZER, network.vocab_size)
+        fleet = Fleet(self, self.clock, vocabulary, network.vocab_size)
         self.coordinator = Coordinator(settings, widths, fleet, is_ragged)
         self._model = model
         self._verify = verify

@@ -10,6 +10,7 @@ from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
 from spectre.target.policy.costs import Speed, context_band
 from spectre.target.policy.tuning import MAX_DEADLINE_SECONDS, MISSES_TO_OPEN, REST_ROUNDS, REST_SECONDS
 from spectre.target.requests import Request
+from spectre.target.translation import Translation
 
 _REMEMBERED_ASKS = 16
 NO_WELCOME = Welcome("", 0, 0)
@@ -100,6 +101,8 @@ class Drafter:
         self.peer, self.address = peer, address
         self.connected, self.welcome, self.next_hello = False, NO_WELCOME, 0.0
         self.fault: str | None = None
+        self.translation: Translation | None = None  # if its added tokens are not the target's
+        self.owes_welcome = False
         self.breaker, self.speed, self.is_shared = Breaker(), Speed(), False
         self.sequences: dict[int, Placement] = {}
         self.seen = Seen()

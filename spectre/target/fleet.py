@@ -5,6 +5,7 @@ from collections.abc import Callable
 from spectre.link import protocol
 from spectre.link.events import Event, EventKind, Link
 from spectre.link.protocol import Ask, Entry, Hello, Notice, Reply, Welcome, encode
+from spectre.link.vocabulary import Vocabulary
 from spectre.target.causes import NO_DRAFTER
 from spectre.target.drafter import NO_WELCOME, Breaker, Drafter
 from spectre.target.ledger import Totals
@@ -12,15 +13,19 @@ from spectre.target.placements import SHORTEST_CONTEXT, Placements
 from spectre.target.policy.costs import Speed
 from spectre.target.policy.tuning import HELLO_SECONDS
 from spectre.target.state_log import StateLog
+from spectre.target.translation import FILLER, Translation
 
 _FAULTS = {EventKind.REFUSED: "not authorised", EventKind.FOREIGN: "wrong port"}
 
 
 class Fleet:
-    def __init__(self, link: Link, clock: Callable[[], float], tokenizer: str, vocab_size: int) -> None:
+    def __init__(
+        self, link: Link, clock: Callable[[], float], vocabulary: Vocabulary, vocab_size: int
+    ) -> None:
         self._link, self.clock, self.totals = link, clock, Totals()
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._vocabulary, self._vocab_size = vocabulary, vocab_size
         self._decoder = protocol.Decoder(vocab_size)
+        self._foreign_decoder = protocol.Decoder(2**31)  # A translation checks its ids instead.
         self._log = StateLog(clock)
         self._asks = 0
         self.placements = Placements()
@@ -43,7 +48,9 @@ class Fleet:
 
     def ask(self, drafter: Drafter, entries: list[Entry], depth: int, fanout: int) -> int:
         """Returns the ask's number."""
-        if (size := drafter.welcome.vocab_size) < self._vocab_size:
+        if drafter.translation:
+            entries = drafter.translation.outward(entries)
+        if (size := drafter.welcome.vocab_size) < self._vocab_size or drafter.translation:
             entries = [(n, at, _known(new, size), _known(tested, size)) for n, at, new, tested in entries]
         self._asks += 1
         opened = drafter.find(entry[0] for entry in entries if not entry[1])
@@ -61,9 +68,7 @@ class Fleet:
         for drafter in self.drafters.values():
             if drafter.connected and now >= drafter.next_hello:
                 drafter.next_hello = now + HELLO_SECONDS
-                self._link.send(
-                    drafter.peer, encode(Hello(self._tokenizer, self._asks, [*drafter.sequences]))
-                )
+                self._greet(drafter)
             for pending in drafter.pending.values():
                 if now >= pending.due and not pending.missed:
                     self.totals.timeouts += 1
@@ -97,6 +102,12 @@ class Fleet:
         faults = {drafter.fault for drafter in drafters if drafter.fault}
         return min(resting or faults, default=NO_DRAFTER)
 
+    def _greet(self, drafter: Drafter) -> None:
+        own, known = self._vocabulary, drafter.translation.tokenizer if drafter.translation else None
+        drafter.owes_welcome = True
+        hello = Hello(own.whole, self._asks, [*drafter.sequences], own.base, known)
+        self._link.send(drafter.peer, encode(hello))
+
     def _handle(self, drafter: Drafter, event: Event) -> None:
         if event.kind != EventKind.MESSAGE:
             self.placements.vacate(drafter)
@@ -104,15 +115,19 @@ class Fleet:
             drafter.seen.clear()
             drafter.connected, drafter.fault = event.kind == EventKind.UP, _FAULTS.get(event.kind)
             drafter.welcome, drafter.breaker, drafter.next_hello = NO_WELCOME, Breaker(), 0.0
+            drafter.translation = None
             return
+        decoder = self._foreign_decoder if drafter.translation else self._decoder
         try:
-            message = self._decoder.decode(event.payload)
+            message = decoder.decode(event.payload)
         except protocol.RemoteError as error:
             self.totals.bad_messages += 1
             if isinstance(error, protocol.VersionError) and drafter.welcome is NO_WELCOME:
                 drafter.fault = "version mismatch"
             return
         if isinstance(message, Reply):
+            if drafter.translation:
+                message = drafter.translation.inward(message)
             if not drafter.record_reply(message, event.arrived):
                 self.totals.stale_replies += not message.superseded
                 # Too late to use, but it shows who is ready, in case that Notice was lost.
@@ -120,13 +135,24 @@ class Fleet:
         elif isinstance(message, Notice):
             self.totals.refused_sequences += self.placements.take_notice(drafter, message)
         elif isinstance(message, Welcome):
-            drafter.welcome, drafter.fault = message, self._fault_of(message)
+            drafter.translation, drafter.owes_welcome = self._translation_for(drafter, message), False
+            drafter.welcome, drafter.fault = message, self._fault_of(drafter, message)
             drafter.breaker.record_probe_answer(self.clock())
         else:
             self.totals.bad_messages += 1
 
-    def _fault_of(self, welcome: Welcome) -> str | None:
-        if welcome.tokenizer != self._tokenizer:
+    def _translation_for(self, drafter: Drafter, welcome: Welcome) -> Translation | None:
+        if welcome.tokenizer == self._vocabulary.whole:
+            return None
+        if drafter.translation and drafter.translation.tokenizer == welcome.tokenizer:
+            return drafter.translation
+        # One for each Hello at most, or a flood of Welcomes would hold up the scheduler.
+        if drafter.owes_welcome and self._vocabulary.shares_base(welcome.base):
+            return Translation(self._vocabulary.added, self._vocab_size, welcome)
+        return None
+
+    def _fault_of(self, drafter: Drafter, welcome: Welcome) -> str | None:
+        if welcome.tokenizer != self._vocabulary.whole and not drafter.translation:
             return "tokenizer mismatch"
         return "context too short" if welcome.max_length < SHORTEST_CONTEXT else None
 
@@ -141,5 +167,7 @@ class Fleet:
 
 
 def _known(tokens: list[int], vocab_size: int) -> list[int]:
-    """Ids that only the target's padded embedding has become id 0, which costs at most a wrong guess."""
-    return [t if t < vocab_size else 0 for t in tokens] if tokens and max(tokens) >= vocab_size else tokens
+    """Replaces the ids that are beyond the drafter's embedding."""
+    if tokens and max(tokens) >= vocab_size:
+        return [token if token < vocab_size else FILLER for token in tokens]
+    return tokens

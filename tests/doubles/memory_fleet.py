@@ -5,7 +5,7 @@ from spectre.link import protocol
 from spectre.link.events import EventKind
 from spectre.settings import Settings
 from spectre.sim.drafter import DrafterNode
-from spectre.sim.network import TOKENIZER, Network, Node, Wire
+from spectre.sim.network import TOKENIZER, VOCABULARY, Network, Node, Wire
 from spectre.sim.target import TargetNode
 from tests.doubles.toy_engine import VOCAB, ToyEngine, reference, target_model
 
@@ -98,12 +98,12 @@ class World(Network):
         super().__init__(VOCAB, wire or Wire(), seed)
 
     def add_drafter(
-        self, quality=0.8, step_seconds=0.002, limits=None, tokenizer=TOKENIZER, rows=None, slots=2**22
+        self, quality=0.8, step_seconds=0.002, limits=None, vocabulary=VOCABULARY, rows=None, slots=2**22
     ):
         limits = limits or Limits(sequences=48, tokens=10**6, length=10**5, step_rows=64)
         rows = rows or limits.sequences + limits.step_rows
         return DrafterNode(
-            self, lambda node: ToyEngine(node, quality, step_seconds, limits, rows, slots), limits, tokenizer
+            self, lambda node: ToyEngine(node, quality, step_seconds, limits, rows, slots), limits, vocabulary
         )
 
     def add_target(

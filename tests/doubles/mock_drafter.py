@@ -20,9 +20,10 @@ class MockDrafter:
     """Continues whatever it has `learn`ed. A `wrong` one proposes anything but that."""
 
     def __init__(self, port, vocab_size=VOCAB_SIZE):
-        self.vocab_size = vocab_size
+        self._usual_vocab_size = vocab_size
         self.reset()
         self.sequences = {}
+        self.known = None  # as the latest hello said
         self._socket = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(f"tcp://127.0.0.1:{port}")
         self._closed = False
@@ -30,11 +31,13 @@ class MockDrafter:
         self._thread.start()
 
     def reset(self):
+        self.vocab_size = self._usual_vocab_size
         self.wrong = False
         self.silent = False
         self.error_rate = 0.0
         self.delay = lambda: 0.0
         self.tokenizer = None
+        self.added = None  # With these it claims the target's base vocabulary.
         self.tamper = lambda reply: [frame("reply", **reply)]
         self.asks = []
         self._next = {}
@@ -79,7 +82,11 @@ class MockDrafter:
             for number in held.keys() - message["sequences"]:
                 del held[number]
             tokenizer = self.tokenizer or message["tokenizer"]
-            return [frame("welcome", tokenizer=tokenizer, vocab_size=self.vocab_size, max_length=2**21)]
+            welcome = {"tokenizer": tokenizer, "vocab_size": self.vocab_size, "max_length": 2**21}
+            self.known = message.get("known")
+            if self.added is not None and self.known != tokenizer:
+                welcome |= {"base": message["base"], "added": self.added}
+            return [frame("welcome", **welcome)]
         self.asks.append(message)
         for number in message["closed"]:
             held.pop(number, None)

@@ -8,22 +8,26 @@ from tests.doubles.mock_drafter import frame
 
 
 class RawTarget:
-    def __init__(self, port):
+    def __init__(self, port, base=None):
+        """With a `base`, it has added tokens of its own. Otherwise it has the drafter's tokenizer."""
         self._socket = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.rcvtimeo = 60_000
         self._socket.connect(f"tcp://127.0.0.1:{port}")
         self._round = 0
         # A drafter names its tokenizer even to a target that it refuses.
-        tokenizer = "0" * 16
-        for _ in range(2):
-            self._socket.send(frame("hello", tokenizer=tokenizer, round=0, sequences=[]))
-            tokenizer = self.receive("welcome")["tokenizer"]
+        self.welcome = self.greet(tokenizer="0" * 16, base=base)
+        if base is None:
+            self.greet(tokenizer=self.welcome["tokenizer"])
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self._socket.close(0)
+
+    def greet(self, **fields):
+        self._socket.send(frame("hello", round=self._round, sequences=[], **fields))
+        return self.receive("welcome")
 
     def receive(self, kind):
         while (message := msgpack.decode(self._socket.recv()[1:]))["type"] != kind:

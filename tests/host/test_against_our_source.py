@@ -38,7 +38,8 @@ LIBRARY_NAMES = {
     *("Event", "is_available"),  # torch's device modules
     "malloc_trim",  # glibc
     *("origin", "path"),  # importlib
-    *("convert_ids_to_tokens", "eos_token_id", "get_vocab", "is_fast"),  # a Hugging Face tokenizer
+    *("convert_ids_to_tokens", "eos_token_id", "is_fast"),  # a Hugging Face tokenizer
+    *("get_added_vocab", "get_vocab"),
 }
 # Set on objects of other classes, by us and for us
 OUR_ADDITIONS = re.compile(r"_spectre\w*|panel")

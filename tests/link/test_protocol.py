@@ -10,6 +10,7 @@ from msgspec import msgpack, structs
 from spectre.link import protocol
 from spectre.link.events import EventKind
 from spectre.link.protocol import Ask, Decoder, Hello, Notice, RemoteError, Reply, VersionError, Welcome
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
 from tests.doubles.memory_fleet import SCOPE, World
 from tests.doubles.mock_drafter import frame
@@ -18,8 +19,8 @@ from tests.doubles.toy_engine import VOCAB
 QUICK = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 DECODER = Decoder(VOCAB)
 EXAMPLES = [
-    Hello("0" * 16, 3, [1, 2]),
-    Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True),
+    Hello("0" * 16, 3, [1, 2], "1" * 16, "2" * 16),
+    Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True, "1" * 16, {"<think>": 200}),
     Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9], [(1, SCOPE)]),
     Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2, chances=bytes([255, 128, 1, 0])),
     Notice([1], [2], [3], [(4, 0)]),
@@ -54,6 +55,33 @@ def test_chances_are_optional_and_a_bounded_number_of_bytes(chances):
     assert DECODER.decode(frame("reply", round=1, drafts=[])).chances == b""
     with pytest.raises(RemoteError):
         DECODER.decode(frame("reply", round=1, drafts=[], chances=chances))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"base": "x" * 16},
+        {"added": [["<a>", 1]]},
+        {"added": {"<a>": -1}},
+        {"added": {"<a>": 2**31}},
+        {"added": {"a" * (protocol.MAX_ADDED_BYTES + 1): 1}},
+        {"added": {str(token): token for token in range(protocol.MAX_ADDED_TOKENS + 1)}},
+    ],
+    ids=["base", "list", "negative", "huge", "long", "many"],
+)
+def test_added_tokens_are_optional_and_bounded(fields):
+    welcome = {"tokenizer": "0" * 16, "vocab_size": 9, "max_length": 99}
+    assert DECODER.decode(frame("welcome", **welcome)).added == {}
+    with pytest.raises(RemoteError):
+        DECODER.decode(frame("welcome", **welcome, **fields))
+
+
+def test_a_tokenizer_with_too_many_added_tokens_sends_those_that_fit_a_frame():
+    added = {"é" * protocol.MAX_ADDED_BYTES: 1}
+    added |= {f"{index:0{protocol.MAX_ADDED_BYTES}}": 2**30 + index for index in range(20_000)}
+    sent = Vocabulary.of({"a": 0} | added, added).added_for_wire()
+    assert len(sent) == protocol.MAX_ADDED_TOKENS and 1 not in sent.values()
+    assert DECODER.decode(protocol.encode(Welcome("0" * 16, 9, 99, added=sent))).added == sent
 
 
 def test_the_largest_reply_fits_a_frame():

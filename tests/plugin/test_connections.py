@@ -5,6 +5,7 @@ import time
 from rigs.servers import eventually, free_port
 from spectre.link.endpoints import Directory
 from spectre.link.transport import Dealer, Router
+from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.target.connections import Connections
 from spectre.target.fleet import Fleet
 
@@ -17,7 +18,7 @@ def test_drafters_come_and_go_with_the_names_addresses():
 
     directory = Directory([("drafters.test", port)], resolve, interval=0.02)
     with Router([f"tcp://127.0.0.2:{port}"]), Router([f"tcp://127.0.0.3:{port}"]), Dealer() as dealer:
-        fleet = Fleet(dealer, time.monotonic, "0" * 16, 10)
+        fleet = Fleet(dealer, time.monotonic, Vocabulary("0" * 16), 10)
         connections = Connections(directory, dealer, fleet)
 
         def connected():

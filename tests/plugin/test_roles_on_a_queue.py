@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from rigs.servers import free_port
 from spectre.draft.engine import Feeds
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import Settings
 from tests.doubles.queued_device import QueuedDevice
 
@@ -35,7 +36,9 @@ def target(device):
         model_config=SimpleNamespace(context_len=999, vocab_size=99),
     )
     with mock.patch.object(target_role, "get_serving"):
-        role = target_role.TargetRole(scheduler, Settings("target", zmq_port=free_port()), "0" * 16)
+        role = target_role.TargetRole(
+            scheduler, Settings("target", zmq_port=free_port()), Vocabulary("0" * 16)
+        )
     with role.link:
         yield role
     role._connections.directory.close()

@@ -4,6 +4,7 @@ import pytest
 
 from spectre.draft.engine import Limits
 from spectre.link.events import EventKind
+from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MODES
 from spectre.sim.network import Wire
 from spectre.target.policy.costs import CostTable
@@ -246,7 +247,7 @@ def test_a_flooding_target_gives_way_and_a_vanished_one_is_reclaimed():
 
 def test_a_different_tokenizer_is_refused_on_both_sides_and_sees_no_token(caplog):
     world = World()
-    drafter = world.add_drafter(tokenizer="f" * 16)
+    drafter = world.add_drafter(vocabulary=Vocabulary("f" * 16))
     target = world.add_target("hybrid")
     target.generate(world.prompts(1), 200)
     assert diagnose(target.coordinator) == "tokenizer mismatch"

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 
 from spectre.link.protocol import Ask, Decoder, Welcome
+from spectre.link.vocabulary import Vocabulary
 from spectre.target.drafter import Breaker, Drafter, Placement
 from spectre.target.fleet import Fleet
 from spectre.target.placements import DRAFT_HEADROOM, cut
@@ -155,7 +156,9 @@ def test_ids_that_only_the_target_has_never_reach_a_drafter():
     drafter = Drafter(0, "drafter")
     drafter.welcome = Welcome("0" * 16, vocab_size=10, max_length=100)
     link = mock.Mock()
-    Fleet(link, lambda: 0.0, "0" * 16, vocab_size=16).ask(drafter, [(0, 0, [9, 10], [12, 3])], 1, 1)
+    Fleet(link, lambda: 0.0, Vocabulary("0" * 16), vocab_size=16).ask(
+        drafter, [(0, 0, [9, 10], [12, 3])], 1, 1
+    )
     assert Decoder(16).decode(link.send.call_args.args[1]).entries == [(0, 0, [9, 0], [0, 3])]
 
 

@@ -14,6 +14,7 @@ from spectre.draft.service import Service
 from spectre.link.endpoints import bind_endpoints
 from spectre.link.keys import load_drafter_keys
 from spectre.link.transport import Router
+from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
 from spectre.plugin.draft.carrier import NativeCarrier
 from spectre.plugin.draft.engine import DraftEngine
@@ -28,7 +29,7 @@ _NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-
 
 
 class DraftRole:
-    def __init__(self, scheduler: Any, settings: Settings, tokenizer: str, token_count: int) -> None:
+    def __init__(self, scheduler: Any, settings: Settings, vocabulary: Vocabulary, token_count: int) -> None:
         self._scheduler = scheduler
         self._settings = settings
         vocab_size = scheduler.model_config.vocab_size
@@ -42,7 +43,7 @@ class DraftRole:
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
         atexit.register(self.link.close)
         self.service = Service(
-            settings, self.engine, limits, self.link, time.monotonic, tokenizer, vocab_size, self.carrier
+            settings, self.engine, limits, self.link, time.monotonic, vocabulary, vocab_size, self.carrier
         )
         self.contained = Containment(self.service.drop_everything, "targets will send their sequences again")
         self._logged_failures = 0

@@ -14,6 +14,7 @@ from spectre.host import get_serving
 from spectre.link.endpoints import Directory
 from spectre.link.keys import load_target_keys
 from spectre.link.transport import Dealer
+from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.target.connections import Connections
@@ -50,7 +51,7 @@ class _InFlight:
 class TargetRole:
     """Under overlap `req.output_ids` is a round behind, so the core keeps its own history."""
 
-    def __init__(self, scheduler: Any, settings: Settings, tokenizer: str) -> None:
+    def __init__(self, scheduler: Any, settings: Settings, vocabulary: Vocabulary) -> None:
         self._worker = scheduler.draft_worker
         self._device = scheduler.device_module
         self._settings = settings
@@ -58,7 +59,7 @@ class TargetRole:
         # Position and page tables end with the context, and `req.seqlen` may be a round behind.
         self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
         self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
-        fleet = Fleet(self.link, time.monotonic, tokenizer, scheduler.model_config.vocab_size)
+        fleet = Fleet(self.link, time.monotonic, vocabulary, scheduler.model_config.vocab_size)
         widths = self._worker.widths
         self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
         self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
