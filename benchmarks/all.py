@@ -1,14 +1,79 @@
-"""Runs the experiments on one shared set of servers. Choose among them with --only."""
+"""Runs the main set of experiments on shared servers. --only chooses others, and --resume continues."""
 
+import argparse
 import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 
-from benchmarks import bad_drafters, compression, headline, shared_drafter, threshold, throughput
-from benchmarks.runner import main
+from benchmarks import (
+    bad_drafters,
+    compression,
+    copying,
+    gain,
+    headline,
+    long_prompts,
+    noise,
+    reuse,
+    shared_drafter,
+    threshold,
+    throughput,
+)
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.experiment import Inputs
+from benchmarks.runner import Run, parse
+from spectre.bench.compare import FEWEST_TRIALS
+from spectre.bench.heats import Cell
+from spectre.bench.systems import Conditions
+from spectre.cli import run_guarded
+
+HOST_TIME = "host_time"
+MAIN_SET = ("reuse", "long_prompts", "gain", "copying", "shared_drafter", "bad_drafters", HOST_TIME)
+
+
+def _default_sharing(inputs: Inputs) -> list[Cell]:
+    """Every other setting would take a quarter of an hour more."""
+    cells = shared_drafter.plan(inputs)
+    if inputs.args.full or inputs.profile.on_gpu:
+        return cells
+    loads = Conditions(), Conditions(native_share=0.25)
+    return [cell for cell in cells if cell.system.kind == "auto" and cell.conditions in loads]
+
 
 EXPERIMENTS = [
-    module.EXPERIMENT
-    for module in (headline, throughput, threshold, shared_drafter, compression, bad_drafters)
+    *(module.EXPERIMENT for module in (reuse, long_prompts, gain, copying)),
+    replace(shared_drafter.EXPERIMENT, plan=_default_sharing, cpu_trials=FEWEST_TRIALS),
+    *(module.EXPERIMENT for module in (bad_drafters, headline, throughput, threshold, compression, noise)),
 ]
 
+
+def _run(args: argparse.Namespace) -> int:
+    began, checkpoint = time.monotonic(), Checkpoint.open(args.results_dir, args.resume)
+    run = Run(EXPERIMENTS, args, checkpoint.covers)
+    # It has tiny CPU servers of its own, and no cells to choose from.
+    times_host = HOST_TIME in args.only and args.profile == "cpu" and not (args.cells or args.systems)
+    times_host = times_host and not checkpoint.covers(args.results_dir / f"{HOST_TIME}.json")
+    if times_host:
+        print(f"{HOST_TIME}: to run")
+    if args.dry_run:
+        return 0
+    checkpoint.save(is_finished=False)
+    failures = run.measure()
+    if times_host:
+        # Imported late: it loads the simulator and the tiny models.
+        from benchmarks import host_time
+
+        host_time.measure(args.results_dir)
+    checkpoint.save(is_finished=not failures)
+    ending = f"{failures} cells failed, which --resume runs again" if failures else "every cell is saved"
+    print(f"After {(time.monotonic() - began) / 60:.0f} minutes, {ending}.")
+    return 1 if failures else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(EXPERIMENTS, sys.argv[1:] if argv is None else argv, MAIN_SET)
+    return run_guarded("benchmarks", lambda: _run(args))
+
+
 if __name__ == "__main__":
-    sys.exit(main(EXPERIMENTS))
+    sys.exit(main())

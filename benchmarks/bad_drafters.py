@@ -4,6 +4,7 @@ import sys
 
 from benchmarks.experiment import Experiment, Inputs
 from benchmarks.runner import main
+from spectre.bench.compare import FEWEST_TRIALS
 from spectre.bench.heats import Cell
 from spectre.bench.systems import Conditions
 
@@ -13,7 +14,7 @@ FAULTS = (Conditions(slowdown=10), Conditions(drafter="absent"), Conditions(draf
 def plan(inputs: Inputs) -> list[Cell]:
     cells = []
     for prompts, tokens, concurrency in (
-        [(8, 512, 1), (128, 512, 64)] if inputs.profile.on_gpu else [(1, 48, 1)]
+        [(8, 512, 1), (128, 512, 64)] if inputs.profile.on_gpu else [(1, 16, 1)]
     ):
         workload = inputs.workload("gsm8k", prompts, tokens, concurrency)
         cells += inputs.cells(["plain"], workload, concurrency)
@@ -22,7 +23,7 @@ def plan(inputs: Inputs) -> list[Cell]:
     return cells
 
 
-EXPERIMENT = Experiment("bad_drafters", "What does a useless drafter cost?", plan)
+EXPERIMENT = Experiment("bad_drafters", "What does a useless drafter cost?", plan, cpu_trials=FEWEST_TRIALS)
 
 
 if __name__ == "__main__":

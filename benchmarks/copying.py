@@ -31,16 +31,20 @@ TASKS = {
     "edit": "Repeat the text above word for word, but change the name Martha to Helen. Write nothing else.",
 }
 TOKENS = 300
+# Plain decoding runs four times, and a whole copy takes a core over a minute.
+BRIEF_TOKENS = 150
 
 
 def workload(inputs: Inputs, task: str) -> Workload:
     """Each prompt starts the text at another paragraph."""
     requests = []
-    for index in range(inputs.prompt_count(len(PARAGRAPHS))):
+    is_whole = inputs.args.full or inputs.profile.on_gpu
+    prompts, tokens = (len(PARAGRAPHS), TOKENS) if is_whole else (1, BRIEF_TOKENS)
+    for index in range(inputs.prompt_count(prompts)):
         first = index % len(PARAGRAPHS)
         text = "\n\n".join((*PARAGRAPHS[first:], *PARAGRAPHS[:first], TASKS[task]))
         messages = [{"role": "user", "content": text}]
-        requests.append(Request(f"{task}-{index}", messages, inputs.token_count(TOKENS)))
+        requests.append(Request(f"{task}-{index}", messages, inputs.token_count(tokens)))
     return Workload(task, requests, {}, 0)
 
 

@@ -5,14 +5,17 @@ import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 from benchmarks.profiles import Profile
 from spectre.bench import data
 from spectre.bench.client import Load
-from spectre.bench.compare import Row
+from spectre.bench.compare import Record, Row
 from spectre.bench.data import DataError, Request, Workload
+from spectre.bench.fleet import Fleet
 from spectre.bench.heats import Cell
 from spectre.bench.plots import plot_throughput
+from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.report import SECTIONS, Column
 from spectre.bench.systems import Conditions, System
 
@@ -36,14 +39,14 @@ class Inputs:
     def token_count(self, count: int) -> int:
         return max(2, round(count * self.args.scale_tokens))
 
-    def _path_of(self, dataset: str) -> Path | None:
+    def path_of(self, dataset: str) -> Path | None:
         return getattr(self.args, dataset.replace("-", "_"))
 
     def workload(self, dataset: str, prompts: int, tokens: int, at_least: int = 1) -> Workload:
         count = max(at_least, self.prompt_count(prompts))
         workload = data.load(
             dataset,
-            self._path_of(dataset),
+            self.path_of(dataset),
             count=max(count, SAMPLE_SIZE),
             seed=self.args.seed,
             max_tokens=self.token_count(tokens),
@@ -55,9 +58,21 @@ class Inputs:
             )
         return replace(workload, requests=workload.requests[:count])
 
+    def long_workload(self, dataset: str, prompts: int, tokens: int, context: int) -> Workload:
+        """Prompt and reply fit in `context` of the target's tokens, as `spectre bench` would fit them."""
+        fit = prompt_limit(self.args.target, context)
+        return data.load(
+            dataset,
+            self.path_of(dataset),
+            seed=self.args.seed,
+            fit=fit,
+            count=self.prompt_count(prompts),
+            max_tokens=self.token_count(tokens),
+        )
+
     def documents(self, count: int, chars: int) -> list[list[str]]:
         """Long texts, each a list of passages cut from Spec-Bench's articles."""
-        rows = data.load("spec-bench", self._path_of("spec-bench"), count=10_000).requests
+        rows = data.load("spec-bench", self.path_of("spec-bench"), count=10_000).requests
         prompts = (row.messages[-1]["content"] for row in rows)
         articles = [prompt.removeprefix("Summarize:") for prompt in prompts if len(prompt) > ARTICLE_CHARS]
         # An article may end with a question, which a model would answer in place of ours.
@@ -102,6 +117,14 @@ class Inputs:
         return [Cell(s, workload, load, for_spectre if s.is_spectre else Conditions()) for s in parsed]
 
 
+class Series(Protocol):
+    """A case whose prompts follow from earlier replies, so that it cannot be planned as cells."""
+
+    name: str
+
+    def measure(self, fleet: Fleet) -> list[Record]: ...
+
+
 @dataclass(frozen=True)
 class Experiment:
     name: str
@@ -110,6 +133,11 @@ class Experiment:
     plot: Callable[[Cases, Path], None] = plot_throughput
     findings: Callable[[Cases], list[str]] = lambda cases: []
     sections: Sequence[Sequence[Column]] = SECTIONS
+    summary: Sequence[Column] = ()  # further columns of its table in the docs
+    series: Callable[[Inputs], Sequence[Series]] = lambda inputs: ()
+    notes: Sequence[str] = ()
+    cpu_trials: int = 1  # the default of --trials
+    keeps_caches: bool = False  # on a CPU, where prompts are otherwise cached ahead on the target alone
 
 
 def find(rows: Sequence[Row], system: str, **conditions: object) -> Row | None:

@@ -4,12 +4,13 @@ import argparse
 import statistics
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from benchmarks.simulation.machines import GPUS
 from benchmarks.simulation.replay import build_pair
 from benchmarks.simulation.traces import Trace
-from benchmarks.tiny_setup import NO_CHECKS, save, tiny_setup
+from benchmarks.tiny_setup import NO_CHECKS, RESULTS, save, tiny_setup
 from rigs.servers import eventually, free_port
 from rigs.traffic import prompt_of
 from spectre.bench.systems import System
@@ -99,6 +100,10 @@ def by_context() -> dict[int, dict[str, float]]:
     return results
 
 
+def measure(folder: Path = RESULTS) -> None:
+    save("host_time", {"by_context": by_context(), "batch_128": on_servers()}, folder)
+
+
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="benchmarks.host_time", description=__doc__).parse_args()
-    save("host_time", {"by_context": by_context(), "batch_128": on_servers()})
+    measure()

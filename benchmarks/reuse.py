@@ -3,20 +3,16 @@
 Each request follows from the one before, so this pairs its own trials. The first of each is not timed.
 """
 
-import argparse
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from rich.console import Console
-
-from benchmarks.experiment import Inputs
-from benchmarks.profiles import PROFILES
-from benchmarks.runner import RESULTS_FOLDER, results_path
-from spectre.bench import options
+from benchmarks.experiment import Experiment, Inputs
+from benchmarks.runner import main
+from benchmarks.summary import PROMPT_TOKENS
 from spectre.bench.client import Load, Reply
+from spectre.bench.compare import Record
 from spectre.bench.data import Request, Workload
 from spectre.bench.data.workload import Messages, user_message
 from spectre.bench.endpoint import BenchError, Endpoint, sum_counters
@@ -24,13 +20,12 @@ from spectre.bench.fleet import Fleet
 from spectre.bench.heats import Cell
 from spectre.bench.meter import Meter, Method, Trial
 from spectre.bench.metrics import divide
-from spectre.bench.report import DETAIL, SPEED, figure, print_report
-from spectre.bench.results import Results
+from spectre.bench.report import DETAIL, SPEED, Column, figure
 from spectre.bench.systems import Conditions, System
-from spectre.cli import OneLineParser, attach_flag_values, run_guarded
 
 SYSTEMS = (System("plain"), System("auto"))
 DOCUMENT_CHARS, OPENING_CHARS = 6500, 1000  # about 1,500 and 230 tokens
+TOKENS = 24
 # One to warm up with, and the six trials that an interval needs
 QUESTIONS = (
     "Summarize the text in a paragraph.",
@@ -46,7 +41,7 @@ NOTES = [
     "Prefilled again is the share of a prompt's old tokens for which the drafter reused no KV. A chat's are "
     "the last prompt and reply. For a question the whole prompt counts, so that share is an upper bound.",
 ]
-REUSE = [
+REUSE: list[Column] = [
     ("prompt tokens", figure("prompt_tokens", ".0f")),
     ("the drafter prefilled", figure("drafter_prefilled_tokens", ".0f")),
     ("the drafter reused", figure("drafter_reused_tokens", ".0f")),
@@ -77,33 +72,39 @@ class Run:
 
 
 class Case:
-    def __init__(self, name: str, fleet: Fleet, tokens: int) -> None:
-        self._workload, self._fleet, self._tokens = Workload(name, [], {}, 0), fleet, tokens
-        self._meter = Meter(Method(prefix_cache="keep"))
+    def __init__(self, name: str, text: str, follow: Follow, tokens: int) -> None:
+        self.name, self._text, self._follow, self._tokens = name, text, follow, tokens
+        self._workload, self._meter = Workload(name, [], {}, 0), Meter(Method(prefix_cache="keep"))
 
-    def measure(self, text: str, follow: Follow) -> list[dict[str, object]]:
+    def __str__(self) -> str:
+        return self.name
+
+    def measure(self, fleet: Fleet) -> list[Record]:
         """Every system gets the prompts that plain decoding's replies lead to."""
-        messages, runs = about(text, QUESTIONS[0]), {system: Run() for system in SYSTEMS}
-        last = {s: self._ask(s, Request("first", messages, self._tokens))[0].replies[0] for s in SYSTEMS}
+        fleet.prepare([(system, Conditions()) for system in SYSTEMS], lambda _: None)
+        messages, runs = about(self._text, QUESTIONS[0]), {system: Run() for system in SYSTEMS}
+        last = {
+            s: self._ask(fleet, s, Request("first", messages, self._tokens))[0].replies[0] for s in SYSTEMS
+        }
         for number, question in enumerate(QUESTIONS[1:]):
-            messages = follow(messages, last[SYSTEMS[0]].text, question)
+            messages = self._follow(messages, last[SYSTEMS[0]].text, question)
             self._workload.requests.append(request := Request(f"later-{number}", messages, self._tokens))
             for system in SYSTEMS[::-1] if number % 2 else SYSTEMS:
-                trial, drafter = self._ask(system, request)
+                trial, drafter = self._ask(fleet, system, request)
                 runs[system].add(trial, drafter, last[system])
                 last[system] = trial.replies[0]
         return [self._record(system, run) for system, run in runs.items()]
 
-    def _ask(self, system: System, request: Request) -> tuple[Trial, Counter[str]]:
+    def _ask(self, fleet: Fleet, system: System, request: Request) -> tuple[Trial, Counter[str]]:
         cell = Cell(system, self._workload, Load())
-        with self._fleet.deploy(*cell.need) as deployment:
+        with fleet.deploy(*cell.need) as deployment:
             before = _totals(deployment.drafter)
             trial = self._meter.run_trial(cell, deployment, [request], 0, lambda: None)
             if error := trial.replies[0].error:
                 raise BenchError(f"{cell}: {error}")
             return trial, _totals(deployment.drafter) - before
 
-    def _record(self, system: System, run: Run) -> dict[str, object]:
+    def _record(self, system: System, run: Run) -> Record:
         record = self._meter.record(Cell(system, self._workload, Load()), run.trials)
         if system.is_spectre:
             record["metrics"] |= run.reuse()
@@ -122,40 +123,27 @@ def _totals(drafter: Endpoint | None) -> Counter[str]:
     return Counter(sum_counters(drafter.spectre_states(), "totals") if drafter else {})
 
 
-def _run(args: argparse.Namespace) -> int:
-    profile, console = PROFILES["cpu"], Console(markup=False, width=None if sys.stdout.isatty() else 160)
-    (passages,) = Inputs(args, profile).documents(1, DOCUMENT_CHARS + 2 * OPENING_CHARS)
+def series(inputs: Inputs) -> list[Case]:
+    (passages,) = inputs.documents(1, DOCUMENT_CHARS + 2 * OPENING_CHARS)
     document, opening = " ".join(passages[:-1])[:DOCUMENT_CHARS], passages[-1][:OPENING_CHARS]
-    cases: list[tuple[str, str, Follow]] = [
-        ("later questions on a document", document, lambda _, __, question: about(document, question)),
-        ("later turns of a chat", opening, next_turn),
+    tokens = inputs.token_count(TOKENS)
+    return [
+        Case("later questions on a document", document, lambda _, __, ask: about(document, ask), tokens),
+        Case("later turns of a chat", opening, next_turn, tokens),
     ]
-    setup = options.setup_from(args, profile.max_running_requests)
-    path = results_path(args.results_dir, "reuse", "gpu" if setup.gpus else "cpu")
-    results = Results.open(path, "reuse", options.describe(setup), NOTES, resume=False)
-    fleet = options.fleet_from(args, setup)
-    try:
-        fleet.prepare([(system, Conditions()) for system in SYSTEMS], lambda _: None)
-        for name, text, follow in cases:
-            console.print(f"Measuring {name}")
-            results.add_heat(Case(name, fleet, args.max_tokens).measure(text, follow))
-    finally:
-        fleet.close()
-    print_report(results, console, (SPEED, DETAIL, REUSE))
-    console.print(f"Saved {path}")
-    return 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = OneLineParser(prog="benchmarks.reuse", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--spec-bench", type=Path, metavar="PATH", help="(default: fetched from the hub)")
-    add("--max-tokens", type=options.positive_int, default=24, help="of each reply (default: %(default)s)")
-    add("--results-dir", type=Path, default=RESULTS_FOLDER)
-    options.add_launch_arguments(parser)
-    args = parser.parse_args(attach_flag_values(sys.argv[1:] if argv is None else argv))
-    return run_guarded(parser.prog, lambda: _run(args))
+EXPERIMENT = Experiment(
+    "reuse",
+    "How much faster is a later question on the same text?",
+    lambda inputs: [],
+    sections=(SPEED, DETAIL, REUSE),
+    summary=[PROMPT_TOKENS, REUSE[-1]],
+    series=series,
+    notes=NOTES,
+    keeps_caches=True,
+)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main([EXPERIMENT]))

@@ -1,46 +1,56 @@
-"""Prints the saved results as Markdown, for the docs."""
+"""Prints the saved results as Markdown, or writes their short tables into the docs."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import copying, gain, manual, noise
-from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
+from benchmarks import manual
+from benchmarks.all import EXPERIMENTS
 from benchmarks.experiment import Experiment
 from benchmarks.profiles import PROFILES
 from benchmarks.runner import RESULTS_FOLDER, results_path
 from benchmarks.simulation import paper_tables
+from benchmarks.summary import summarize
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError
 from spectre.bench.report import footnotes, grids, markdown
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
-EXPERIMENTS = [gain.EXPERIMENT, copying.EXPERIMENT, *ON_SHARED_SERVERS, noise.EXPERIMENT]
+
+def _findings(experiment: Experiment, results: Results) -> str:
+    return "\n".join(f"- {line}" for line in experiment.findings(group_by_case(results.cells)))
 
 
 def section(experiment: Experiment, results: Results, split: bool) -> str:
     columns = experiment.sections if split else [[column for part in experiment.sections for column in part]]
-    findings = "\n".join(f"- {line}" for line in experiment.findings(group_by_case(results.cells)))
     setup = results.document["setup"]
     models = f"{setup['target']} on {setup['target_devices']}, {setup['draft']} on {setup['draft_devices']}."
-    blocks = [f"## {experiment.name}", experiment.question, *map(markdown, grids(results, columns)), findings]
+    tables = map(markdown, grids(results, columns))
+    blocks = [f"## {experiment.name}", experiment.question, *tables, _findings(experiment, results)]
     return "\n\n".join(filter(None, [*blocks, " ".join([models, *footnotes(results)])]))
 
 
-def _print_tables(args: argparse.Namespace) -> int:
-    paths = [
-        (e, results_path(args.results_dir, e.name, args.profile)) for e in EXPERIMENTS if e.name in args.only
-    ]
-    sections = [section(e, Results.load(path), not args.wide) for e, path in paths if path.exists()]
+def _short(experiment: Experiment, results: Results) -> str:
+    return "\n\n".join(filter(None, [summarize(results, experiment.summary), _findings(experiment, results)]))
+
+
+def _run(args: argparse.Namespace) -> int:
+    paths = [(e, results_path(args.results_dir, e.name, args.profile)) for e in EXPERIMENTS]
+    saved = [(e, Results.load(path)) for e, path in paths if e.name in args.only and path.exists()]
     simulated = {}
     if paper_tables.NAME in args.only and (path := args.results_dir / f"{paper_tables.NAME}.json").exists():
         simulated[paper_tables.NAME] = paper_tables.tables(path)
-    sections += [f"## {name} (simulated)\n\n{text}" for name, text in simulated.items()]
-    if not sections:
+    if not saved and not simulated:
         raise BenchError(f"{args.results_dir} holds no results; run python -m benchmarks.all first")
-    print(f"Wrote {manual.write_tables(args.write, simulated)}" if args.write else "\n\n".join(sections))
+    if args.write:
+        tables = {experiment.name: _short(experiment, results) for experiment, results in saved}
+        written = manual.write_tables(args.write, tables | simulated)
+        print(f"Wrote to {args.write}: {', '.join(written) or 'nothing, as it marks no place for these'}")
+        return 0
+    sections = [section(experiment, results, not args.wide) for experiment, results in saved]
+    print("\n\n".join([*sections, *(f"## {name} (simulated)\n\n{text}" for name, text in simulated.items())]))
     return 0
 
 
@@ -55,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--write", nargs="?", type=Path, const=manual.PAGE, help="into the marked places of the docs"
     )
     args = parser.parse_args(argv)
-    return run_guarded(parser.prog, lambda: _print_tables(args))
+    return run_guarded(parser.prog, lambda: _run(args))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,9 @@ def tiny_setup(draft_layers: int = 2) -> Iterator[TinySetup]:
         yield TinySetup(folder, stack)
 
 
-def save(name: str, figures: dict[str, Any]) -> None:
+def save(name: str, figures: dict[str, Any], folder: Path = RESULTS) -> None:
     print(json.dumps(figures, indent=1))
-    document = {"format_version": FORMAT_VERSION, **describe_machine(), **figures}
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
+    saved = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    document = {"format_version": FORMAT_VERSION, "saved": saved, **describe_machine(), **figures}
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")

@@ -54,7 +54,7 @@ def _round_shares(row: Row) -> str:
     return ", ".join(f"{share:.0%} {kind}" for kind, share in shares if share >= 0.005)
 
 
-def _same_output(row: Row) -> str | None:
+def same_output(row: Row) -> str | None:
     matching = row.matching_outputs()
     return f"{matching[0]}/{matching[1]}" if matching else None
 
@@ -75,7 +75,7 @@ SPEED: list[Column] = [
     ("vs plain, end to end", lambda row: row.ratio_to(row.plain, "tokens_per_second")),
     ("tok/s per device", figure("tokens_per_second_per_device")),
     ("revenue per device per 1,000 s", figure("revenue_per_device_per_1000s", ".4g")),
-    ("same output", _same_output),
+    ("same output", same_output),
     ("failed", _failures("failed")),
 ]
 DETAIL: list[Column] = [

@@ -93,7 +93,7 @@ class _Sweep:
 
 
 def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Console) -> int:
-    """Measure the cells that their results lack, and return how many failed. The rest still run."""
+    """Measure the cells that their results lack, and return how many failed. The fleet is left up."""
     heats = plan_heats(jobs, fleet)
     joined = {id(cell) for heat in heats for cell in _cells_left([heat]) if heat.baselines}
     # A baseline's own heat is left with nothing to do once the baseline has run in another.
@@ -101,11 +101,8 @@ def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Consol
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests", TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, refresh_per_second=1) as progress:
         sweep = _Sweep(fleet, method, progress, sum(len(cell.workload.requests) for cell in planned))
-        try:
-            for _, stage in itertools.groupby(heats, key=lambda heat: heat.stage):
-                sweep.run_stage(list(stage))
-        finally:
-            fleet.close()
+        for _, stage in itertools.groupby(heats, key=lambda heat: heat.stage):
+            sweep.run_stage(list(stage))
     return sweep.failures
 
 

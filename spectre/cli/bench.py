@@ -1,6 +1,7 @@
 """`spectre bench`: measure a running server, or launch systems and compare them."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import json
@@ -156,7 +157,8 @@ def run(args: argparse.Namespace) -> int:
     results = Results.open(path, "bench", setup | asdict(method), method.notes(), args.resume)
     progress = Console(stderr=True, highlight=False, soft_wrap=True)
     try:
-        failures = run_sweep([(cell, results) for cell in cells], fleet, method, progress)
+        with contextlib.closing(fleet):
+            failures = run_sweep([(cell, results) for cell in cells], fleet, method, progress)
     finally:
         if results.cells:
             # Imported late: matplotlib is slow to load, and most early exits never need it.
