@@ -37,10 +37,15 @@ class Reply:
     id: str
     sent: float
     chunk_times: list[float] = field(default_factory=list)
-    text: str = ""
+    choices: dict[int, str] = field(default_factory=dict)  # The chunks of several come interleaved.
     prompt_tokens: int = 0
     tokens: int = 0
     error: str | None = None
+    is_sampled: bool = False
+
+    @property
+    def text(self) -> str:
+        return "\0".join(text for _, text in sorted(self.choices.items()))
 
     @property
     def decode_seconds(self) -> float:
@@ -69,13 +74,25 @@ def filler_requests(max_tokens: int) -> Iterator[Request]:
         )
 
 
+def _text_of(choice: dict[str, Any]) -> str:
+    """A tool call's id is left out, since it is random."""
+    delta = choice.get("delta") or {}
+    parts = [
+        choice.get("text"),
+        delta.get("reasoning_content") or delta.get("reasoning"),
+        delta.get("content"),
+    ]
+    for call in delta.get("tool_calls") or ():
+        parts += map((call.get("function") or {}).get, ("name", "arguments"))
+    return "".join(filter(None, parts))
+
+
 def _absorb(reply: Reply, event: dict[str, Any], now: float) -> None:
     if error := event.get("error"):
         reply.error = str(error.get("message", error) if isinstance(error, dict) else error)
     for choice in event.get("choices") or ():
-        delta = choice.get("delta") or {}
-        text = (delta.get("reasoning_content") or delta.get("reasoning") or "") + (delta.get("content") or "")
-        reply.text += text
+        text, index = _text_of(choice), choice.get("index", 0)
+        reply.choices[index] = reply.choices.get(index, "") + text
         # A role-only chunk may precede the prefill. The last token, if it ends the text, shows no text.
         if text or choice.get("finish_reason"):
             reply.chunk_times.append(now)
@@ -83,20 +100,24 @@ def _absorb(reply: Reply, event: dict[str, Any], now: float) -> None:
         reply.prompt_tokens, reply.tokens = usage["prompt_tokens"], usage["completion_tokens"]
 
 
+def _body_of(endpoint: Endpoint, request: Request, load: Load) -> dict[str, Any]:
+    body: dict[str, Any] = request.payload() | {"model": endpoint.model, "stream": True}
+    body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
+    if request.body is None:
+        body |= {"temperature": load.temperature, **({"seed": load.seed} if load.temperature else {})}
+    if load.ignore_eos:
+        body["ignore_eos"] = True
+    if endpoint.opts_out:
+        body["custom_params"] = (body.get("custom_params") or {}) | {"spectre": False}
+    if endpoint.cache_salt:
+        body["cache_salt"] = f"{endpoint.cache_salt}{body.get('cache_salt') or ''}"
+    return body
+
+
 async def _stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: Request, load: Load) -> Reply:
-    body = {
-        "model": endpoint.model,
-        "messages": list(request.messages),
-        "max_tokens": request.max_tokens,
-        "temperature": load.temperature,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **({"seed": load.seed} if load.temperature else {}),
-        **({"ignore_eos": True} if load.ignore_eos else {}),
-    }
-    reply = Reply(request.id, time.perf_counter())
+    url, body = endpoint.url + request.path, _body_of(endpoint, request, load)
+    reply = Reply(request.id, time.perf_counter(), is_sampled=body.get("temperature") != 0)
     try:
-        url = f"{endpoint.url}/v1/chat/completions"
         async with session.post(url, json=body, headers=endpoint.headers) as response:
             if response.status != 200:
                 reply.error = f"HTTP {response.status}: {(await response.text())[:300]}"

@@ -126,9 +126,11 @@ class Row:
         baseline = self.plain or self.first_variant
         if baseline is None or baseline is self or self["load"]["temperature"]:
             return None
-        pairs = self._paired_requests(baseline)
+        pairs = [
+            (a, b) for a, b in self._paired_requests(baseline) if not (a.get("sampled") or b.get("sampled"))
+        ]
         same = sum("text_digest" in a and a["text_digest"] == b.get("text_digest") for a, b in pairs)
-        return same, len(pairs)
+        return (same, len(pairs)) if pairs else None
 
 
 def group_by_case(cells: list[Record]) -> list[list[Row]]:

@@ -21,6 +21,8 @@ class Endpoint:
     model: str = ""
     api_key: str | None = field(default=None, repr=False)
     context_tokens: int | None = None
+    opts_out: bool = False  # of drafts, in every request
+    cache_salt: str = ""  # put before each request's own
 
     @classmethod
     def at(cls, url: str) -> "Endpoint":

@@ -30,7 +30,7 @@ class Cell:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        prompts = [(list(request.messages), request.max_tokens) for request in self.workload.requests]
+        prompts = [(r.body or list(r.messages), r.max_tokens) for r in self.workload.requests]
         return {
             "system": str(self.system),
             "variant": str(self.conditions),

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from spectre.bench import metrics
 from spectre.bench.client import Load, NativeTraffic, Reply, filler_requests, send_all
 from spectre.bench.data import Request
+from spectre.bench.diagnoses import causes_in
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment
 from spectre.bench.heats import Cell
@@ -81,7 +82,7 @@ def _succeeded(replies: list[Reply]) -> list[Reply]:
 
 
 def _prime(target: Endpoint, requests: Sequence[Request], load: Load) -> list[Reply]:
-    return send_all(target, [Request(r.id, r.messages, 1) for r in requests], replace(load, rate=None))[0]
+    return send_all(target, [replace(r, max_tokens=1) for r in requests], replace(load, rate=None))[0]
 
 
 class Meter:
@@ -100,7 +101,7 @@ class Meter:
             source = list(itertools.islice(filler_requests(tokens), min(len(source), load.concurrency)))
         if tokens:
             warmup = [
-                Request(r.id, r.messages, min(tokens, r.max_tokens)) for r in source[: load.concurrency]
+                replace(r, max_tokens=min(tokens, r.max_tokens or tokens)) for r in source[: load.concurrency]
             ]
             _succeeded(send_all(target, warmup, load)[0])
 
@@ -145,6 +146,7 @@ class Meter:
             "metrics": figures,
             "requests": metrics.request_records(replies),
             "trials": [trial.rates() for trial in trials],
+            **({"diagnoses": causes_in(counted[0].states_after)} if counted else {}),
         }
 
     def _native_traffic(

@@ -120,6 +120,7 @@ def request_records(replies: Sequence[Reply]) -> list[dict[str, Any]]:
             "tokens": r.tokens,
             "decode_tokens_per_second": divide(r.tokens - 1, r.decode_seconds),
             "text_digest": hashlib.sha256(r.text.encode(errors="replace")).hexdigest()[:16],
+            **({"sampled": True} if r.is_sampled else {}),
         }
         for r in replies
     ]

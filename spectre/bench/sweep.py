@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
-from rich.markup import escape
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from spectre.bench.endpoint import BenchError
 from spectre.bench.fleet import Fleet, Need
 from spectre.bench.heats import Cell, Heat, Job, plan_heats
 from spectre.bench.meter import Meter, Method, Trial
+from spectre.bench.progress import SweepProgress
 from spectre.launch.servers import LaunchError, Server
 
 
@@ -21,9 +20,8 @@ def _cells_left(heats: Sequence[Heat]) -> list[Cell]:
 
 
 class _Sweep:
-    def __init__(self, fleet: Fleet, method: Method, progress: Progress, requests: int) -> None:
+    def __init__(self, fleet: Fleet, method: Method, progress: SweepProgress) -> None:
         self._fleet, self._meter, self._progress = fleet, Meter(method), progress
-        self._bar = progress.add_task("", total=requests)
         self._failed: set[Need] = set()  # in the repeat under way
         self.failures = 0
 
@@ -35,7 +33,7 @@ class _Sweep:
         except LaunchError as error:
             skipped = sum(not heat.results.has(cell.identity) for heat in heats for cell in heat.cells)
             self.failures += skipped
-            self._say(f"skipping {skipped} runs: {error}")
+            self._progress.say(f"skipping {skipped} runs: {error}")
 
     def _run_heat(self, heat: Heat, needs: Sequence[Need]) -> None:
         warm: set[Need] = set()
@@ -56,7 +54,7 @@ class _Sweep:
         for number, batch in enumerate(batches, lineup[0].repeat * len(batches)):
             for cell in self._unfailed(lineup[::-1] if number % 2 else lineup):
                 with self._attempt(cell), self._fleet.deploy(*cell.need) as deployment:
-                    trial = self._meter.run_trial(cell, deployment, batch, number, self._count_reply)
+                    trial = self._meter.run_trial(cell, deployment, batch, number, self._progress.count_reply)
                     trials[cell.need].append(trial)
         return trials
 
@@ -65,7 +63,7 @@ class _Sweep:
         for cell in self._unfailed(lineup):
             with self._attempt(cell):
                 records.append(self._meter.record(cell, trials[cell.need]))
-                self._say(f"{cell}: {_headline_of(records[-1])}")
+                self._progress.say(f"{cell}: {_headline_of(records[-1])}")
         if records:
             heat.results.add_heat(records)
 
@@ -74,22 +72,16 @@ class _Sweep:
 
     @contextlib.contextmanager
     def _attempt(self, cell: Cell) -> Iterator[None]:
-        self._progress.update(self._bar, description=escape(str(cell)))
+        self._progress.show(str(cell))
         try:
             yield
         except BenchError as error:
             self.failures += 1
             self._failed.add(cell.need)
-            self._say(f"{cell}: {error}")
-
-    def _count_reply(self) -> None:
-        self._progress.advance(self._bar)
+            self._progress.say(f"{cell}: {error}")
 
     def _show_starting(self, waiting: Sequence[Server]) -> None:
-        self._progress.update(self._bar, description="starting " + ", ".join(s.spec.name for s in waiting))
-
-    def _say(self, text: str) -> None:
-        self._progress.console.print(text, markup=False)
+        self._progress.show("starting " + ", ".join(server.spec.name for server in waiting))
 
 
 def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Console) -> int:
@@ -98,9 +90,8 @@ def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Consol
     joined = {id(cell) for heat in heats for cell in _cells_left([heat]) if heat.baselines}
     # A baseline's own heat is left with nothing to do once the baseline has run in another.
     planned = [c for heat in heats for c in _cells_left([heat]) if heat.baselines or id(c) not in joined]
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests", TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, refresh_per_second=1) as progress:
-        sweep = _Sweep(fleet, method, progress, sum(len(cell.workload.requests) for cell in planned))
+    with SweepProgress(console, sum(len(cell.workload.requests) for cell in planned)) as progress:
+        sweep = _Sweep(fleet, method, progress)
         for _, stage in itertools.groupby(heats, key=lambda heat: heat.stage):
             sweep.run_stage(list(stage))
     return sweep.failures

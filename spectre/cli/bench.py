@@ -6,7 +6,8 @@ import functools
 import itertools
 import json
 import time
-from dataclasses import asdict
+import uuid
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from rich.console import Console
 from spectre.bench import data, options
 from spectre.bench.client import Load
 from spectre.bench.compare import group_by_case
+from spectre.bench.diagnoses import losing_runs
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment, Fleet, RunningFleet
 from spectre.bench.heats import Cell
@@ -26,10 +28,17 @@ from spectre.bench.report import print_report
 from spectre.bench.results import Results
 from spectre.bench.sweep import run_sweep
 from spectre.bench.systems import KINDS, Conditions, System
+from spectre.cli.status import explain
 from spectre.launch import passthrough
 from spectre.repeated_flags import Gather
+from spectre.target import causes
 
 DEFAULT_SYSTEMS = ["plain", "auto"]
+OWN_BASELINE = (
+    "Plain is the same target with every request opted out of drafts. Unlike a plain server, it still has "
+    "SPECTRE's host work and smaller KV pool, and shares its batches with any other traffic. Each side had "
+    "its own cache_salt, so neither found the other's prompts cached."
+)
 Plan = tuple[Fleet, list[System], data.PromptLimit | None, dict[str, Any]]
 
 
@@ -51,7 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("a running server; its key is read from OPENAI_API_KEY").add_argument
     add("--base-url", metavar="URL", help="measure this OpenAI-compatible server and launch nothing")
-    add("--baseline-url", metavar="URL", help="a plain-decoding server to compare it with")
+    add(
+        "--baseline-url",
+        metavar="URL",
+        help="a plain server to compare it with, or itself with drafts opted out",
+    )
     add("--draft-url", metavar="URL", help="its drafter, for --draft-qps")
     add("--model", help="the model to ask for (default: the first that the server lists)")
     add("--devices", type=positive_int, help="how many it uses, drafters included (default: ask SGLang)")
@@ -60,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list = functools.partial(add, nargs="+", action=Gather)
     add_list("--concurrency", type=positive_int, help="requests in flight (default: 1; all with a rate)")
     add_list("--request-rate", type=non_negative, default=[0], help="Poisson arrivals a second")
-    add("--temperature", type=non_negative, default=0.0)
+    add("--temperature", type=non_negative, help="(default: 0, or each replayed request's own)")
     add("--ignore-eos", action="store_true", help="always generate --max-tokens")
     add_list("--draft-qps", type=non_negative, default=[0], help="the drafter's own requests a second")
     add("--repeats", type=positive_int, default=1, help="passes over the prompts; each batch is one trial")
@@ -68,7 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--prefix-cache",
         choices=("flush", "prime", "keep"),
-        help="empty it before each trial, or fill it with the prompts (default: flush; keep with --base-url)",
+        help="empty it before each trial, or fill it with the prompts "
+        "(default: flush; keep with --base-url or --dataset openai)",
     )
 
     add = parser.add_argument_group("report").add_argument
@@ -84,7 +98,8 @@ def _count_devices(endpoint: Endpoint) -> int | None:
     info = endpoint.server_info()
     if "tp_size" not in info or info.get("device") == "cpu":
         return None
-    drafters = {d["address"] for state in endpoint.spectre_states() for d in state.get("drafters", [])}
+    states = [] if endpoint.opts_out else endpoint.spectre_states()
+    drafters = {d["address"] for state in states for d in state.get("drafters", [])}
     return info["tp_size"] * info.get("dp_size", 1) + len(drafters)
 
 
@@ -95,14 +110,20 @@ def _plan_running(args: argparse.Namespace) -> Plan:
         raise BenchError("--draft-qps needs --draft-url")
     target = Endpoint.discover(args.base_url, args.model)
     drafter = Endpoint.discover(args.draft_url) if args.draft_url else None
+    baseline = Endpoint.discover(args.baseline_url, args.model) if args.baseline_url else None
+    is_own_baseline = baseline == target and bool(target.spectre_states())
+    if is_own_baseline:
+        salt = uuid.uuid4().hex
+        baseline = replace(target, opts_out=True, cache_salt=f"{salt}-plain:")
+        target = replace(target, cache_salt=f"{salt}-drafted:")
     deployments = {}
-    if args.baseline_url:
-        baseline = Endpoint.discover(args.baseline_url, args.model)
+    if baseline:
         deployments["plain"] = Deployment(baseline, None, _count_devices(baseline))
     deployments["server"] = Deployment(target, drafter, args.devices or _count_devices(target))
     context = args.context_length or target.context_tokens
     limit = prompt_limit(args.target or target.model, context) if context else None
     setup = {"base_url": target.url, "target": target.model, "sglang": target.server_info().get("version")}
+    setup["baseline"] = "opt-out" if is_own_baseline else None
     return RunningFleet(deployments), [System(kind) for kind in deployments], limit, setup
 
 
@@ -128,33 +149,50 @@ def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workl
     for repeat, concurrency, rate, system in itertools.product(
         range(args.repeats), dict.fromkeys(concurrencies), dict.fromkeys(args.request_rate), systems
     ):
-        load = Load(concurrency, rate or None, args.temperature, args.seed, args.ignore_eos)
+        load = Load(concurrency, rate or None, args.temperature or 0.0, args.seed, args.ignore_eos)
         has_drafter = system.is_spectre or system.kind == "server"
         for qps in dict.fromkeys(args.draft_qps) if has_drafter else [0]:
             cells.append(Cell(system, workload, load, Conditions(native_qps=qps), repeat))
     return cells
 
 
+def _workload(args: argparse.Namespace, limit: data.PromptLimit | None) -> data.Workload:
+    workload = data.load_from_arguments(args, seed=args.seed, fit=limit)
+    if args.temperature is None:
+        return workload
+    requests = [
+        replace(r, body=r.body and r.body | {"temperature": args.temperature}) for r in workload.requests
+    ]
+    return replace(workload, requests=requests)
+
+
+def _print_diagnoses(results: Results, is_own_baseline: bool) -> None:
+    for row, ratio, cause in losing_runs(results.cells, is_own_baseline):
+        loss = f"{ratio.mean:.2f}× plain decoding. " if ratio else ""
+        reason = "by its own timings, so measure more trials" if cause == causes.HELPING else explain(cause)
+        print(f"{row.case}, {row.label}: {loss}The server's diagnosis: {cause} ({reason}).")
+
+
 def run(args: argparse.Namespace) -> int:
     if args.print_requests:
         limit = prompt_limit(args.target, args.context_length) if args.context_length else None
-        for request in data.load_from_arguments(args, seed=args.seed, fit=limit).requests:
-            print(
-                json.dumps({"id": request.id, "messages": request.messages, "max_tokens": request.max_tokens})
-            )
+        for request in _workload(args, limit).requests:
+            print(json.dumps({"id": request.id, **request.payload()}))
         return 0
     if args.resume and not args.output:
         raise BenchError("--resume needs --output")
     fleet, systems, limit, setup = (_plan_running if args.base_url else _plan_launched)(args)
-    cells = _cells(args, systems, data.load_from_arguments(args, seed=args.seed, fit=limit))
+    cells = _cells(args, systems, _workload(args, limit))
     method = Method(
-        prefix_cache=args.prefix_cache or ("keep" if args.base_url else "flush"),
+        prefix_cache=args.prefix_cache or ("keep" if args.base_url or args.dataset == "openai" else "flush"),
         warmup_tokens=int(args.warmup_tokens),
         prices=Prices(*args.price),
         draft_prices=Prices(*args.draft_price),
     )
     path = args.output or Path(time.strftime("spectre-bench-%Y%m%d-%H%M%S.json"))
-    results = Results.open(path, "bench", setup | asdict(method), method.notes(), args.resume)
+    is_own_baseline = bool(setup.get("baseline"))
+    notes = method.notes() + [OWN_BASELINE] * is_own_baseline
+    results = Results.open(path, "bench", setup | asdict(method), notes, args.resume)
     progress = Console(stderr=True, highlight=False, soft_wrap=True)
     try:
         with contextlib.closing(fleet):
@@ -166,6 +204,7 @@ def run(args: argparse.Namespace) -> int:
 
             console = Console()
             print_report(results, console if console.is_terminal else Console(width=160))
+            _print_diagnoses(results, is_own_baseline)
             plot_throughput(group_by_case(results.cells), path.with_suffix(".png"))
             print(f"Saved {path} and {path.with_suffix('.png')}")
     return 1 if failures or any(cell["metrics"]["failed"] for cell in results.cells) else 0

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output.add_argument("--json", action="store_true", help="print the server's own status, a list by rank")
 
 
-def _explain(cause: str) -> str:
+def explain(cause: str) -> str:
     if cause.startswith(causes.UNDRAFTED):
         return _UNDRAFTED.get(cause.removeprefix(causes.UNDRAFTED), "such requests decode plainly")
     return _EXPLANATIONS.get(cause) or ADVICE.get(cause, "see the server's log")
@@ -58,9 +58,9 @@ def _explain(cause: str) -> str:
 def _verdict(status: dict[str, Any]) -> str:
     diagnosis = status["diagnosis"]
     if diagnosis == causes.UNMEASURED:
-        return f"Speculation is not measured yet: {_explain(diagnosis)}."
+        return f"Speculation is not measured yet: {explain(diagnosis)}."
     if diagnosis != causes.HELPING:
-        return f"Speculation is not helping: {diagnosis} ({_explain(diagnosis)})."
+        return f"Speculation is not helping: {diagnosis} ({explain(diagnosis)})."
     if "last_minute" not in status:  # an older server
         return f"Speculation is helping: a predicted {status['live']['predicted_gain']:.2f}× plain decoding."
     gain = status["last_minute"]["gain"]

@@ -11,10 +11,13 @@ from huggingface_hub import constants
 
 from spectre.bench.data import DataError, load
 
+MATH, MRCR = "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be", "f4c69fae7cf81f7ca26b9fee34b392a50f6b8a1d"
+MATH_FILES = "/datasets/HuggingFaceH4/MATH-500/resolve"
 FILES = {
-    "/datasets/HuggingFaceH4/MATH-500/resolve/main/test.jsonl": b'{"problem": "1+1", "unique_id": "sum"}\n',
+    f"{MATH_FILES}/main/test.jsonl": b'{"problem": "1+2"}\n',
+    f"{MATH_FILES}/{MATH}/test.jsonl": b'{"problem": "1+1", "unique_id": "sum"}\n',
     **{
-        f"/datasets/openai/mrcr/resolve/main/{n}needle/{n}needle_{part}.parquet": (
+        f"/datasets/openai/mrcr/resolve/{MRCR}/{n}needle/{n}needle_{part}.parquet": (
             b'{"prompt": [{"role": "user", "content": "%d.%d"}]}' % (n, part)
         )
         for n in (2, 4, 8)
@@ -27,7 +30,9 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         body = FILES.get(self.path, b"")
         self.send_response(200 if body else 404)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header(
+            "X-Repo-Commit", self.path.partition("/resolve/")[2].split("/")[0].replace("main", "a" * 40)
+        )
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -71,7 +76,7 @@ def stop_hub(tmp_path, monkeypatch):
     stop()
 
 
-def test_a_download_is_reused_offline(stop_hub):
+def test_the_pinned_revision_is_downloaded_and_reused_offline(stop_hub):
     online = load("math500", count=5)
     assert [request.id for request in online.requests] == ["sum"]
     stop_hub()

@@ -1,5 +1,6 @@
 """A target with a real drafter, through the OpenAI client."""
 
+import json
 import threading
 import time
 from collections import Counter
@@ -254,6 +255,19 @@ def test_spectre_bench_measures_running_servers(plain, target, drafter, tmp_path
     ((*_, row),) = group_by_case(Results.load(tmp_path / "run.json").cells)
     assert row.matching_outputs() == (4, 4)
     assert row.mean("accepted_length") > 1 and row.mean("native_requests") > 0
+
+
+def test_spectre_bench_replays_requests_against_the_same_target_opted_out(target, drafter, tmp_path):
+    target.retune(mode="hybrid", width=4)
+    turns = [{"role": role, "content": f"Words of the {role}"} for role in ("user", "assistant", "user")]
+    bodies = [{"messages": turns, "max_completion_tokens": 40, "n": 2}, {"prompt": "Once", "max_tokens": 40}]
+    (path := tmp_path / "requests.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    flags = ["--base-url", target.url, "--baseline-url", target.url, "--temperature", "0"]
+    flags += ["--dataset", "openai", "--dataset-path", str(path), "--output", str(tmp_path / "run.json")]
+    assert main(["bench", *flags]) == 0
+    ((opted_out, row),) = group_by_case(Results.load(tmp_path / "run.json").cells)
+    assert row.matching_outputs() == (2, 2) and row.mean("tokens") == 120
+    assert row.mean("accepted_length") > opted_out.mean("accepted_length") == 1
 
 
 def test_a_server_with_no_role_shows_no_trace_of_spectre(plain):

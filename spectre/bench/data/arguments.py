@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=100,
         metavar="N",
-        help="how many prompts to draw (default: %(default)s, or all if there are fewer)",
+        help="how many prompts to draw; openai takes the first (default: %(default)s, or all if fewer)",
     )
     group.add_argument(
         "--max-tokens", type=int, metavar="N", help="output limit per request (default: the data set's own)"

@@ -50,4 +50,4 @@ class ContextFitter:
         return request
 
     def _room(self, request: Request) -> int:
-        return self.limit.context_tokens - request.max_tokens
+        return self.limit.context_tokens - (request.max_tokens or 0)

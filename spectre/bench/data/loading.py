@@ -1,9 +1,10 @@
 """Loads a named data set into a workload."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from spectre.bench.data import chats, hub, questions
+from spectre.bench.data import bodies, chats, hub, questions
 from spectre.bench.data.builtin import builtin_requests
 from spectre.bench.data.containers import read_rows
 from spectre.bench.data.longbench import LongBench, LongBenchV2
@@ -11,7 +12,7 @@ from spectre.bench.data.row import Row
 from spectre.bench.data.selection import Selection
 from spectre.bench.data.workload import DataError, PromptLimit, Request, Skip, Workload
 
-DATASETS = ("sharegpt", "longbench", "longbench-v2", "mrcr", "gsm8k", "math500", "spec-bench")
+DATASETS = ("sharegpt", "longbench", "longbench-v2", "mrcr", "gsm8k", "math500", "spec-bench", "openai")
 
 _CONVERTERS: dict[str, Callable[[Row], Request | Skip]] = {
     "sharegpt": chats.sharegpt_request,
@@ -19,6 +20,7 @@ _CONVERTERS: dict[str, Callable[[Row], Request | Skip]] = {
     "gsm8k": questions.gsm8k_request,
     "math500": questions.math500_request,
     "spec-bench": questions.spec_bench_request,
+    "openai": bodies.openai_request,
 }
 _LONGBENCHES = ("longbench", "longbench-v2")
 
@@ -60,6 +62,9 @@ def load(
         rows = (convert(row) for file in _files(dataset, path) for row in read_rows(file))
 
     selection = Selection(count, seed, max_tokens, max_prompt_chars, fit, shortens=dataset in _LONGBENCHES)
+    if dataset == "openai":
+        # Order decides what the prefix cache holds, and only the server knows what tools and images take.
+        selection = replace(selection, fit=None, takes_first=True)
     workload = selection.choose(name, rows)
     if not workload.requests:
         raise _nothing_to_send(source, workload.skipped)

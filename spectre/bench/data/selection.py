@@ -33,6 +33,7 @@ class Selection:
     max_prompt_chars: int | None
     fit: PromptLimit | None
     shortens: bool  # Whether an over-long prompt is cut in the middle, or else skipped.
+    takes_first: bool = False  # in file order, in place of a sample
 
     def choose(self, name: str, rows: Iterable[Request | Skip]) -> Workload:
         draws = random.Random(self.seed)
@@ -41,7 +42,7 @@ class Selection:
         unfit_draws: list[float] = []
         usable = 0
         for position, row in enumerate(rows, 1):
-            draw = draws.random()
+            draw = -position if self.takes_first else draws.random()
             if isinstance(row, Skip):
                 skipped[row.reason] += 1
                 continue
@@ -66,6 +67,8 @@ class Selection:
         # Most rows are never tokenized, so only those that the sample would have held are counted.
         if unfit := sum(not is_sample or draw > chosen[0].draw for draw in unfit_draws):
             skipped[_OVER_CONTEXT] += unfit
+        if is_sample and self.takes_first:
+            skipped["after the first --num-prompts"] = usable - self.count
         chosen.sort(key=lambda candidate: -candidate.draw if is_sample else candidate.position)
         requests, shortened = self._finish(chosen)
         return Workload(name, _with_unique_ids(requests), dict(skipped), shortened)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 Messages = list[dict[str, str]]
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens")  # The first that is set applies.
 
 
 class DataError(Exception):
@@ -14,7 +16,19 @@ class DataError(Exception):
 class Request:
     id: str
     messages: Messages
-    max_tokens: int
+    max_tokens: int | None  # Only a replayed request may have no limit.
+    body: dict[str, Any] | None = None  # to replay. `messages` then holds only its text, to measure it by.
+
+    @property
+    def path(self) -> str:
+        return (
+            "/v1/completions" if self.body and self.body.get("messages") is None else "/v1/chat/completions"
+        )
+
+    def payload(self) -> dict[str, Any]:
+        body = self.body or {"messages": list(self.messages)}
+        limits = [name for name in LIMIT_FIELDS if body.get(name) is not None] or ["max_tokens"]
+        return body | ({limits[0]: self.max_tokens} if self.max_tokens else {})
 
 
 @dataclass(frozen=True)

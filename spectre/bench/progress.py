@@ -1,0 +1,49 @@
+"""A sweep's progress: a bar on a terminal, and a line every few seconds in a pipe or a file."""
+
+import math
+import time
+from types import TracebackType
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+LINE_SECONDS = 10.0
+
+
+class SweepProgress:
+    def __init__(self, console: Console, requests: int) -> None:
+        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests", TimeElapsedColumn())
+        self._bar = Progress(
+            *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
+        )
+        self._task, self._console = self._bar.add_task("", total=requests), console
+        self._doing, self._done, self._total = "", 0, requests
+        self._began, self._last_line = time.monotonic(), -math.inf
+
+    def __enter__(self) -> "SweepProgress":
+        self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._bar.stop()
+
+    def show(self, doing: str) -> None:
+        self._doing = doing
+        self._refresh()
+
+    def count_reply(self) -> None:
+        self._done += 1
+        self._refresh(is_due=self._done in (1, self._total))
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False)
+
+    def _refresh(self, is_due: bool = False) -> None:
+        self._bar.update(self._task, description=escape(self._doing), completed=self._done)
+        now = time.monotonic()
+        if self._bar.disable and (is_due or now - self._last_line >= LINE_SECONDS):
+            self._last_line = now
+            self.say(f"{self._done}/{self._total} requests after {now - self._began:.0f} s: {self._doing}")
