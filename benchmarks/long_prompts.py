@@ -23,7 +23,7 @@ CPU_PROMPTS, CPU_TOKENS, CPU_CONTEXT = 3, 32, 1024
 CPU_MRCR_CONTEXT = (
     5120  # MRCR's shortest rows have over 4,096 tokens, and the CPU's KV pool holds about this.
 )
-NEEDLE_PAIRS, NEEDLE_CHARS, NEEDLE_TOKENS = 3, 850, 40
+NEEDLE_PAIRS, NEEDLE_CHARS, NEEDLE_TOKENS = 3, 850, 32
 GPU_SIZES = ((8, 1), (128, 64))  # (prompts, concurrency)
 GPU_TOKENS = 512
 _ORDINALS = ("1st", "2nd", "3rd", "4th", "5th", "6th")
