@@ -4,7 +4,6 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from benchmarks import (
     bad_drafters,
@@ -13,37 +12,20 @@ from benchmarks import (
     gain,
     headline,
     long_prompts,
-    noise,
     reuse,
     shared_drafter,
     threshold,
     throughput,
 )
 from benchmarks.checkpoint import Checkpoint
-from benchmarks.experiment import Inputs
 from benchmarks.runner import Run, parse
-from spectre.bench.compare import FEWEST_TRIALS
-from spectre.bench.heats import Cell
-from spectre.bench.systems import Conditions
 from spectre.cli import run_guarded
 
 HOST_TIME = "host_time"
 MAIN_SET = ("reuse", "long_prompts", "gain", "copying", "shared_drafter", "bad_drafters", HOST_TIME)
-
-
-def _default_sharing(inputs: Inputs) -> list[Cell]:
-    """Every other setting would take a quarter of an hour more."""
-    cells = shared_drafter.plan(inputs)
-    if inputs.args.full or inputs.profile.on_gpu:
-        return cells
-    loads = Conditions(), Conditions(native_share=0.25)
-    return [cell for cell in cells if cell.system.kind == "auto" and cell.conditions in loads]
-
-
 EXPERIMENTS = [
-    *(module.EXPERIMENT for module in (reuse, long_prompts, gain, copying)),
-    replace(shared_drafter.EXPERIMENT, plan=_default_sharing, cpu_trials=FEWEST_TRIALS),
-    *(module.EXPERIMENT for module in (bad_drafters, headline, throughput, threshold, compression, noise)),
+    *(module.EXPERIMENT for module in (reuse, long_prompts, gain, copying, shared_drafter, bad_drafters)),
+    *(module.EXPERIMENT for module in (headline, throughput, threshold, compression)),
 ]
 
 

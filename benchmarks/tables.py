@@ -5,18 +5,21 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import manual
-from benchmarks.all import EXPERIMENTS
+from benchmarks import manual, noise
+from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
 from benchmarks.experiment import Experiment
 from benchmarks.profiles import PROFILES
 from benchmarks.runner import RESULTS_FOLDER, results_path
-from benchmarks.simulation import paper_tables
+from benchmarks.simulation import paper_tables, sweep_tables
 from benchmarks.summary import summarize
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError
 from spectre.bench.report import footnotes, grids, markdown
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
+
+EXPERIMENTS = [*ON_SHARED_SERVERS, noise.EXPERIMENT]
+SIMULATED = {paper_tables.NAME: paper_tables.tables, sweep_tables.NAME: sweep_tables.tables}
 
 
 def _findings(experiment: Experiment, results: Results) -> str:
@@ -39,9 +42,8 @@ def _short(experiment: Experiment, results: Results) -> str:
 def _run(args: argparse.Namespace) -> int:
     paths = [(e, results_path(args.results_dir, e.name, args.profile)) for e in EXPERIMENTS]
     saved = [(e, Results.load(path)) for e, path in paths if e.name in args.only and path.exists()]
-    simulated = {}
-    if paper_tables.NAME in args.only and (path := args.results_dir / f"{paper_tables.NAME}.json").exists():
-        simulated[paper_tables.NAME] = paper_tables.tables(path)
+    files = {name: args.results_dir / f"{name}.json" for name in SIMULATED if name in args.only}
+    simulated = {name: SIMULATED[name](path) for name, path in files.items() if path.exists()}
     if not saved and not simulated:
         raise BenchError(f"{args.results_dir} holds no results; run python -m benchmarks.all first")
     if args.write:
@@ -55,7 +57,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    names = [*(experiment.name for experiment in EXPERIMENTS), paper_tables.NAME]
+    names = [*(experiment.name for experiment in EXPERIMENTS), *SIMULATED]
     parser = OneLineParser(prog="benchmarks.tables", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--profile", choices=PROFILES, default="cpu")

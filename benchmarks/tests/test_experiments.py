@@ -1,9 +1,12 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from benchmarks import all as every
-from benchmarks import host_time, manual
+from benchmarks import host_time, manual, tables
 from benchmarks.all import EXPERIMENTS
 from benchmarks.runner import main
 from benchmarks.threshold import Point, crossover
@@ -41,6 +44,12 @@ def test_host_time_is_measured_once_in_a_run(tmp_path, monkeypatch):
     flags = ["--only", "host_time", "--results-dir", str(tmp_path), "--log-dir", str(tmp_path)]
     for resume, times in ((["--resume"], 1), (["--resume"], 1), ([], 2)):
         assert (every.main(flags + resume), len(measured)) == (0, times)
+
+
+def test_the_docs_show_the_saved_results(tmp_path):
+    page = shutil.copy(manual.PAGE, tmp_path)
+    assert tables.main(["--write", page]) == 0
+    assert Path(page).read_text() == manual.PAGE.read_text(), "run python -m benchmarks.tables --write"
 
 
 def test_only_the_marked_tables_with_results_are_rewritten(tmp_path):

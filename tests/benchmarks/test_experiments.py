@@ -15,6 +15,8 @@ from rigs.tiny_datasets import write_datasets
 from tests.doubles.mock_launches import MockLaunches, wait_until
 
 ROOT = Path(__file__).parents[2]
+TABULATED = ("gain", "reuse", "copying", "long_prompts", "bad_drafters")
+OTHERS = ("shared_drafter", "headline", "throughput", "threshold", "compression")
 
 
 def python(*words):
@@ -41,23 +43,26 @@ def launches(tmp_path, results, monkeypatch):
 
 
 def test_every_experiment_runs_on_one_set_of_servers(launches, results, tmp_path):
-    names = python(
-        "-c", "from benchmarks.all import EXPERIMENTS; print(*(e.name for e in EXPERIMENTS))"
-    ).split()
-    names.remove("noise")  # Its twin is one more server.
     flags = [*launches.flags, "--trials", 1]
-    python("-m", "benchmarks.all", *flags, "--only", *names)
+    python("-m", "benchmarks.all", *flags, "--only", *TABULATED, *OTHERS)
     launches.assert_all_stopped()
     roles = [start["role"] for start in launches.events("start")]
     assert (roles.count("target"), roles.count("draft"), roles.count(None)) == (1, 2, 2)
     assert Path(launches.events("start")[3]["argv"][1]).name == "wrong-drafter"
     retunes = [event["settings"] for event in launches.events("retune")]
     assert {s.get("spectre_context_keep") for s in retunes} == {None, 0, 1, 0.5, 0.1}
-    assert {s.get("spectre_max_draft_priority_steps") for s in retunes} == {None, 0}
-    assert sorted(plot.stem for plot in results.glob("*.png")) == sorted(names)
+    assert {s.get("spectre_max_draft_priority_steps") for s in retunes} == {None, 0, 2, 40}
+    names = python("-c", "from benchmarks.all import EXPERIMENTS; print(*(e.name for e in EXPERIMENTS))")
+    assert sorted(plot.stem for plot in results.glob("*.png")) == sorted(names.split())
 
     python("-m", "benchmarks.all", *flags, "--only", "bad_drafters", "--resume")
     assert len(launches.events("start")) == len(roles)
+
+    page = shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path)
+    written = python("-m", "benchmarks.tables", "--results-dir", results, "--write", page)
+    assert written.endswith(f": {', '.join(TABULATED)}\n")
+    for line in ("later turns of a chat | 1 | `auto` |", "edit | 1 | `auto`, absent drafter |", "mrcr | 1 |"):
+        assert f"\n| {line}" in Path(page).read_text()
 
     text = python("-m", "benchmarks.tables", "--results-dir", results)
     for expected in (
@@ -65,21 +70,10 @@ def test_every_experiment_runs_on_one_set_of_servers(launches, results, tmp_path
         "auto against hybrid",
         "prefilled again",
         "r* chose",
+        "native p99",
         "p=0.1 against",
     ):
         assert expected in text
-
-    page = shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path)
-    written = python("-m", "benchmarks.tables", "--results-dir", results, "--write", page)
-    assert written.endswith(": gain, reuse, copying, long_prompts, bad_drafters\n")
-    for line in ("later turns of a chat | 1 | `auto` |", "edit | 1 | `auto`, absent drafter |", "mrcr | 1 |"):
-        assert f"\n| {line}" in Path(page).read_text()
-
-
-def test_sharing_by_itself_tries_every_setting_of_the_valve(launches):
-    assert "native p99" in python("-m", "benchmarks.shared_drafter", *launches.flags, "--scale-prompts", 0.3)
-    retunes = [event["settings"] for event in launches.events("retune")]
-    assert {s.get("spectre_max_draft_priority_steps") for s in retunes} == {None, 0, 2, 40}
 
 
 def test_reuse_pairs_six_trials_of_each_case(launches):
