@@ -31,8 +31,8 @@ def _floors(cells: list[dict[str, Any]]) -> str:
     over_fixed = min(g["auto"] / max(gain for system, gain in g.items() if system != "auto") for g in gains)
     fixed, plain = (math.floor(100 * least) / 100 for least in (over_fixed, min(g["auto"] for g in gains)))
     return (
-        f"In all {len(cells)} cells, ShareGPT included, `auto` reaches at least {fixed:.2f}× the best fixed mode "
-        f"and width, and {plain:.2f}× plain."
+        f"In all {len(cells)} cells, ShareGPT included, `auto` reaches at least {fixed:.2f}× "
+        f"the best fixed mode and width, and {plain:.2f}× plain."
     )
 
 
