@@ -7,7 +7,7 @@ import pytest
 import zmq
 
 from rigs.servers import assert_whole, eventually, together
-from rigs.traffic import Traffic, prompt_of
+from rigs.traffic import Traffic, prompt_of, stream
 from spectre.target.drafter import MAX_DEADLINE_SECONDS
 from tests.doubles.mock_drafter import frame
 
@@ -67,6 +67,17 @@ def test_native_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
     def turned_away():
         return drafter.total("evicted_sequences") + drafter.total("refused_sequences")
 
+    def begin_long_reply(prompt):
+        chunks = stream(drafter, prompt, 1000, ignore_eos=True)
+        return next(chunk["output_ids"][:40] for chunk in chunks if len(chunk["output_ids"]) >= 40)
+
+    # Riding drafts let requests finish between prefills, so it is long replies that fill the pool.
+    prompts, before = [prompt_of(seed) for seed in range(16)], turned_away()
+    crowded = together(begin_long_reply, prompts)
+    assert crowded[:4] == [drafter.tokens(prompt, 40, ignore_eos=True) for prompt in prompts[:4]]
+    assert turned_away() > before
+
+    drafter.retune(take_turns=1)
     prompts, before = [prompt_of(seed, 600) for seed in range(16)], turned_away()
     crowded = together(lambda prompt: drafter.tokens(prompt, 40), prompts)
     assert crowded[:4] == [drafter.tokens(prompt, 40) for prompt in prompts[:4]]
