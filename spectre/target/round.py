@@ -15,6 +15,7 @@ class Draft(Struct, frozen=True, gc=False):
     source: str | None = None
     # Item d is the tokens that d of them should add. Only a copy from the text knows its own.
     gains: Sequence[float] = ()
+    chances: bytes = b""  # A drafter's own for each token, as it stated them.
 
 
 NO_DRAFT = Draft([])
@@ -47,6 +48,10 @@ class Proposal(Struct, frozen=True):
             return len(self.drafts) + sum([len(draft.tokens) for draft in self.drafts])
         return len(self.drafts) * self.width
 
+    @property
+    def mean_width(self) -> float:
+        return self.rows / len(self.drafts)
+
 
 class Copied(Struct, frozen=True):
     """The part of a verdict's counts that says nothing of any drafter."""
@@ -71,6 +76,7 @@ class Verdict(Struct, frozen=True):
     first_passed: int
     rejected: int
     copied: Copied = Copied()
+    exposed: float = 0.0  # host time beyond `seconds`, which plain decoding would have hidden
 
 
 def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> list[Draft]:
@@ -81,19 +87,30 @@ def fit(requests: list[Request], offers: dict[Request, Draft], width: int) -> li
         # Under overlap, a request that has all its tokens can be in one more batch.
         most = width - 1 if width <= remaining else max(remaining - 1, 0)
         if len(draft.tokens) > most:
-            draft = Draft(draft.tokens[:most], draft.confidence, draft.source, draft.gains)
+            draft = Draft(
+                draft.tokens[:most], draft.confidence, draft.source, draft.gains, draft.chances[:most]
+            )
         drafts.append(draft)
     return drafts
+
+
+def shorten(drafts: list[Draft], lengths: list[int]) -> list[Draft]:
+    return [
+        Draft(d.tokens[:length], d.confidence, d.source, d.gains, d.chances[:length]) if length else NO_DRAFT
+        for d, length in zip(drafts, lengths, strict=True)
+    ]
 
 
 def find_copies(drafts: list[Draft]) -> tuple[int, ...]:
     return tuple([index for index, draft in enumerate(drafts) if draft.gains and draft.tokens])
 
 
-def judge(proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float) -> Verdict:
+def judge(
+    proposal: Proposal, samples: list[list[int]], counts: list[int], seconds: float, exposed: float = 0.0
+) -> Verdict:
     lengths, copies = [len(draft.tokens) for draft in proposal.drafts], proposal.copies
     copied = Copied(*_count([lengths[i] for i in copies], [counts[i] for i in copies]))
-    return Verdict(proposal, samples, counts, seconds, *_count(lengths, counts), copied)
+    return Verdict(proposal, samples, counts, seconds, *_count(lengths, counts), copied, exposed)
 
 
 def _count(lengths: list[int], counts: list[int]) -> tuple[int, int, int, int, int]:

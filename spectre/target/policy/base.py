@@ -6,10 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 from spectre.target import causes
 from spectre.target.policy import tuning
+from spectre.target.policy.confidence import Confidence
 from spectre.target.policy.costs import CostTable, Speed, bucket
 from spectre.target.policy.plain_steps import PlainSteps
 from spectre.target.policy.planner import PLAIN, Acceptance, Plan, Planner
-from spectre.target.round import Draft, Verdict
+from spectre.target.policy.probes import Probes
+from spectre.target.requests import Request
+from spectre.target.round import Draft, Proposal, Verdict, fit
 
 
 class DrafterView(Protocol):
@@ -32,7 +35,7 @@ class Policy(ABC):
 
     def __init__(self, widths: Iterable[int]) -> None:
         self.widths = self._all_widths = sorted({1, *widths})
-        self.acceptance, self.verify = Acceptance(), CostTable()
+        self.acceptance, self.confidence, self.verify = Acceptance(), Confidence(), CostTable()
         self.plain_steps = PlainSteps(self.verify)
         self.current, self.batch = Plan(self.least_width()), 1
         self.step = 0.0  # T_D, with the link's delay spread over a chain
@@ -43,7 +46,8 @@ class Policy(ABC):
         self._drafters: list[DrafterView] = []
         self._planned_for: tuple[object, ...] | None = None
         self._bands: list[int] = []
-        self.rounds = self._probe_phase = 0
+        self.rounds, self._probes = 0, Probes()
+        self._exposed: dict[int, float] = {}  # by the batch's bucket
 
     @abstractmethod
     def choose_plan(self, planner: Planner) -> Plan:
@@ -66,8 +70,36 @@ class Policy(ABC):
         longest = min(max([len(draft.tokens) for draft in drafts]), self.current.width - 1)
         return next(width for width in self.widths if width > longest)
 
-    def choose_fanout(self, width: int, drafted: int) -> int:
+    def allot(self, requests: list[Request], offers: dict[Request, Draft]) -> tuple[int, list[Draft]]:
+        """The verify's width, and what it tests of each request's draft."""
+        width = self.choose_width(offers.values())
+        return width, fit(requests, offers, width)
+
+    def choose_repair(self, rolled_back: int, drafted: int) -> int:
+        """The depth of the repair to wait for, or 0."""
+        return self.current.width - 1 if self.waits_for_repair(rolled_back, drafted) else 0
+
+    def choose_fanout(self, proposal: Proposal, drafted: int) -> int:
         return self.current.fanout
+
+    def replan(self, planner: Planner) -> None:
+        self.current, plain_rate = self.choose_plan(planner), planner.rate_with_free_drafts(1)
+        self.gain = self.current.rate / plain_rate
+        self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
+
+    def is_learning(self) -> bool:
+        """Whether the plan rests on a cost that may still change much."""
+        return not self.verify.is_settled(self.batch, self.current.width)
+
+    def planned_gain(self) -> float:
+        """The tokens that a drafter's drafts should add for a request."""
+        return self.acceptance.length(self.current.width) - 1
+
+    def planned_seconds(self) -> float:
+        return self.verify.seconds(self.batch, self.current.width)
+
+    def seconds_of(self, proposal: Proposal) -> float:
+        return self.verify.seconds(len(proposal.drafts), proposal.width)
 
     def plan(self, view: View) -> Plan:
         self._take_view(view)
@@ -80,22 +112,36 @@ class Policy(ABC):
         if (width := self.current.width) > 1:
             return self.current._replace(depth=width if self.looks_ahead else 0)
         # A lone guess of the next token tracks acceptance, at no cost to the target.
-        is_probing = not self.is_measured or self._probe_phase < tuning.PROBE_ROUNDS
+        is_probing = not self.is_measured or self._probes.is_due
         return self.current._replace(depth=int(is_probing))
 
     def probe_soon(self) -> None:
         """What was learned from other requests may not hold for these."""
-        self._probe_phase = 0
+        self._probes.restart()
 
     def observe(self, verdict: Verdict) -> None:
+        self._only_copied = verdict.copied.drafted == len(verdict.counts) and self.current.width > 1
+        self.observe_acceptance(verdict)
+        self.plain_steps.observe(verdict)
+        self.observe_cost(verdict)
+        if verdict.exposed:
+            known = self._exposed.setdefault(size := bucket(len(verdict.counts)), verdict.exposed)
+            # Noise only adds time, so it falls at once and rises slowly.
+            self._exposed[size] = min(verdict.exposed, known * (1 + tuning.COST_GAIN))
+
+    def observe_acceptance(self, verdict: Verdict) -> None:
         copied = verdict.copied
-        self._only_copied = copied.drafted == len(verdict.counts) and self.current.width > 1
         drafted, first = verdict.drafted - copied.drafted, verdict.first_passed - copied.first_passed
         later, rejected = verdict.accepted - copied.accepted - first, verdict.rejected - copied.rejected
         self.acceptance.observe(first, drafted)
         self.acceptance.observe(later, later + rejected - (drafted - first), is_later=True)
-        self.plain_steps.observe(verdict)
+
+    def observe_cost(self, verdict: Verdict) -> None:
         self.verify.observe(len(verdict.counts), verdict.proposal.width, verdict.seconds)
+
+    def observe_guesses(self, right: bytes, wrong: bytes, width: int) -> None:
+        """The stated chances of look-aheads' first tokens, after a verify of this width passed all drafts."""
+        return None
 
     def observe_lookaheads(self, width: int, fanout: int, tried: int, survived: int, by_chain: int) -> None:
         if width == 1:
@@ -111,6 +157,11 @@ class Policy(ABC):
             delay = drafter.speed.prefill_delay if prefills else 0.0
             slowest = max(slowest, delay + drafter.speed.latency(share * fanout, depth, share * first))
         return slowest
+
+    @property
+    def exposed(self) -> float:
+        """Host seconds that a round pays once it has waited for the last one's tokens, even at width 1."""
+        return self._exposed.get(bucket(self.batch), 0.0)
 
     @property
     def limit(self) -> str:
@@ -138,13 +189,16 @@ class Policy(ABC):
             if not self.least_width() <= self.current.width <= view.widest:
                 self.current = Plan(widths[-1])
         self.rounds += 1
-        self._probe_phase = (self._probe_phase + 1) % tuning.PROBE_PERIOD
+        is_plain, exposed = self.current.width == 1, self.exposed
+        self._probes.pass_round(exposed / self.verify.seconds(self.batch) if is_plain and exposed else 0.0)
         bands = [drafter.speed.band for drafter in view.drafters]
         if bands != self._bands or not any(len(d.sequences) > len(d.prefilling) for d in view.drafters):
             self.probe_soon()
         # Copies alone show nothing of a drafter, and its record would fade to the hopeful prior.
         if not self._only_copied:
-            self.acceptance.age(is_probing=self.current.width == 1)
+            least = tuning.PUT_OFF_EVIDENCE if self._probes.is_put_off else 0.0
+            self.acceptance.age(is_plain, least)
+            self.confidence.age(is_plain, least)
         self._drafters = [drafter for drafter in view.drafters if drafter.speed.steps and drafter.sequences]
         self.batch, self._bands = view.batch, bands
         self.is_shared = any(drafter.is_shared for drafter in self._drafters)
@@ -157,13 +211,8 @@ class Policy(ABC):
         self.step = self.latency(drafted, 1, depth, prefills=False) / depth
         self.terms = self.acceptance.length(width), self.step, self.verify.seconds(batch, width), width
         delayed = any(drafter.speed.prefill_delay for drafter in self._drafters)
-        shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands
-        learning = not self.verify.is_settled(batch, planned)
-        # Both the last probe's reply and its verdict are in by now.
-        learning |= planned == 1 and self._probe_phase == tuning.PROBE_ROUNDS
+        shape = bucket(batch), bucket(drafted), self.is_shared, delayed, self._bands, self.verify
+        learning = self.is_learning() or (planned == 1 and self._probes.has_ended)
         if shape != self._planned_for or learning or self.rounds % tuning.REPLAN_ROUNDS == 0:
-            planner = Planner(batch, drafted, self.acceptance, self.verify, self.latency)
-            self._planned_for, self.current = shape, self.choose_plan(planner)
-            plain_rate = planner.rate_with_free_drafts(1)
-            self.gain = self.current.rate / plain_rate
-            self.gain_with_free_drafts = max(map(planner.rate_with_free_drafts, self.widths)) / plain_rate
+            self._planned_for = shape
+            self.replan(Planner(batch, drafted, self.acceptance, self.verify, self.latency))
