@@ -1,7 +1,9 @@
 """Thirty-two streams, while the drafter and the link to it fail in every way."""
 
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
@@ -68,14 +70,22 @@ def test_native_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
         return drafter.total("evicted_sequences") + drafter.total("refused_sequences")
 
     def begin_long_reply(prompt):
-        chunks = stream(drafter, prompt, 1000, ignore_eos=True)
-        return next(chunk["output_ids"][:40] for chunk in chunks if len(chunk["output_ids"]) >= 40)
+        for chunk in stream(drafter, prompt, 400, ignore_eos=True):
+            if tight.is_set() and len(chunk["output_ids"]) >= 40:
+                break
+        return chunk["output_ids"][:40]
 
-    # Riding drafts let requests finish between prefills, so it is long replies that fill the pool.
-    prompts, before = [prompt_of(seed) for seed in range(16)], turned_away()
-    crowded = together(begin_long_reply, prompts)
-    assert crowded[:4] == [drafter.tokens(prompt, 40, ignore_eos=True) for prompt in prompts[:4]]
-    assert turned_away() > before
+    # Riding drafts let requests decode between prefills, so short ones would leave before the pool was full.
+    prompts, before, tight = (
+        [prompt_of(seed, 600) for seed in range(16, 32)],
+        turned_away(),
+        threading.Event(),
+    )
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        crowded = pool.map(begin_long_reply, prompts)
+        eventually(lambda: turned_away() > before, 60)
+        tight.set()
+    assert list(crowded)[:4] == [drafter.tokens(prompt, 40, ignore_eos=True) for prompt in prompts[:4]]
 
     drafter.retune(take_turns=1)
     prompts, before = [prompt_of(seed, 600) for seed in range(16)], turned_away()
