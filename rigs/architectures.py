@@ -41,7 +41,11 @@ _EXPERTS = {
 ARCHITECTURES = {
     "qwen3_next": _GATED_DELTA | _EXPERTS,
     "qwen3_5_text": _GATED_DELTA,
-    "gemma3_text": {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma3_text": {
+        "tie_word_embeddings": True,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
     "qwen3_vl": {
         "vocab_size": VOCAB_SIZE + len(VISION_TOKENS),
         "rope_parameters": {
@@ -71,7 +75,8 @@ def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
             else:
                 weight.copy_(drawn if "embed_tokens" in label else drawn / _inputs(weight) ** 0.5)
         head = model.get_output_embeddings().weight
-        head[EOS_ID + 1 :] *= LOGIT_SPREAD
+        # A large tied head would only repeat its input.
+        head[EOS_ID + 1 :] *= 0.03 if model.config.tie_word_embeddings else LOGIT_SPREAD
         head[: EOS_ID + 1] = head[VOCAB_SIZE:] = 0
     model.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS_ID}))

@@ -1,5 +1,6 @@
 """Server settings that suit a CPU. Each yields to an explicit flag."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +21,13 @@ _WHEN_UNSET = {
 def declare_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
     """Wrap SGLang's step that fills in missing values, which comes before anything reads ours."""
     given = resolving_view(server_args)
-    defaults = {name: value for name, value in _WHEN_UNSET.items() if getattr(given, name) is None}
+    defaults: dict[str, Any] = {
+        name: value for name, value in _WHEN_UNSET.items() if getattr(given, name) is None
+    }
     if given.dtype == "auto":
         defaults["dtype"] = "float32"
+    # Recurrent layers must keep their last inputs in the model's own type, and SGLang assumes bfloat16.
+    os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", defaults.get("dtype", given.dtype))
     declare_resolution(
         server_args,
         _SOURCE,

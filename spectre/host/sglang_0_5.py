@@ -255,25 +255,29 @@ MEMBERS = {
         _check_str_based_finish _check_token_based_finish _stop_match_tail_len cache_salt
         check_match_stop_str_prefix custom_logit_processor eos_token_ids extra_key finished finished_len
         finished_reason grammar input_embeds is_prefill_only is_retracted kv multimodal_inputs
-        origin_input_ids output_ids return_sampling_mask rid sampling_params seqlen tail_str tokenizer
+        origin_input_ids output_ids return_sampling_mask rid sampling_params seqlen skip_radix_cache_insert
+        tail_str tokenizer
     """,
-    "managers.schedule_batch.ReqKvInfo": "cache_protected_len kv_allocated_len kv_committed_len req_pool_idx",
+    "managers.schedule_batch.ReqKvInfo": """
+        cache_protected_len kv_allocated_len kv_committed_len mamba_ping_pong_track_buffer mamba_pool_idx
+        req_pool_idx
+    """,
     "managers.schedule_batch.ScheduleBatch": """
         batch_is_full chunked_req device extend_lens extend_logprob_start_lens extend_num_tokens forward_mode
-        has_grammar input_ids is_empty model_config orig_seq_lens out_cache_loc prefix_lens req_pool_indices
-        req_pool_indices_cpu req_to_token_pool reqs return_logprob sampling_info seq_lens seq_lens_cpu
-        seq_lens_sum spec_algorithm spec_info token_ids_logprobs token_to_kv_pool_allocator top_logprobs_nums
-        tree_cache
+        has_grammar input_ids is_empty mamba_track_indices mamba_track_mask model_config multimodal_inputs
+        orig_seq_lens out_cache_loc prefix_lens req_pool_indices req_pool_indices_cpu req_to_token_pool reqs
+        return_logprob sampling_info seq_lens seq_lens_cpu seq_lens_sum spec_algorithm spec_info
+        token_ids_logprobs token_to_kv_pool_allocator top_logprobs_nums tree_cache
     """,
     "managers.utils.GenerationBatchResult": """
         accept_lens can_run_cuda_graph cap_lens extra_keep_alive_refs logits_output new_seq_lens
-        next_draft_input next_token_ids speculative_num_draft_tokens
+        next_draft_input next_token_ids num_correct_drafts_per_req_cpu speculative_num_draft_tokens
     """,
     "model_executor.forward_batch_info.CaptureHiddenMode": "NULL",
     "model_executor.forward_batch_info.ForwardBatch": """
         batch_size capture_hidden_mode engram_history extend_seq_lens forward_mode init_new input_embeds
-        input_ids ngram_embedding_info out_cache_loc replace_embeds req_pool_indices rids sampling_info
-        seq_lens seq_lens_cpu seq_lens_sum spec_info
+        input_ids mm_inputs ngram_embedding_info out_cache_loc replace_embeds req_pool_indices rids
+        sampling_info seq_lens seq_lens_cpu seq_lens_sum spec_info
     """,
     "model_executor.forward_batch_info.ForwardMode": """
         DECODE EXTEND TARGET_VERIFY is_decode is_extend is_target_verify
@@ -298,7 +302,7 @@ MEMBERS = {
     "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": """
         alloc available_size free_group_begin free_group_end free_segment get_kvcache size
     """,
-    "mem_cache.base_prefix_cache.BasePrefixCache": "evict evictable_size",
+    "mem_cache.base_prefix_cache.BasePrefixCache": "evict evictable_size page_size",
     "mem_cache.base_prefix_cache.EvictParams": "num_tokens",
     "mem_cache.kv_index_translator.KVIndexTranslator": "bind_and_verify_backends",
     "mem_cache.memory_pool.MHATokenToKVPool": """
@@ -318,9 +322,9 @@ MEMBERS = {
         _capture_ragged_verify_layout capture_num_tokens captured_req_width max_bs
     """,
     "configs.model_config.ModelConfig": """
-        attention_chunk_size context_len dtype get_default_sampling_params get_total_num_kv_heads head_dim
-        hf_text_config is_encoder_decoder is_generation is_hybrid_swa is_multimodal model_is_mrope model_path
-        num_hidden_layers revision vocab_size
+        attention_chunk_size context_len dtype get_total_num_kv_heads head_dim hf_text_config
+        is_encoder_decoder is_generation is_hybrid_swa model_is_mrope model_path num_hidden_layers revision
+        vocab_size
     """,
     # Speculation. Our classes override these, or imitate them where SGLang expects EAGLE's.
     "managers.overlap_utils.FutureMap": "needs_cpu_seq_lens resolve_seq_lens_cpu",
@@ -388,7 +392,8 @@ MEMBERS = {
     "platforms.interface.PlatformCapabilities": "supports_triton",
     "platforms.interface.SRTPlatform": """
         apply_server_args_defaults capabilities get_default_attention_backend get_torch_profiler_activity
-        get_torch_profiler_activity_str is_out_of_tree post_load_model supports_speculative_algorithm
+        get_torch_profiler_activity_str is_out_of_tree post_load_model support_mamba_cache_extra_buffer
+        supports_speculative_algorithm
     """,
     "layers.attention.base_attn_backend.AttentionBackend": """
         forward_decode forward_extend init_forward_metadata support_triton
@@ -405,6 +410,8 @@ MEMBERS = {
     "layers.rotary_embedding.base.RotaryEmbedding": """
         cos_sin_cache forward_native head_size is_neox_style rotary_dim
     """,
+    "mem_cache.memory_pool.MambaPool": "conv intermediate_conv_window intermediate_ssm temporal",
+    "models.qwen3_next.FusedRMSNormGated": "activation eps",
     "models.registry.import_model_classes": "EntryClass",
     # Qwen's modules have the same names as Llama's, and Qwen3's two more.
     "models.llama.LlamaAttention": "attn head_dim num_heads num_kv_heads o_proj qkv_proj rotary_emb",

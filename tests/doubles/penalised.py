@@ -30,6 +30,7 @@ def penalise(logits, reply, frequency_penalty=0, presence_penalty=0, repetition_
 def _model(folder):
     from transformers import AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # A second would spin while the servers need its core.
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 

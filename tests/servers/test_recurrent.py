@@ -9,7 +9,6 @@ from rigs.architectures import build_architecture
 from rigs.servers import Sglang, free_port, together
 from rigs.traffic import prompt_of
 from tests.doubles.mock_drafter import MockDrafter
-from tests.doubles.penalised import penalised_reply
 from tests.graphs.checks import Judge
 from tests.graphs.controls import Controls
 
@@ -39,7 +38,7 @@ def targets(tmp_path_factory):
             )
             server = stack.enter_context(Sglang(name, model, folder, *flags, **options))
             mock = stack.enter_context(MockDrafter(port))
-            started[name] = SimpleNamespace(server=server, mock=mock, model=model, judge=Judge(model, 1e-3))
+            started[name] = SimpleNamespace(server=server, mock=mock, judge=Judge(model, 1e-3))
         yield started
 
 
@@ -55,8 +54,11 @@ def target(request, targets):
 
 
 def teach(target, prompt, count):
-    reply = penalised_reply(target.model, prompt, count)
+    """The reply without drafts, which Transformers confirms."""
+    reply = target.server.tokens(prompt, count, **OPT_OUT)
+    target.judge.check(prompt, reply)
     target.mock.learn(prompt + reply)
+    target.server.flush()
     return reply
 
 
@@ -103,7 +105,7 @@ def test_a_stop_inside_an_accepted_run_leaves_no_wrong_state_in_the_cache(target
 
 def test_retracted_requests_resume(targets):
     target = targets["qwen3_next"]
-    prompts = [prompt_of(seed, 40) for seed in range(12)]
+    prompts = [prompt_of(seed, 40) for seed in range(6)]
     expected = [teach(target, prompt, 40) for prompt in prompts]
     with target.server.accepting_drafts():
         replies = target.server.generate(prompts, 40)

@@ -74,7 +74,8 @@ def test_penalties_outlast_a_retraction(target, models):
 
 
 def test_the_oracle_for_penalties_is_plain_sglang_without_overlap(pair, models):
-    for setting in (*PENALTIES, {"min_new_tokens": 7, "logit_bias": {str(EOS_ID): 100}}):
+    """One kind at a time, since SGLang then applies several in the order of a set."""
+    for setting in (*PENALTIES[:-1], {"min_new_tokens": 7, "logit_bias": {str(EOS_ID): 100}}):
         assert pair[1].tokens(prompt_of(1), 20, **setting) == penalised_reply(
             models.draft, prompt_of(1), 20, **setting
         )
