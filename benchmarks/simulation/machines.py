@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -80,7 +81,19 @@ def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Mach
     )
 
 
+def _compact(padded: Machine) -> Machine:
+    """SGLang's compact layout. A verify runs the smallest graph that holds its rows."""
+    graphs = [max(padded.widths) * size for size in (1, 2, 4, 8, 12, *range(16, 257, 8))]
+
+    def verify(batch: int, width: float) -> float:
+        rows = graphs[bisect_left(graphs, round(batch * width))] if width > 1 else batch
+        return padded.verify(batch, rows / batch)
+
+    return replace(padded, verify=verify, widths=CPU_WIDTHS, is_ragged=True)
+
+
 GPUS = {"TP1": _gpu(18, 0.11, 0.06), "TP8": _gpu(6, 0.025, 0.015)}
+GPUS["TP1 compact"] = _compact(GPUS["TP1"])
 
 
 def _curve(name: str, shape: str, slowdown: float) -> Callable[[int], float]:

@@ -4,6 +4,7 @@ The machine's speed drifts between runs, so each is replayed twice: on the forwa
 those scaled by one factor until a verify takes as long as it did in that run.
 """
 
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -18,7 +19,8 @@ from spectre.bench.systems import System
 
 def _replay(run: Record, trace: Trace, slowdown: float) -> tuple[float, float]:
     """The seconds of decoding, and those not spent waiting, per verified sequence."""
-    system, batch, machine = System.parse(run["system"]), run["load"]["concurrency"], measured_cpu(slowdown)
+    system, batch = System.parse(run["system"]), run["load"]["concurrency"]
+    machine = replace(measured_cpu(slowdown), is_ragged=False)  # as the release that made those runs was
     requests = list(zip(trace.starts, (request["tokens"] for request in run["requests"]), strict=False))
     prompt_tokens = run["metrics"]["prompt_tokens"] // len(requests)
     target = build_pair(system, machine, trace, 1e-4)

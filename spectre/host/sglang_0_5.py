@@ -410,7 +410,9 @@ MEMBERS = {
     "layers.rotary_embedding.base.RotaryEmbedding": """
         cos_sin_cache forward_native head_size is_neox_style rotary_dim
     """,
-    "mem_cache.memory_pool.MambaPool": "conv intermediate_conv_window intermediate_ssm temporal",
+    "mem_cache.memory_pool.MambaPool.SpeculativeState": """
+        conv intermediate_conv_window intermediate_ssm temporal
+    """,
     "models.qwen3_next.FusedRMSNormGated": "activation eps",
     "models.registry.import_model_classes": "EntryClass",
     # Qwen's modules have the same names as Llama's, and Qwen3's two more.

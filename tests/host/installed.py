@@ -88,7 +88,7 @@ def _in_source(cls):
 @functools.cache
 def _classes_in(module):
     tree = ast.parse(inspect.getsource(sys.modules[module]))
-    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+    return {node.name: node for node in (*ast.walk(tree), *tree.body) if isinstance(node, ast.ClassDef)}
 
 
 if __name__ == "__main__":

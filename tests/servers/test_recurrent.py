@@ -105,7 +105,7 @@ def test_a_stop_inside_an_accepted_run_leaves_no_wrong_state_in_the_cache(target
 
 def test_retracted_requests_resume(targets):
     target = targets["qwen3_next"]
-    prompts = [prompt_of(seed, 40) for seed in range(6)]
+    prompts = [prompt_of(seed, 40) for seed in range(12)]
     expected = [teach(target, prompt, 40) for prompt in prompts]
     with target.server.accepting_drafts():
         replies = target.server.generate(prompts, 40)
