@@ -10,6 +10,7 @@ from spectre.host import declare_resolution, model_config_of, resolving_view
 _SOURCE = "platform:spectre_cpu"
 _KV_POOL_BYTES = 2 << 30
 _KV_POOL_TOKENS = (2048, 16384)
+_RECURRENT_STATES = 80  # With the prefix cache and overlap, a running request takes five.
 _WHEN_UNSET = {
     "attention_backend": ATTENTION_BACKEND,
     "max_running_requests": 64,
@@ -45,6 +46,8 @@ def declare_kv_pool(server_args: Any, previous: Callable[[Any], None]) -> None:
     if given.mem_fraction_static is None:
         # Only a ceiling: the number of tokens sizes the pool.
         declare_resolution(server_args, _SOURCE, mem_fraction_static=0.95)
+        if given.max_mamba_cache_size is None:
+            declare_resolution(server_args, _SOURCE, max_mamba_cache_size=_RECURRENT_STATES)
         if given.max_total_tokens is None:
             declare_resolution(
                 server_args, _SOURCE, max_total_tokens=_pool_tokens(model_config_of(server_args))

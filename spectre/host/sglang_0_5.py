@@ -353,7 +353,7 @@ MEMBERS = {
         decode_attention_backend disable_cuda_graph disable_cuda_graph_padding disable_hybrid_swa_memory
         disaggregation_mode dllm_algorithm dp_size dtype enable_dp_attention enable_flexkv enable_hisparse
         enable_lora enable_mixed_chunk enable_pdmux enable_unified_memory enable_watermark host lora_paths
-        max_running_requests max_total_tokens mem_fraction_static node_rank port pp_size
+        max_mamba_cache_size max_running_requests max_total_tokens mem_fraction_static node_rank port pp_size
         prefill_attention_backend radix_cache_backend sleep_on_idle speculative_adaptive speculative_algorithm
         speculative_draft_model_path speculative_eagle_topk speculative_num_draft_tokens speculative_num_steps
         tp_size

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import spectre
+from rigs.architectures import build_architecture
 from rigs.servers import free_port
 from rigs.tiny_models import build_tiny_model
 
@@ -76,6 +77,19 @@ def test_a_backend_that_pads_is_refused_the_compact_layout(models, monkeypatch, 
     with pytest.raises(spectre.SettingsError, match="unset SGLANG_RAGGED_VERIFY_MODE"):
         resolved(models.target, attention_backend=backend)
     assert resolved(models.draft, "draft", attention_backend=backend)._spectre.role == "draft"
+
+
+def test_a_recurrent_model_is_a_narrower_target_and_no_drafter(tmp_path, monkeypatch):
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    model = build_architecture(tmp_path, "qwen3_next")
+    for flags, width in (({}, 4), ({"speculative_num_steps": 7}, 8)):
+        assert resolving_view(resolved(model, **flags)).speculative_num_draft_tokens == width
+    with pytest.raises(spectre.SettingsError, match="recurrent layers cannot have the draft role"):
+        resolved(model, "draft")
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
+    with pytest.raises(spectre.SettingsError, match="unset SGLANG_RAGGED_VERIFY_MODE"):
+        resolved(model)
 
 
 def test_a_window_that_shows_only_in_the_loaded_model_is_refused_too(models):

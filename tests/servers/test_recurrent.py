@@ -33,6 +33,7 @@ def targets(tmp_path_factory):
             model, port = build_architecture(folder / name, name), free_port()
             flags += (
                 "--spectre-role=target",
+                "--speculative-num-draft-tokens=8",
                 f"--spectre-zmq-port={port}",
                 f"--mamba-track-interval={SNAPSHOTS}",
             )

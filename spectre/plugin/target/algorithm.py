@@ -9,6 +9,9 @@ from spectre.plugin.flags import ALGORITHM
 from spectre.plugin.target.graph_budget import DEFAULT_RUNNING_REQUESTS, widest_of
 from spectre.settings import Settings
 
+# A verify keeps a recurrent state for each position of each request, and a large model's is over 100 MB.
+_RECURRENT_WIDTH, _RECURRENT_RUNNING_REQUESTS = 4, 32
+
 
 class SpectreAlgorithm(CustomSpecAlgo):
     def has_draft_kv(self) -> bool:
@@ -32,13 +35,18 @@ class SpectreAlgorithm(CustomSpecAlgo):
         return CarriedLengths(device, self, req_to_token_pool, *args, **kwargs)
 
     def handle_server_args(self, server_args: Any) -> None:
+        from spectre.host import model_config_of, uses_ssm_state
+
         settings = getattr(server_args, "_spectre", None) or Settings("target")
-        width = widest_of(server_args, settings)
+        width, running = widest_of(server_args, settings), DEFAULT_RUNNING_REQUESTS
+        if uses_ssm_state(model_config_of(server_args)):
+            is_given = server_args.speculative_num_draft_tokens or server_args.speculative_num_steps
+            width, running = width if is_given else _RECURRENT_WIDTH, _RECURRENT_RUNNING_REQUESTS
         server_args.speculative_num_draft_tokens = width
         server_args.speculative_num_steps = width - 1
         server_args.speculative_eagle_topk = server_args.speculative_eagle_topk or 1
         if server_args.max_running_requests is None:
-            server_args.max_running_requests = DEFAULT_RUNNING_REQUESTS
+            server_args.max_running_requests = running
 
 
 def drafts_chains(result: bool, algorithm: str) -> bool:
