@@ -251,7 +251,9 @@ def users(drafter, device):
             **dict.fromkeys(
                 ("input_ids", "req_pool_indices", "out_cache_loc", "seq_lens", "seq_lens_cpu"), pair
             ),
-            **dict.fromkeys(("input_embeds", "replace_embeds", "ngram_embedding_info", "engram_history")),
+            **dict.fromkeys(
+                ("input_embeds", "replace_embeds", "ngram_embedding_info", "engram_history", "mm_inputs")
+            ),
             **{"forward_mode": ForwardMode.DECODE, "capture_hidden_mode": CaptureHiddenMode.NULL},
             **{"batch_size": 2, "rids": "ab", "seq_lens_sum": 150},
         )
