@@ -15,6 +15,7 @@ from benchmarks.runner import main
 from spectre.bench.compare import DECODE_RATE, Row
 from spectre.bench.heats import Cell
 from spectre.bench.plots import panels
+from spectre.bench.report import NATIVE
 from spectre.bench.systems import Conditions
 
 VALVE_STEPS = (2, 40)
@@ -92,7 +93,14 @@ def plot(cases: Cases, path: Path) -> None:
     picture.savefig(path)
 
 
-EXPERIMENT = Experiment("shared_drafter", "Can the drafter keep serving its own users?", plan, plot, findings)
+EXPERIMENT = Experiment(
+    "shared_drafter",
+    "Can the drafter keep serving its own users?",
+    plan,
+    plot,
+    findings,
+    summary=NATIVE[1:-1],
+)
 
 
 if __name__ == "__main__":

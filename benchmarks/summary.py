@@ -40,7 +40,7 @@ def summarize(results: Results, further: Sequence[Column]) -> str:
         ("same output", same_output),
     ]
     lines = [[str(cell(row) or "") for _, cell in columns] for row in rows]
-    table = markdown(Grid("", [name.capitalize() for name, _ in columns], lines))
+    table = markdown(Grid("", [name[0].upper() + name[1:] for name, _ in columns], lines))
     return (
         f"{table}\n\nMeasured on {results.document['hardware']['cpu']}, {results.document['started'][:10]}."
     )

@@ -15,8 +15,8 @@ from rigs.tiny_datasets import write_datasets
 from tests.doubles.mock_launches import MockLaunches, wait_until
 
 ROOT = Path(__file__).parents[2]
-TABULATED = ("gain", "reuse", "copying", "long_prompts", "bad_drafters")
-OTHERS = ("shared_drafter", "headline", "throughput", "threshold", "compression")
+TABULATED = ("gain", "reuse", "copying", "long_prompts", "bad_drafters", "shared_drafter")
+OTHERS = ("headline", "throughput", "threshold", "compression")
 
 
 def python(*words):
