@@ -80,6 +80,33 @@ def test_the_first_request_after_a_slow_spell_gets_drafts_again(what):
     assert_short_requests_are_drafted(pair)
 
 
+def test_a_shape_that_settles_as_a_slow_spell_begins_is_not_charged_for_it_twice():
+    table = CostTable()
+    for width, seconds, runs in ((1, 0.01, 20), (2, 0.1, 3), (1, 0.1, 3)):
+        for _ in range(runs):
+            table.observe(1, width, seconds)
+    assert table.seconds(1, 1) == pytest.approx(0.1, rel=0.2)
+    assert table.seconds(1, 2) < 2 * table.seconds(1, 1)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("slowdown", [2, 3, 15])
+def test_drafts_are_used_whenever_the_targets_slow_spell_begins(slowdown, ragged):
+    def accepted(onset):
+        seconds = [0.04 / slowdown]
+        drafter = {"quality": 0.8, "step_seconds": 0.001}
+        pair = Pair(drafter=drafter, verify=lambda batch, width: seconds[0] + 1e-4 * width, is_ragged=ragged)
+        pair.time_plain_rounds(1, 100)
+        pair.start(200)
+        pair.run(onset)
+        seconds[0] = 0.04
+        pair.run(200)
+        assert pair.coordinator.policy.verify.seconds(1, 1) < 2 * 0.04
+        return pair.status["totals"]["accepted_tokens"]
+
+    assert {onset: count for onset in range(16) if (count := accepted(onset)) < 90} == {}
+
+
 def test_a_cost_that_probes_never_measure_is_tried_again_in_the_end():
     pair = Pair(drafter={"quality": 0.9}, verify=lambda batch, width: 0.02 + 0.001 * width, context_keep=1.0)
     engine, decode, slow = pair.drafter.engine, pair.drafter.engine.decode, [True]

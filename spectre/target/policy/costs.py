@@ -29,6 +29,7 @@ class CostTable:
         self._used: set[Shape] = set()
         self._scale, self._last_key = 1.0, (0, 0.0)
         self._ratios: deque[float] = deque(maxlen=tuning.SETTLED_SAMPLES)  # of times to their estimates
+        self._newcomers: set[Shape] = set()  # first run since the last run of a settled shape
 
     def __bool__(self) -> bool:
         return bool(self._cells)
@@ -40,6 +41,13 @@ class CostTable:
         self._used.add(key)
         known = self._cells.setdefault(key, relative)
         runs = self._samples[key] = self._samples[key] + 1
+        if runs == 1:
+            self._newcomers.add(key)
+        elif runs > tuning.SETTLED_SAMPLES and self._newcomers:
+            if relative > tuning.CLEARLY_SLOWER * known:
+                # A slow spell may be in their costs already, and the scale is about to add it again.
+                self._keep(self._cells.keys() - self._newcomers | {key})
+            self._newcomers.clear()
         if runs <= tuning.SETTLED_SAMPLES:
             # The first runs of a shape pay for warm-up, so they can only overstate.
             self._cells[key] = min(known, relative)

@@ -31,6 +31,7 @@ DOUBT_BATCH = 16  # That period is for so many requests: a drafter must catch up
 SETTLED_SAMPLES = 3  # The first runs of a shape pay for warm-up.
 YOUNG_SAMPLES = 12  # The least of a shape's first runs is too low. By now that has been averaged out.
 CLEARLY_FASTER = 0.7  # Noise only adds time, so a few runs this far below the estimate end a slow spell.
+CLEARLY_SLOWER = 1.2  # A run this far above its estimate may be part of a slow spell.
 ODD_RATIO = 2.0  # A time further than this from its estimate is a stall. A few in a row are a slow spell.
 COST_GAIN, SCALE_GAIN = 0.2, 0.1  # Of a surprise. After a change of shape, the shape is likelier at fault.
 GROWTH_PRIOR, GROWTH_LEAST = 0.15, 0.05  # Of cost in rows. Hopeful, so that a larger shape gets tried.
