@@ -89,6 +89,14 @@ def test_a_shape_that_settles_as_a_slow_spell_begins_is_not_charged_for_it_twice
     assert table.seconds(1, 2) < 2 * table.seconds(1, 1)
 
 
+def test_a_slow_verify_leaves_the_plain_steps_before_it_timed():
+    table = CostTable()
+    for width, seconds, runs in ((4, 0.01, 4), (1, 0.008, 3), (4, 0.015, 1)):
+        for _ in range(runs):
+            table.observe(1, width, seconds)
+    assert table.is_settled(1, 1)
+
+
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("slowdown", [2, 3, 15])
 def test_drafts_are_used_whenever_the_targets_slow_spell_begins(slowdown, ragged):

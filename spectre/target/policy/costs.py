@@ -29,7 +29,7 @@ class CostTable:
         self._used: set[Shape] = set()
         self._scale, self._last_key = 1.0, (0, 0.0)
         self._ratios: deque[float] = deque(maxlen=tuning.SETTLED_SAMPLES)  # of times to their estimates
-        self._newcomers: set[Shape] = set()  # first run since the last run of a settled shape
+        self._newcomers: set[Shape] = set()  # wide ones, first run since a settled shape last was
 
     def __bool__(self) -> bool:
         return bool(self._cells)
@@ -41,7 +41,7 @@ class CostTable:
         self._used.add(key)
         known = self._cells.setdefault(key, relative)
         runs = self._samples[key] = self._samples[key] + 1
-        if runs == 1:
+        if runs == 1 and width > 1:  # A gain needs its plain steps, and `correct` mends those.
             self._newcomers.add(key)
         elif runs > tuning.SETTLED_SAMPLES and self._newcomers:
             if relative > tuning.CLEARLY_SLOWER * known:
