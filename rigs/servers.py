@@ -21,6 +21,8 @@ STRICT = {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "1", "SGLANG_CHECK_KV_PA
 # After a crash SGLang would wait a minute for a core dump.
 _NO_DUMPS = {"SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0", "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0"}
 LAUNCHER = "sglang.launch_server"
+# Three times as quick to start, but only on a CPU and without --dp, whose workers start from threads.
+FORKING = "rigs.forking_server"
 START_SECONDS = 400
 _given_ports = set()
 

@@ -1,8 +1,7 @@
-"""SGLang's server on the graph platform. Its workers import the main module again, and so get it too."""
-
-import runpy
+"""SGLang's server on the graph platform. Its workers are forked, and so get it too."""
 
 import spectre.cpu
+from rigs import forking_server
 from spectre.host.sglang_0_5 import CPU_HOOKS
 
 spectre.cpu.PLATFORM_CLASS = "tests.graphs.platform:GraphPlatform"
@@ -35,8 +34,7 @@ def _prepare_when_it_is_a_scheduler():
     )
 
 
-_undo_cpu_defaults()
-if __name__ == "__mp_main__":
+if __name__ == "__main__":
+    _undo_cpu_defaults()
     _prepare_when_it_is_a_scheduler()
-elif __name__ == "__main__":
-    runpy.run_module("sglang.launch_server", run_name="__main__")
+    forking_server.run()

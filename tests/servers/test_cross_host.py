@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from rigs.servers import Sglang, assert_whole, eventually
+from rigs.servers import FORKING, Sglang, assert_whole, eventually
 from rigs.traffic import Traffic
 from spectre.link import keys
 
@@ -75,7 +75,7 @@ def test_curve_across_hosts_through_a_partition(models, replies, network, tmp_pa
             "--enable-metrics",
         )
         place = {"prefix": inside(host), "host": f"{HTTP[host]}.2", "env": {"GLOO_SOCKET_IFNAME": "lo"}}
-        return Sglang(f"remote-{host}", model, models.logs, *flags, **place)
+        return Sglang(f"remote-{host}", model, models.logs, *flags, **place, module=FORKING)
 
     with (
         start("target", models.target, "--speculative-algorithm=SPECTRE", "--spectre-mode=hybrid") as target,

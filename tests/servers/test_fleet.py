@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rigs.servers import Sglang, assert_whole, eventually, free_port
+from rigs.servers import FORKING, LAUNCHER, Sglang, assert_whole, eventually, free_port
 from rigs.traffic import Traffic
 
 pytestmark = pytest.mark.server
@@ -19,7 +19,8 @@ def fleet(models, plain):
     with contextlib.ExitStack() as stack:
 
         def start(name, model, *flags):
-            return stack.enter_context(Sglang(name, model, models.logs, *flags))
+            module = LAUNCHER if name == "dp" else FORKING
+            return stack.enter_context(Sglang(name, model, models.logs, *flags, module=module))
 
         targets = start("single", models.target, *flags), start("dp", models.target, *flags, "--dp-size", 2)
         drafters = [

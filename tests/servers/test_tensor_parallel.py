@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from rigs.servers import Sglang, eventually, free_port, together
+from rigs.servers import FORKING, Sglang, eventually, free_port, together
 from rigs.traffic import Traffic, prompt_of
 from tests.doubles.mock_drafter import MockDrafter
 from tests.doubles.penalised import PENALTIES, penalised_reply
@@ -18,7 +18,7 @@ PORT = free_port()
 @pytest.fixture(scope="module")
 def target(models, plain):
     flags = ("--speculative-algorithm", "SPECTRE", "--spectre-zmq-port", PORT, "--tp-size", 2)
-    with Sglang("tp2", models.target, models.logs, *flags) as server:
+    with Sglang("tp2", models.target, models.logs, *flags, module=FORKING) as server:
         yield server.ready()
 
 

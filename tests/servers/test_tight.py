@@ -2,7 +2,7 @@
 
 import pytest
 
-from rigs.servers import Sglang, assert_whole, free_port, together
+from rigs.servers import FORKING, Sglang, assert_whole, free_port, together
 from rigs.tiny_models import EOS_ID
 from rigs.traffic import prompt_of
 from tests.doubles.penalised import PENALTIES, penalised_reply
@@ -20,8 +20,12 @@ def pair(models, plain):
     target_flags = ("--speculative-algorithm", "SPECTRE")
     draft_flags = ("--spectre-role", "draft", "--context-length", 128)
     with (
-        Sglang("tight-target", models.target, models.logs, *flags, *target_flags, env=env) as target,
-        Sglang("tight-drafter", models.draft, models.logs, *flags, *draft_flags, env=env) as drafter,
+        Sglang(
+            "tight-target", models.target, models.logs, *flags, *target_flags, env=env, module=FORKING
+        ) as target,
+        Sglang(
+            "tight-drafter", models.draft, models.logs, *flags, *draft_flags, env=env, module=FORKING
+        ) as drafter,
     ):
         yield target.ready(), drafter.ready()
 
