@@ -9,6 +9,9 @@ from rigs.tiny_models import EOS_ID, LOGIT_SPREAD, VOCAB_SIZE, build_tiny_model
 
 WINDOW = 16
 VISION_TOKENS = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>")
+_PIXTRAL_TOKENS = ("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+_GEMMA_TOKENS = ("image", "boi", "eoi", "audio", "boa", "eoa", "video")
+_TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
@@ -37,31 +40,42 @@ _EXPERTS = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
 }
+_VISION = {
+    "vocab_size": VOCAB_SIZE + len(VISION_TOKENS),
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
+_WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 # By Transformers' name for each.
 ARCHITECTURES = {
     "qwen3_next": _GATED_DELTA | _EXPERTS,
-    "qwen3_5_text": _GATED_DELTA,
-    "gemma3_text": {
+    "qwen3_5": _GATED_DELTA | _VISION | {"partial_rotary_factor": 1.0},
+    "qwen3_vl": _VISION,
+    "gemma3_text": _WINDOWS | {"tie_word_embeddings": True},
+    "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    # As E2B: wider full layers, layers that read another's KV, and an embedding for each layer
+    "gemma4": _WINDOWS
+    | {
+        "vocab_size": VOCAB_SIZE + len(_GEMMA_TOKENS),
+        "vocab_size_per_layer_input": VOCAB_SIZE + len(_GEMMA_TOKENS),
+        "hidden_size_per_layer_input": 16,
         "tie_word_embeddings": True,
-        "sliding_window": WINDOW,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 64,
+        "num_kv_shared_layers": 2,
     },
-    "qwen3_vl": {
-        "vocab_size": VOCAB_SIZE + len(VISION_TOKENS),
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e4,
-            "mrope_section": [6, 5, 5],
-            "mrope_interleaved": True,
-        },
-    },
+    # Ministral 3
+    "mistral3": {"model_type": "ministral3", "vocab_size": VOCAB_SIZE + len(_PIXTRAL_TOKENS)},
 }
 
 
 def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
     """`noise` perturbs the weights of the same seed."""
     folder = build_tiny_model(path, seed=seed, context=_SHAPE["max_position_embeddings"])
-    model = (_with_vision if name.endswith("_vl") else _text_only)(folder, name, _SHAPE | ARCHITECTURES[name])
+    model = _BUILDERS.get(name, _text_only)(folder, name, _SHAPE | ARCHITECTURES[name])
     signal, perturbation = (torch.Generator().manual_seed(2 * seed + stream) for stream in (0, 1))
     with torch.no_grad():
         for label, weight in model.named_parameters():
@@ -70,6 +84,8 @@ def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
             if label.endswith("A_log"):
                 # Slow decay, so that a wrong state shows many tokens later.
                 weight.copy_(drawn - 3)
+            elif label.endswith("sinks"):
+                weight.copy_(drawn.bfloat16())  # as SGLang holds them
             elif weight.ndim == 1:
                 weight.add_(0.1 * drawn)
             else:
@@ -94,7 +110,7 @@ def _text_only(folder, name, shape):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **shape))
 
 
-def _with_vision(folder, name, shape):
+def _with_qwen_vision(folder, name, shape):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -116,7 +132,46 @@ def _with_vision(folder, name, shape):
     vision |= {"out_hidden_size": shape["hidden_size"], "deepstack_visual_indexes": [0]}
     names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
     ids = {name: VOCAB_SIZE + index for index, name in enumerate(names)}
+    return _multimodal(name, shape, vision, **ids)
+
+
+def _with_pixtral(folder, name, shape):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(list(_PIXTRAL_TOKENS), special_tokens=True)
+    images = transformers.PixtralImageProcessor(size={"longest_edge": 64})
+    transformers.PixtralProcessor(images, tokenizer, spatial_merge_size=2).save_pretrained(folder)
+    vision = _TOWER | {"head_dim": 32, "image_size": 64, "patch_size": 16}
+    return _multimodal(name, shape, vision, image_token_index=VOCAB_SIZE)
+
+
+def _with_gemma_vision(folder, name, shape):
+    import transformers
+
+    tokens = {f"{kind}_token": f"<|{kind}|>" for kind in _GEMMA_TOKENS}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=tokens)
+    parts = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4ImageProcessor()
+    transformers.Gemma4Processor(*parts, tokenizer, transformers.Gemma4VideoProcessor()).save_pretrained(
+        folder
+    )
+    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
+    ids["eoa_token_index"] = ids.pop("eoa_token_id")
+    return _multimodal(name, shape, _TOWER | {"num_key_value_heads": 2, "head_dim": 32}, **ids)
+
+
+def _multimodal(name, shape, vision, **ids):
+    import transformers
+
     config = transformers.AutoConfig.for_model(
-        name, text_config=shape, vision_config=vision, tie_word_embeddings=False, **ids
+        name, text_config=shape, vision_config=vision, tie_word_embeddings=shape["tie_word_embeddings"], **ids
     )
     return transformers.AutoModelForImageTextToText.from_config(config)
+
+
+_BUILDERS = {
+    "qwen3_5": _with_qwen_vision,
+    "qwen3_vl": _with_qwen_vision,
+    "gemma4": _with_gemma_vision,
+    "mistral3": _with_pixtral,
+}

@@ -1,25 +1,66 @@
 """Runs an attention plan against one layer's KV."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from spectre.cpu.attention_plan import Block
 
+Kernel = Callable[..., torch.Tensor]
+
 
 def attend(
-    plan: list[Block], queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    plan: list[Block],
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Map queries [tokens, heads, dim] and pools [slots, KV heads, dim] to [tokens, heads * dim]."""
+    """Map queries [tokens, heads, dim] and pools [slots, KV heads, dim] to [tokens, heads * dim].
+
+    A head's sink is the score of one more key, whose value is zero.
+    """
+    kernel: Kernel = scaled_dot_product_attention if sinks is None else _attend_with_totals
     if len(plan) == 1 and isinstance(plan[0].tokens, slice):
-        return _attend_block(plan[0], queries, keys, values, scale)
-    output = queries.new_empty(queries.shape[0], queries.shape[1] * values.shape[2])
-    for block in plan:
-        output[block.tokens] = _attend_block(block, queries[block.tokens], keys, values, scale)
-    return output
+        output = _attend_block(kernel, plan[0], queries, keys, values, scale)
+    else:
+        output = queries.new_empty(
+            queries.shape[0], queries.shape[1] * (values.shape[2] + (sinks is not None))
+        )
+        for block in plan:
+            output[block.tokens] = _attend_block(kernel, block, queries[block.tokens], keys, values, scale)
+    if sinks is None:
+        return output
+    attended, totals = output.unflatten(1, (len(sinks), -1)).tensor_split([-1], dim=2)
+    return (attended * (totals - sinks[:, None]).sigmoid()).flatten(1)
+
+
+def _attend_with_totals(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor | None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+    **_: bool,
+) -> torch.Tensor:
+    """With one more column: the logarithm of the softmax's denominator."""
+    output, totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        queries, keys, values, is_causal=is_causal, attn_mask=mask, scale=scale
+    )
+    return torch.cat((output, totals[..., None].to(output.dtype)), dim=-1)
 
 
 def _attend_block(
-    block: Block, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    kernel: Kernel,
+    block: Block,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
 ) -> torch.Tensor:
     tokens, _, dim = queries.shape
     kv_heads = keys.shape[1]
@@ -28,17 +69,15 @@ def _attend_block(
         keys, values = keys.to(queries.dtype), values.to(queries.dtype)
     if not block.folded:
         queries = queries.transpose(0, 1).unsqueeze(0)
-        output = scaled_dot_product_attention(
+        output = kernel(
             queries, keys, values, block.mask, is_causal=block.causal, scale=scale, enable_gqa=True
         )
         return output.transpose(1, 2).reshape(tokens, -1)
     if block.queries == 1:
         queries = queries.view(block.stack, kv_heads, -1, dim)
-        return scaled_dot_product_attention(queries, keys, values, block.mask, scale=scale).reshape(
-            tokens, -1
-        )
+        return kernel(queries, keys, values, block.mask, scale=scale).reshape(tokens, -1)
     queries = queries.view(block.stack, block.queries, kv_heads, -1, dim).transpose(1, 2).flatten(2, 3)
-    output = scaled_dot_product_attention(queries, keys, values, block.mask, scale=scale)
+    output = kernel(queries, keys, values, block.mask, scale=scale)
     return output.unflatten(2, (block.queries, -1)).transpose(1, 2).reshape(tokens, -1)
 
 

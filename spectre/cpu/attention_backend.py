@@ -6,7 +6,7 @@ import torch
 
 from spectre.cpu.attention import attend
 from spectre.cpu.attention_plan import Block, Row, plan_attention
-from spectre.host import AttentionBackend, AttentionType
+from spectre.host import AttentionBackend, AttentionType, SWAKVPool
 
 
 def batch_rows(forward_batch: Any, req_to_token: torch.Tensor) -> list[Row]:
@@ -40,6 +40,7 @@ class CpuAttentionBackend(AttentionBackend):
             raise ValueError("MLA and encoder-decoder models need --attention-backend torch_native on a CPU")
         self.req_to_token_pool = model_runner.req_to_token_pool
         self.token_to_kv_pool = model_runner.token_to_kv_pool
+        self._keeps_windows_apart = isinstance(self.token_to_kv_pool, SWAKVPool)
         self._rows: list[Row] = []
         self._plans: dict[tuple[int, int | None], list[Block]] = {}
 
@@ -57,22 +58,32 @@ class CpuAttentionBackend(AttentionBackend):
         v: torch.Tensor | None,
         layer: Any,
         slots: torch.Tensor,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Store `k` and `v` in `slots`, then attend. All three are [tokens, heads, dim]."""
         keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
+        window = layer.sliding_window_size if (layer.sliding_window_size or -1) > 0 else None
+        if window and self._keeps_windows_apart:
+            slots = self.token_to_kv_pool.translate_loc_from_full_to_swa(slots)
         if k is not None and v is not None:
             if k.dtype != keys.dtype:
                 k, v = k.to(keys.dtype), v.to(values.dtype)
             keys.index_put_((slots,), k)
             values.index_put_((slots,), v)
         heads_per_kv = layer.tp_q_head_num // layer.tp_k_head_num
-        window = layer.sliding_window_size if (layer.sliding_window_size or -1) > 0 else None
         plan = self._plans.get((heads_per_kv, window))
         if plan is None:
+            rows = [self._within(row, window) for row in self._rows] if window else self._rows
             plan = self._plans[heads_per_kv, window] = plan_attention(
-                self._rows, heads_per_kv=heads_per_kv, key_bytes=keys[0].nbytes, dtype=q.dtype, window=window
+                rows, heads_per_kv=heads_per_kv, key_bytes=keys[0].nbytes, dtype=q.dtype, window=window
             )
-        return attend(plan, q, keys, values, layer.scaling)
+        return attend(plan, q, keys, values, layer.scaling, sinks)
+
+    def _within(self, row: Row, window: int) -> Row:
+        slots = row.slots[-row.queries - window :]
+        if self._keeps_windows_apart:
+            slots = self.token_to_kv_pool.full_to_swa_index_mapping.numpy()[slots]
+        return Row(slots, row.first_token, row.queries)
 
     def forward_extend(
         self,
@@ -82,10 +93,11 @@ class CpuAttentionBackend(AttentionBackend):
         layer: Any,
         forward_batch: Any,
         save_kv_cache: bool = True,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if layer.attn_type != AttentionType.DECODER or layer.is_cross_attention:
             raise ValueError("Attention that is not causal needs --attention-backend torch_native on a CPU")
         q = q.reshape(-1, layer.tp_q_head_num, layer.qk_head_dim)
-        return self.attend(q, k if save_kv_cache else None, v, layer, forward_batch.out_cache_loc)
+        return self.attend(q, k if save_kv_cache else None, v, layer, forward_batch.out_cache_loc, sinks)
 
     forward_decode = forward_extend

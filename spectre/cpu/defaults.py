@@ -11,9 +11,12 @@ _SOURCE = "platform:spectre_cpu"
 _KV_POOL_BYTES = 2 << 30
 _KV_POOL_TOKENS = (2048, 16384)
 _RECURRENT_STATES = 80  # With the prefix cache and overlap, a running request takes five.
+_LISTED_BACKENDS_ONLY = ("GptOss", "Gemma4")
 _WHEN_UNSET = {
     "attention_backend": ATTENTION_BACKEND,
     "max_running_requests": 64,
+    # A decode server's other choice is a pool of pinned memory.
+    "disaggregation_decode_retraction_backup": "cpu_tensor",
     # Prefill is no faster per token in larger chunks, and a chunk stalls every running request.
     "chunked_prefill_size": 256,
 }
@@ -27,6 +30,8 @@ def declare_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
     }
     if given.dtype == "auto":
         defaults["dtype"] = "float32"
+    if given.lora_backend == "csgmv" and not os.environ.get("TRITON_INTERPRET"):
+        defaults["lora_backend"] = "torch_native"  # in place of SGLang's default, which needs Triton
     # Recurrent layers must keep their last inputs in the model's own type, and SGLang assumes bfloat16.
     os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", defaults.get("dtype", given.dtype))
     declare_resolution(
@@ -34,10 +39,21 @@ def declare_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
         _SOURCE,
         sleep_on_idle=True,
         disable_cuda_graph=True,
-        disable_hybrid_swa_memory=True,
         **defaults,
     )
     previous(server_args)
+
+
+def admit_attention_backend(server_args: Any, previous: Callable[[Any], None]) -> None:
+    """Wrap SGLang's step that holds some models to a list of backends, for features that ours has too."""
+    (architecture, *_) = model_config_of(server_args).hf_config.architectures
+    is_ours = resolving_view(server_args).attention_backend == ATTENTION_BACKEND
+    if not (is_ours and architecture.startswith(_LISTED_BACKENDS_ONLY)):
+        return previous(server_args)
+    # With its default, gpt-oss would lay its experts out for a GPU's kernels.
+    declare_resolution(server_args, _SOURCE, attention_backend="triton", moe_runner_backend="triton")
+    previous(server_args)
+    declare_resolution(server_args, _SOURCE, attention_backend=ATTENTION_BACKEND)
 
 
 def declare_kv_pool(server_args: Any, previous: Callable[[Any], None]) -> None:

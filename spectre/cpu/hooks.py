@@ -4,7 +4,7 @@ import pkgutil
 from typing import Any
 
 from spectre.cpu import ATTENTION_BACKEND
-from spectre.cpu.defaults import declare_defaults, declare_kv_pool
+from spectre.cpu.defaults import admit_attention_backend, declare_defaults, declare_kv_pool
 from spectre.cpu.startup import prepare_worker_environment
 from spectre.host import HookRegistry, HookType, choices, register_resolution_hook
 from spectre.host.sglang_0_5 import CPU_HOOKS
@@ -26,6 +26,8 @@ def keep_torch_off_cuda(*args: Any, **kwargs: Any) -> None:
 
     find_module = torch.get_device_module
     torch.get_device_module = lambda device=None: find_module(device or "cpu")  # type: ignore[assignment]
+    torch.cuda.Event = torch.cpu.Event  # type: ignore[assignment, misc]
+    torch.cuda.current_stream = torch.cpu.current_stream  # type: ignore[assignment]
     torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore[assignment, method-assign, misc]
 
 
@@ -58,6 +60,7 @@ def register_hooks() -> None:
     choices.add_deterministic_attention_backend_choices([ATTENTION_BACKEND])
     choices.add_radix_supported_deterministic_attention_backend_choices([ATTENTION_BACKEND])
     register_resolution_hook("handle_missing_default_values")(declare_defaults)
+    register_resolution_hook("handle_model_specific_adjustments")(admit_attention_backend)
     register_resolution_hook("handle_gpu_memory_settings")(declare_kv_pool)
     for target, (kind, name) in CPU_HOOKS.items():
         HookRegistry.register(f"sglang.{target}", pkgutil.resolve_name(f"spectre.cpu.{name}"), HookType[kind])

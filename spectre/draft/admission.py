@@ -136,7 +136,7 @@ class Admission:
         cache.rewind(sequence, sequence.committed)
         cache.publish(target.held, sequence)
         cache.catch_up(sequence)
-        target.prefilling.put(sequence.number, sequence.committed - sequence.fed)
+        target.prefilling.put(sequence.number, cache.unfed(sequence))
 
     def _open(self, target: Target, number: int, prompt: list[int], scope: bytes | None) -> Sequence | None:
         if self._cache.sequences >= self._cache.limits.sequences:

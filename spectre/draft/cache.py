@@ -96,6 +96,10 @@ class DraftCache:
                 return block
         return None
 
+    def unfed(self, sequence: Sequence) -> int:
+        """The tokens that its prefill has left."""
+        return sequence.committed - sequence.fed
+
     def shortfall(self, sequence: Sequence, length: int) -> int:
         return _round_up(length, self.limits.block) - sequence.capacity
 

@@ -33,6 +33,6 @@ def _take(cache: DraftCache, target: Target, tokens: int) -> dict[int, int]:
             if block in claimed:
                 return None
             claimed.add(block)
-        return sequence.committed - sequence.fed
+        return cache.unfed(sequence)
 
     return target.prefilling.take(tokens, claim)

@@ -18,6 +18,7 @@ class Limits(NamedTuple):
     chunk: int = tuning.LARGEST_CHUNK  # tokens in one prefill
     block: int = tuning.BLOCK_TOKENS  # slots are taken, and shared, this many at a time
     page: int = 1  # slots in a page of the engine's KV
+    is_recurrent: bool = False
 
 
 class Step(NamedTuple):
@@ -85,6 +86,11 @@ class Pool(Protocol):
 
     def batch(self) -> AbstractContextManager[None]:
         """No fork or forward runs inside, so slots need to change hands only at its end."""
+
+
+class RecurrentPool(Pool, Protocol):
+    def roll_back_row(self, row: int, length: int, settled: int) -> int:
+        """The most tokens, up to `length`, that the row has a state for. None below `settled` will change."""
 
 
 class Engine(Protocol):

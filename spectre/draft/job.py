@@ -132,6 +132,15 @@ class Job:
         """The steps that can run before the job needs the host."""
         return 1 if self.top or self._plan.cursor else self._plan.columns_left
 
+    @property
+    def behind(self) -> list[Sequence]:
+        """Those that need several feeds in the first column. Call `replan` after feeding them elsewhere."""
+        plan = self._plan
+        return [] if plan.columns else [s for s in plan.sequences if s.fed < len(s.tokens) - 1]
+
+    def replan(self) -> None:
+        self._unplan()
+
     def add_feeds(self, feeds: Feeds, count: int) -> list[int]:
         """Appends its next `count` feeds. Returns the indices of those that a chain would continue."""
         plan, offset = self._plan, len(feeds.rows)

@@ -13,6 +13,7 @@ from spectre.draft.chunk_sizes import ChunkSizes
 from spectre.draft.engine import Carrier, Engine, Step
 from spectre.draft.inbox import Inbox
 from spectre.draft.job import Job
+from spectre.draft.recurrent import CatchUp
 from spectre.draft.seating import Seating
 from spectre.draft.valve import Valve
 from spectre.link.protocol import MAX_BRANCHES, Ask, Message, Notice
@@ -50,6 +51,7 @@ class DraftScheduler:
         self._sizes = ChunkSizes(cache.limits.chunk)
         self._steps_to_chunk = tuning.STEPS_BETWEEN_CHUNKS
         self._may_prefill = True
+        self._caught_up = False  # in the last forward
         self.busy_seconds = 0.0
         self.steps = self.merged_steps = self.drafted_tokens = self.prefilled_tokens = 0
         self.valve = Valve(settings)
@@ -90,6 +92,15 @@ class DraftScheduler:
         """Runs or boards one chain or one chunk. Returns whether the turn may go on."""
         drafting = self._rotate([target for target in self._targets if target.job])
         prefilling = self._rotate([target for target in self._targets if target.prefilling.waiting])
+        if self._cache.limits.is_recurrent:
+            behind = [target.job for target in drafting if target.job and target.job.behind]
+            drafting = [target for target in drafting if target.job not in behind]
+            # In turn with chains and prompts, so that a target that is always behind starves nobody.
+            is_owed = (drafting and self._caught_up) or (prefilling and self._steps_to_chunk <= 0)
+            self._caught_up = bool(behind and not is_owed)
+            if self._caught_up:
+                self._catch_up(behind)
+                return True
         if drafting and self._seating.is_timing_due:
             self._decode(Chain(drafting, self._step_rows, 1))
             return False
@@ -124,7 +135,7 @@ class DraftScheduler:
     def start_job(self, target: Target, ask: Ask, starts: dict[Sequence, int]) -> None:
         """Branches come only from idle capacity: rows that no target needs, and that delay no user."""
         fanout = 1
-        if ask.fanout > 1 and starts and not self._is_shared:
+        if ask.fanout > 1 and starts and not (self._is_shared or self._cache.limits.is_recurrent):
             rows = min(self._branch_rows(), MAX_BRANCHES, self._engine.pool.spare_rows() + len(starts))
             fanout = max(1, min(ask.fanout, rows // len(starts)))
         target.job = Job(self._cache, target.held, ask, starts, fanout)
@@ -202,6 +213,18 @@ class DraftScheduler:
         for step in steps:
             self._seating.record_lone_step(step.seconds)
         self._take_steps(chain, steps)
+
+    def _catch_up(self, jobs: list[Job]) -> None:
+        work = CatchUp(self._cache, [sequence for job in jobs for sequence in job.behind], self._sizes.ours)
+        for job in jobs:
+            job.replan()
+        if work.parts:
+            self._record(self._engine.prefill(work.parts))
+            self._steps_to_chunk -= 1
+            self.prefilled_tokens += sum(len(tokens) for _, _, tokens in work.parts)
+        else:
+            (step,) = self._engine.decode(work.feeds, 0, [], lambda _: False)
+            self._record_step(len(step.best), step.seconds)
 
     def _take_steps(self, chain: Chain, steps: list[Step]) -> None:
         for index, step in enumerate(steps):

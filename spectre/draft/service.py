@@ -11,6 +11,7 @@ from spectre.draft.admission import Admission, Target
 from spectre.draft.cache import DraftCache
 from spectre.draft.engine import Carrier, Engine, Limits
 from spectre.draft.inbox import Inbox
+from spectre.draft.recurrent import RecurrentCache
 from spectre.draft.scheduler import DraftScheduler
 from spectre.link import protocol
 from spectre.link.events import Event, Link
@@ -51,7 +52,7 @@ class Service:
         self._decoder = protocol.Decoder(vocab_size)
         self.targets: dict[int, Target] = {}
         targets = self.targets.values()
-        self.cache = DraftCache(engine.pool, limits)
+        self.cache = (RecurrentCache if limits.is_recurrent else DraftCache)(engine.pool, limits)
         self.admission = Admission(self.cache, targets)
         self.turns = DraftScheduler(settings, engine, carrier, self.cache, targets, self._inbox, self._send)
         self.faults = Faults()

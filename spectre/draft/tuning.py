@@ -18,6 +18,10 @@ BLOCK_TOKENS = 32
 GENEROUS_TOKENS = 96
 # Up to this many tokens without KV are fed as decode rows. A longer gap is a prefill, which nobody awaits.
 CATCH_UP_TOKENS = 40
+# A recurrent model takes them a step each, so it prefills any more than this.
+CATCH_UP_STEPS = 3
+# Copies of its state for each sequence: one for every outcome of a verify and a look-ahead at width 4.
+STATE_COPIES = 8
 
 # Running sequences go before prompts, but not for ever.
 STEPS_BETWEEN_CHUNKS = 8

@@ -12,6 +12,7 @@ IMPORTS = {
     "srt.arg_groups.overrides": "declare_resolution model_config_of resolving_view",
     "srt.arg_groups.resolution_hooks": "register_resolution_hook",
     "srt.configs.hybrid_arch": "hybrid_gdn_config",
+    "srt.configs.model_config": "get_hybrid_layer_ids",
     "srt.constants": "HEALTH_CHECK_RID_PREFIX",
     "srt.constrained.base_grammar_backend": "BaseGrammarObject GrammarMask",
     "srt.environ": "envs",
@@ -24,7 +25,7 @@ IMPORTS = {
     "srt.layers.sampler": "apply_custom_logit_processor",
     "srt.layers.vocab_parallel_embedding": "VocabParallelEmbedding",
     "srt.managers.io_struct": "SetInternalStateReq SetInternalStateReqOutput",
-    "srt.managers.overlap_utils": "FutureMap",
+    "srt.managers.overlap_utils": "FutureMap RelayPayload",
     "srt.managers.schedule_batch": "Req ReqKvInfo ScheduleBatch",
     "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
     "srt.managers.utils": "GenerationBatchResult",
@@ -32,6 +33,7 @@ IMPORTS = {
     "srt.mem_cache.allocation_sizing": "get_alloc_page_size get_alloc_reserve_per_decode",
     "srt.mem_cache.base_prefix_cache": "EvictParams",
     "srt.mem_cache.kv_cache_builder": "uses_ssm_state",
+    "srt.mem_cache.swa_memory_pool": "SWAKVPool",
     "srt.model_executor.forward_batch_info": "CaptureHiddenMode ForwardBatch ForwardMode",
     "srt.model_executor.forward_context": "get_attn_backend",
     "srt.model_executor.model_runner_components.attention_backend_setup": "build_attention_backends",
@@ -95,6 +97,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AROUND,
                 "target.graph_budget:list_plain_batch_sizes",
             ),
+            "arg_groups.lora_hook.check_lora_speculative_compatibility": (
+                REPLACE,
+                "target.adapters:allow_adapters",
+            ),
             "arg_groups.memory_hook.reserve_for_graph_mb": (AFTER, "target.graph_budget:reserve_for_widths"),
         },
         "scheduler": {
@@ -115,6 +121,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
             "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": (
                 AFTER,
                 "target.verify:widen_rows",
+            ),
+            "disaggregation.decode.SchedulerDisaggregationDecodeMixin.get_next_disagg_decode_batch_to_run": (
+                BEFORE,
+                "lifecycle:take_decode_turn",
             ),
             f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:renew_scopes"),
             "mem_cache.common.release_kv_cache": (BEFORE, "lifecycle:close_request"),
@@ -154,6 +164,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
         "scheduler": {
             **_BOTH_SCHEDULERS,
             f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:forget_flushed"),
+            "mem_cache.kv_cache_configurator.KVCacheConfigurator._build_mha_kv_pool": (
+                AROUND,
+                "draft.window_pool:build_kv_pool",
+            ),
             f"{_SCHEDULER}._should_defer_prefill": (AFTER, "lifecycle:hold_prefill"),
             "model_executor.model_runner.ModelRunner.forward": (AROUND, "lifecycle:carry_step"),
             f"{_SCHEDULER}.maybe_sleep_on_idle": (AROUND, "lifecycle:sleep_unless_busy"),
@@ -197,6 +211,9 @@ CPU_HOOKS: Hooks = {
     "srt.mem_cache.allocation.assign_req_to_token_pool_func": (REPLACE, "kernels:assign_request_slots"),
     # SGLang picks the torch version by the attention backend's name.
     "srt.mem_cache.allocation.get_last_loc": (REPLACE, "hooks:last_slots"),
+    "srt.model_executor.model_runner.ModelRunner.init_lora_manager": (AROUND, "unpinned:run"),
+    "srt.disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv_chunk": (AROUND, "unpinned:run"),
+    "srt.lora.lora_manager.LoRAManager.prepare_lora_batch": (AROUND, "unpinned:run"),
     f"{_GATED_DELTA}.packed_decode": (REPLACE, "gated_delta:decode"),
     f"{_GATED_DELTA}.target_verify": (REPLACE, "gated_delta:verify"),
     f"{_GATED_DELTA}.extend": (REPLACE, "gated_delta:prefill"),
@@ -228,11 +245,11 @@ MEMBERS = {
     # The scheduler and its parts
     "managers.scheduler.Scheduler": """
         chunked_prefill_size chunked_req device device_module disable_radix_cache draft_worker enable_overlap
-        forward_stream forward_stream_ctx grammar_manager idle_sleeper is_mixed_chunk max_prefill_tokens
-        max_req_len max_running_requests max_total_num_tokens metrics_collector metrics_collector_context
-        model_config new_token_ratio_tracker page_size req_to_token_pool running_batch schedule_stream
-        spec_algorithm token_to_kv_pool_allocator tokenizer tp_worker tree_cache truncation_align_size
-        waiting_queue weight_updater
+        forward_stream forward_stream_ctx grammar_manager idle_sleeper is_mixed_chunk last_batch
+        max_prefill_tokens max_req_len max_running_requests max_total_num_tokens metrics_collector
+        metrics_collector_context model_config new_token_ratio_tracker page_size req_to_token_pool
+        running_batch schedule_stream spec_algorithm token_to_kv_pool_allocator tokenizer tp_worker tree_cache
+        truncation_align_size waiting_queue weight_updater
     """,
     "managers.scheduler_components.idle_sleeper.IdleSleeper": "poller",
     "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter": """
@@ -263,11 +280,12 @@ MEMBERS = {
         req_pool_idx
     """,
     "managers.schedule_batch.ScheduleBatch": """
-        batch_is_full chunked_req device extend_lens extend_logprob_start_lens extend_num_tokens forward_mode
-        has_grammar input_ids is_empty mamba_track_indices mamba_track_mask model_config multimodal_inputs
-        orig_seq_lens out_cache_loc prefix_lens req_pool_indices req_pool_indices_cpu req_to_token_pool reqs
-        return_logprob sampling_info seq_lens seq_lens_cpu seq_lens_sum spec_algorithm spec_info
-        token_ids_logprobs token_to_kv_pool_allocator top_logprobs_nums tree_cache
+        batch_is_full chunked_req device enable_overlap extend_lens extend_logprob_start_lens
+        extend_num_tokens forward_mode has_grammar input_ids is_empty mamba_track_indices mamba_track_mask
+        mamba_track_seqlens model_config multimodal_inputs orig_seq_lens out_cache_loc prefix_lens
+        req_pool_indices req_pool_indices_cpu req_to_token_pool reqs return_logprob sampling_info seq_lens
+        seq_lens_cpu seq_lens_sum spec_algorithm spec_info token_ids_logprobs token_to_kv_pool_allocator
+        top_logprobs_nums tree_cache
     """,
     "managers.utils.GenerationBatchResult": """
         accept_lens can_run_cuda_graph cap_lens extra_keep_alive_refs logits_output new_seq_lens
@@ -302,32 +320,49 @@ MEMBERS = {
     "mem_cache.allocator.base.BaseTokenToKVPoolAllocator": """
         alloc available_size free_group_begin free_group_end free_segment get_kvcache size
     """,
-    "mem_cache.base_prefix_cache.BasePrefixCache": "evict evictable_size page_size",
-    "mem_cache.base_prefix_cache.EvictParams": "num_tokens",
+    "mem_cache.allocator.mamba.MambaSlotAllocator": "free",
+    "mem_cache.base_prefix_cache.BasePrefixCache": "evict evictable_size page_size supports_mamba",
+    "mem_cache.base_prefix_cache.EvictParams": "mamba_num num_tokens",
+    "mem_cache.kv_cache_configurator.KVCacheConfigurator": "kv_cache_dtype pool_page_size",
     "mem_cache.kv_index_translator.KVIndexTranslator": "bind_and_verify_backends",
     "mem_cache.memory_pool.MHATokenToKVPool": """
         _init_kv_copy_and_warmup _kv_copy_config get_kv_buffer move_kv_cache use_hnd use_native_move_kv_cache
     """,
+    "mem_cache.memory_pool.HybridReqToTokenPool": """
+        enable_mamba_extra_buffer mamba_allocator mamba_initial_tracking_slots mamba_pool
+        req_index_to_mamba_index_mapping
+    """,
+    "mem_cache.memory_pool.MambaPool": "clear_slots copy_from",
+    "mem_cache.swa_memory_pool.SWAKVPool": """
+        full_to_swa_index_mapping register_mapping translate_loc_from_full_to_swa
+    """,
+    "mem_cache.unified_radix_cache.UnifiedRadixCache": "mamba_evictable_size",
     "mem_cache.memory_pool.ReqToTokenPool": "alloc_rows available_size free_rows req_to_token size",
     # Forwards
     "managers.tp_worker.TpModelWorker": "forward_batch_generation model_runner",
     "model_executor.model_runner.ModelRunner": """
-        attn_backend decode_cuda_graph_runner device kv_index_translator model_config req_to_token_pool
-        sampler server_args shared_read_done_event sliding_window_size spec_algorithm token_to_kv_pool
-        use_mla_backend
+        attn_backend decode_cuda_graph_runner device kv_index_translator lora_manager model_config
+        req_to_token_pool sampler server_args shared_read_done_event sliding_window_size spec_algorithm
+        token_to_kv_pool use_mla_backend
     """,
     "model_executor.model_runner.ModelRunnerOutput": "can_run_graph logits_output",
     "model_executor.model_runner_components.attention_backend_setup.AttentionBackends": "attn_backend",
     "model_executor.runner.decode_cuda_graph_runner.DecodeCudaGraphRunner": """
         _capture_ragged_verify_layout capture_num_tokens captured_req_width max_bs
     """,
+    "lora.lora_manager.LoRAManager": "lora_backend max_bs_in_decode_cuda_graph",
+    "lora.backend.base_backend.BaseLoRABackend": "_moe_cg_buffer_max_bs",
+    "lora.backend.triton_backend.TritonLoRABackend": "cuda_graph_batch_info cuda_graph_sgemm_batch_info",
+    "lora.backend.triton_v2_backend.TritonV2LoRABackend": "decode_cuda_graph_batch_info",
+    "utils.hf_transformers.config._apply_gemma4_attention_overrides": "swa_num_key_value_heads",
     "configs.model_config.ModelConfig": """
-        attention_chunk_size context_len dtype get_total_num_kv_heads head_dim hf_text_config
-        is_encoder_decoder is_generation is_hybrid_swa model_is_mrope model_path num_hidden_layers revision
-        vocab_size
+        attention_chunk_size context_len dtype get_total_num_kv_heads head_dim hf_config hf_text_config
+        is_encoder_decoder is_generation is_hybrid_swa is_hybrid_swa_compress model_is_mrope model_path
+        num_hidden_layers revision swa_head_dim swa_v_head_dim v_head_dim vocab_size
     """,
     # Speculation. Our classes override these, or imitate them where SGLang expects EAGLE's.
-    "managers.overlap_utils.FutureMap": "needs_cpu_seq_lens resolve_seq_lens_cpu",
+    "managers.overlap_utils.FutureMap": "needs_cpu_seq_lens publish resolve_seq_lens_cpu stash",
+    "managers.overlap_utils.RelayPayload": "bonus_tokens",
     "speculative.base_spec_worker.BaseSpecWorker": "_draft_worker _target_worker init_cuda_graphs",
     "speculative.dflash_info.DFlashVerifyInput": """
         capture_hidden_mode draft_token positions ragged_verify_layout
@@ -336,7 +371,8 @@ MEMBERS = {
         extend_start_loc graph_num_tokens qo_indptr_device total_verify_tokens verify_lens verify_lens_cpu
     """,
     "speculative.eagle_info.EagleDraftInput": """
-        bonus_tokens dsa_topk_indices filter_batch future_indices hidden_states merge_batch topk_index topk_p
+        bonus_tokens dsa_topk_indices filter_batch future_dsa_topk_indices_available future_indices
+        hidden_states merge_batch topk_index topk_p
     """,
     "speculative.eagle_info.EagleVerifyInput": "tree_topk",
     "speculative.eagle_worker_v2.EAGLEWorkerV2": """
@@ -346,24 +382,27 @@ MEMBERS = {
         carries_draft_hidden_states create_future_map from_string get_platform_worker_cls
         need_topk register
     """,
-    "speculative.spec_registry.CustomSpecAlgo": "handle_server_args has_draft_kv supports_ragged_verify",
+    "speculative.spec_registry.CustomSpecAlgo": """
+        build_disagg_draft_input handle_server_args has_draft_kv supports_ragged_verify
+    """,
     # Arguments and plugins
     "server_args.ServerArgs": """
         attention_backend attn_cp_size attn_dp_size chunked_prefill_size cuda_graph_config dcp_size
         decode_attention_backend disable_cuda_graph disable_cuda_graph_padding disable_hybrid_swa_memory
-        disaggregation_mode dllm_algorithm dp_size dtype enable_dp_attention enable_flexkv enable_hisparse
-        enable_lora enable_mixed_chunk enable_pdmux enable_unified_memory enable_watermark host lora_paths
-        max_mamba_cache_size max_running_requests max_total_tokens mem_fraction_static node_rank port pp_size
-        prefill_attention_backend radix_cache_backend sleep_on_idle speculative_adaptive speculative_algorithm
-        speculative_draft_model_path speculative_eagle_topk speculative_num_draft_tokens speculative_num_steps
-        tp_size
+        disaggregation_decode_retraction_backup disaggregation_mode dllm_algorithm dp_size dtype
+        enable_dp_attention enable_flexkv enable_hisparse enable_int8_mamba_checkpoint enable_linear_replayssm
+        enable_lora enable_mixed_chunk enable_pdmux enable_unified_memory enable_watermark host lora_backend
+        lora_paths max_mamba_cache_size max_running_requests max_total_tokens mem_fraction_static
+        moe_runner_backend node_rank port pp_size prefill_attention_backend radix_cache_backend sleep_on_idle
+        speculative_adaptive speculative_algorithm speculative_draft_model_path speculative_eagle_topk
+        speculative_num_draft_tokens speculative_num_steps tp_size
     """,
     "arg_groups.choices": """
         add_attention_backend_choices add_deterministic_attention_backend_choices
         add_radix_supported_deterministic_attention_backend_choices
     """,
     "arg_groups.fields.exec_.ExecFeatures": """
-        enable_return_indexer_topk enable_return_routed_experts features
+        enable_memory_saver enable_return_indexer_topk enable_return_routed_experts features
     """,
     "arg_groups.fields.exec_.ExecKernel": """
         attention_backend decode_attention_backend kernel prefill_attention_backend

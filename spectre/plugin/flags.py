@@ -160,6 +160,8 @@ def _attach(server_args: Any, given: dict[str, Any]) -> bool:
         server_args.speculative_num_draft_tokens = server_args.speculative_num_steps = None
         # A rollback may reach KV that has left a sliding window, so every layer keeps it all.
         server_args.disable_hybrid_swa_memory = True
+        # SGLang would choose the same, but fails to for the pools of draft/window_pool.py.
+        server_args.disaggregation_decode_retraction_backup = "cpu_tensor"
     server_args._spectre = settings
     return True
 

@@ -77,6 +77,11 @@ def take_turn(_scheduler: Any, running_batch: Any, last_batch: Any, *args: Any, 
         housekeep()
 
 
+def take_decode_turn(scheduler: Any, running_batch: Any) -> None:
+    """The decode server of a disaggregated pair has a loop of its own."""
+    take_turn(scheduler, running_batch, scheduler.last_batch)
+
+
 def carry_step(
     original: Callable[..., Any], runner: Any, forward_batch: Any, *args: Any, **kwargs: Any
 ) -> Any:

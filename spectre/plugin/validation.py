@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
+import math
 import socket
 from typing import Any
 
@@ -44,17 +45,21 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
         and not hybrid_gdn_config(model),
     }
     if settings.role == "draft":
-        kinds["a model with recurrent layers"] = is_recurrent
         kinds["a model that must keep its sliding window's KV apart"] = model.is_hybrid_swa
+        # Its pool is sized as if every layer were a full one.
+        kinds["a model whose sliding-window layers hold more KV a token than its full ones"] = (
+            math.prod(window_shape(model)) > model.get_total_num_kv_heads() * model.head_dim
+        )
     for kind, applies in kinds.items():
         if applies:
             raise SettingsError(f"{kind} cannot have the {settings.role} role; choose another --model-path")
     if settings.role == "target":
         # Some models tell of their window only once loaded, so the worker asks again.
         check_sliding_window(model.is_hybrid_swa or model.attention_chunk_size is not None, args, args)
-        if ragged_verify_compact_enabled() and (is_recurrent or model.model_is_mrope):
+        has_adapters = args.enable_lora or args.lora_paths
+        if ragged_verify_compact_enabled() and (is_recurrent or model.model_is_mrope or has_adapters):
             raise SettingsError(
-                "a model with recurrent layers or multimodal positions cannot verify a length for each "
+                "a model with recurrent layers, multimodal positions or LoRA cannot verify a length for each "
                 "request; unset SGLANG_RAGGED_VERIFY_MODE"
             )
         backends = list(_CHAIN_BACKENDS)
@@ -74,6 +79,13 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
                     f"attention backend {backend} cannot verify a length for each request; "
                     "unset SGLANG_RAGGED_VERIFY_MODE, or use fa3 or trtllm_mha where the GPU has it"
                 )
+
+
+def window_shape(model: Any) -> tuple[int, int]:
+    """The KV heads of a sliding-window layer, and their size."""
+    if not model.is_hybrid_swa_compress:
+        return model.get_total_num_kv_heads(), model.head_dim
+    return model.hf_text_config.swa_num_key_value_heads, model.swa_head_dim
 
 
 def check_sliding_window(has_window: bool, backends: Any, speculation: Any) -> None:
@@ -102,12 +114,10 @@ def _check_features(args: Any, settings: Settings) -> None:
         "pipeline parallelism (--pp-size)": args.pp_size > 1,
         "DP attention (--enable-dp-attention)": args.enable_dp_attention or (args.attn_dp_size or 1) > 1,
         "context parallelism (--attn-cp-size, --dcp-size)": args.attn_cp_size > 1 or args.dcp_size > 1,
-        "PD disaggregation (--disaggregation-mode)": args.disaggregation_mode != "null",
         "PD multiplexing (--enable-pdmux)": args.enable_pdmux,
         "--speculative-eagle-topk above 1 (drafts are chains)": (args.speculative_eagle_topk or 1) > 1,
         "--speculative-draft-model-path (the drafter is a server)": args.speculative_draft_model_path,
         "--speculative-adaptive (--spectre-mode auto adapts)": args.speculative_adaptive,
-        "LoRA (--enable-lora, --lora-paths)": args.enable_lora or args.lora_paths,
         "watermarking (--enable-watermark)": args.enable_watermark,
         "diffusion decoding (--dllm-algorithm)": args.dllm_algorithm,
         "--enable-unified-memory": args.enable_unified_memory,
@@ -115,10 +125,19 @@ def _check_features(args: Any, settings: Settings) -> None:
         "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
     }
     if settings.role == "draft":
+        features["LoRA (--enable-lora, --lora-paths)"] = args.enable_lora or args.lora_paths
+        features["PD disaggregation (--disaggregation-mode)"] = args.disaggregation_mode != "null"
         features["tensor parallelism (--tp-size)"] = args.tp_size > 1
         features["data parallelism (--dp-size); run several drafters instead"] = args.dp_size > 1
         features["a custom prefix cache (--radix-cache-backend, --enable-flexkv)"] = (
             args.radix_cache_backend or args.enable_flexkv
+        )
+        # Both keep recurrent states in a form that cannot be copied as it stands.
+        features["--enable-linear-replayssm"] = args.enable_linear_replayssm
+        features["--enable-int8-mamba-checkpoint"] = args.enable_int8_mamba_checkpoint
+    elif args.disaggregation_mode == "prefill":
+        raise SettingsError(
+            "a prefill server verifies no drafts; give the target role to the decode server only"
         )
     else:
         features["--enable-mixed-chunk"] = args.enable_mixed_chunk

@@ -26,13 +26,14 @@ def plan(rows, heads_per_kv=2, window=None, key_bytes=KV_HEADS * DIM * 4):
     )
 
 
-def assert_matches_reference(rows, heads_per_kv=2, window=None, **options):
+def assert_matches_reference(rows, heads_per_kv=2, window=None, has_sinks=False, **options):
     random = np.random.default_rng(0)
     keys, values = random.standard_normal((2, POOL, KV_HEADS, DIM), np.float32)
     heads = KV_HEADS * heads_per_kv
     # A slice of a wider array, as a fused projection gives.
     fused = random.standard_normal((sum(row.queries for row in rows), heads + 3, DIM), np.float32)
     queries = fused[:, :heads]
+    sinks = 3 * random.standard_normal(heads, np.float32) if has_sinks else np.full(heads, -np.inf)
     expected = np.empty_like(queries)
     for row in rows:
         for offset in range(row.queries):
@@ -41,9 +42,16 @@ def assert_matches_reference(rows, heads_per_kv=2, window=None, **options):
             for head in range(heads):
                 token, kv_head = row.first_token + offset, head // heads_per_kv
                 weights = np.exp(keys[seen, kv_head] @ queries[token, head] * SCALE)
-                expected[token, head] = weights @ values[seen, kv_head] / weights.sum()
+                expected[token, head] = (
+                    weights @ values[seen, kv_head] / (weights.sum() + np.exp(sinks[head]))
+                )
     blocks = plan(rows, heads_per_kv, window, **options)
-    actual = attend(blocks, *map(torch.from_numpy, (queries, keys, values)), SCALE)
+    actual = attend(
+        blocks,
+        *map(torch.from_numpy, (queries, keys, values)),
+        SCALE,
+        torch.from_numpy(sinks) if has_sinks else None,
+    )
     np.testing.assert_allclose(actual, expected.reshape(len(queries), -1), atol=1e-5)
 
 
@@ -67,11 +75,11 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (6, False), (None, True), (6, True)])
 @pytest.mark.parametrize("heads_per_kv", [1, 3])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_reference(case, heads_per_kv, window):
-    assert_matches_reference(make_rows(*CASES[case]), heads_per_kv, window)
+def test_matches_reference(case, heads_per_kv, window, has_sinks):
+    assert_matches_reference(make_rows(*CASES[case]), heads_per_kv, window, has_sinks)
 
 
 @settings(max_examples=40, deadline=None)

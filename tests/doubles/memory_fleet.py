@@ -7,6 +7,7 @@ from spectre.settings import Settings
 from spectre.sim.drafter import DrafterNode
 from spectre.sim.network import TOKENIZER, VOCABULARY, Network, Node, Wire
 from spectre.sim.target import TargetNode
+from tests.doubles.recurrent_engine import RecurrentToyEngine
 from tests.doubles.toy_engine import VOCAB, ToyEngine, reference, target_model
 
 _DECODER = protocol.Decoder(VOCAB)
@@ -102,8 +103,9 @@ class World(Network):
     ):
         limits = limits or Limits(sequences=48, tokens=10**6, length=10**5, step_rows=64)
         rows = rows or limits.sequences + limits.step_rows
+        kind = RecurrentToyEngine if limits.is_recurrent else ToyEngine
         return DrafterNode(
-            self, lambda node: ToyEngine(node, quality, step_seconds, limits, rows, slots), limits, vocabulary
+            self, lambda node: kind(node, quality, step_seconds, limits, rows, slots), limits, vocabulary
         )
 
     def add_target(

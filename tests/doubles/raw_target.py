@@ -41,6 +41,12 @@ class RawTarget:
         self._round += 1
         self._socket.send(frame("ask", round=self._round, entries=entries, **fields))
 
+    def drafts_after(self, number, start, delta, tested, depth, **fields):
+        self.ask([[number, start, delta, tested]], depth=depth, **fields)
+        ((_, position, tokens),) = self.receive("reply")["drafts"]
+        assert position == start + len(delta) + len(tested) and len(tokens) == depth
+        return tokens
+
     def prefill(self, number, prompt, **fields):
         self.ask([[number, 0, prompt, []]], **fields)
         while number not in self.receive("notice")["ready"]:

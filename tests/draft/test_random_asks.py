@@ -43,12 +43,12 @@ def count_right_drafts(reply, paths):
     return len(reply.drafts)
 
 
+@pytest.mark.parametrize("is_recurrent", [False, True])
 @pytest.mark.parametrize("seed", range(12))
-def test_every_draft_is_right_and_every_slot_counted(seed):
+def test_every_draft_is_right_and_every_slot_counted(seed, is_recurrent):
     draw, tokens = random.Random(seed), (320, 4096)[seed % 2]
-    drafter, *targets = scripted(
-        3, sequences=8, tokens=tokens, step_rows=(4, 16, 64)[seed % 3], page=(1, 16)[seed // 6], rows=20
-    )
+    limits = {"step_rows": (4, 16, 64)[seed % 3], "page": (1, 16)[seed // 6], "is_recurrent": is_recurrent}
+    drafter, *targets = scripted(3, sequences=8, tokens=tokens, rows=20, **limits)
     service, texts, asked, checked = drafter.service, {target: {} for target in targets}, {}, 0
     for _ in range(250):
         target = draw.choice(targets)

@@ -3,33 +3,35 @@
 import torch
 
 
-def _attend(queries, keys, values, scale):
+def _attend(queries, keys, values, scale, window=-1, sinks=None):
     """The queries are the last tokens of the keys."""
-    visible = torch.ones(len(queries), len(keys), dtype=torch.bool).tril(len(keys) - len(queries))
-    heads_first = [tensor.transpose(0, 1) for tensor in (queries, keys, values)]
-    attended = torch.nn.functional.scaled_dot_product_attention(
-        *heads_first, attn_mask=visible, scale=scale, enable_gqa=True
-    )
-    return attended.transpose(0, 1)
+    behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+    hidden = (behind < 0) | (behind > window) if window > 0 else behind < 0
+    keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], 1) for part in (keys, values))
+    scores = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).masked_fill(hidden, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.float()[:, None, None].expand(-1, len(queries), 1)), dim=2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=2)[..., : len(keys)], values)
 
 
-def decode(q, keys, values, out, kv_indptr, kv_indices, _logits, _lse, _splits, _most, scale, *_, **__):
+def decode(q, keys, values, out, kv_indptr, kv_indices, _logits, _lse, _splits, _most, scale, *_, **options):
     ends = kv_indptr.tolist()
     for row in range(len(q)):
         slots = kv_indices[ends[row] : ends[row + 1]]
-        out[row : row + 1] = _attend(q[row : row + 1], keys[slots], values[slots], scale)
+        out[row : row + 1] = _attend(
+            q[row : row + 1], keys[slots], values[slots], scale, -1, options["sinks"]
+        )
 
 
-def extend(q, k, v, out, keys, values, qo_indptr, kv_indptr, kv_indices, *rest, sm_scale=None, **_):
+def extend(q, k, v, out, keys, values, qo_indptr, kv_indptr, kv_indices, *rest, sm_scale=None, **options):
     mask, is_causal, *_ = rest
     assert mask is None and is_causal
-    scale = sm_scale or rest[6]
+    features = sm_scale or rest[6], options["sliding_window_size"], options["sinks"]
     starts, ends = qo_indptr.tolist(), kv_indptr.tolist()
     for row in range(len(starts) - 1):
         new, slots = slice(starts[row], starts[row + 1]), kv_indices[ends[row] : ends[row + 1]]
-        out[new] = _attend(
-            q[new], torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new])), scale
-        )
+        seen = torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new]))
+        out[new] = _attend(q[new], *seen, *features)
 
 
 def paged(out, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **_):

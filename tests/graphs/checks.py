@@ -13,13 +13,15 @@ class Judge:
     """Transformers in float32 on the CPU. A token may fall `slack` short of the likeliest one's logit."""
 
     def __init__(self, folder, slack):
-        from transformers import AutoModelForCausalLM
+        import transformers
 
-        self._model, self._slack = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), slack
+        (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+        self.model = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
+        self._slack = slack
 
     @torch.inference_mode()
     def check(self, prompt, tokens):
-        logits = self._model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        logits = self.model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
         shortfalls = logits.amax(dim=1) - logits[range(len(tokens)), tokens]
         assert shortfalls.max() <= self._slack, f"wrong tokens: {tokens}"
 

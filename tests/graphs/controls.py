@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 _VARIABLE = "GRAPH_CONTROLS"
+GRAPHS = ("--attention-backend=triton", "--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", 1, 4)
 
 
 class Controls:
@@ -28,6 +29,11 @@ class Controls:
     @property
     def environment(self):
         return {_VARIABLE: str(self._settings.parent), "TRITON_INTERPRET": "1"}
+
+    @property
+    def options(self):
+        """For `Sglang`."""
+        return {"env": self.environment, "module": "tests.graphs.server"}
 
     def get(self, name):
         return json.loads(self._settings.read_text()).get(name)

@@ -53,6 +53,21 @@ def create_fa3(runner):
         return flashattention_backend.FlashAttentionBackend(runner)
 
 
+def prepare_lora():
+    from sglang.kernels.ops.lora.dense import lora_tuning_config
+    from sglang.srt.lora.backend import chunked_backend
+
+    def expand(*args, slice_offsets_cpu=None, **options):
+        """That one tensor is on the host on a GPU too, and constant, so a capture may read it."""
+        with torch._C.DisableTorchFunction():
+            offsets = None if slice_offsets_cpu is None else slice_offsets_cpu.numpy()
+        return real_expand(*args, slice_offsets_cpu=offsets, **options)
+
+    real_expand = chunked_backend.chunked_sgmv_lora_expand_forward
+    chunked_backend.chunked_sgmv_lora_expand_forward = expand
+    lora_tuning_config.get_device_name = lambda: "cpu"
+
+
 def prepare_scheduler():
     from sglang.kernels.ops.attention import decode_attention, extend_attention
     from sglang.srt.distributed import parallel_state
@@ -70,6 +85,7 @@ def prepare_scheduler():
         return as_kernel(lambda *args, **kw: (real if controls.get("real_kernels") else quick)(*args, **kw))
 
     ATTENTION_BACKENDS["fa3"] = create_fa3
+    prepare_lora()
     InterpretedFunction.run = as_kernel(InterpretedFunction.run)
     decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
     extend_attention.extend_attention_fwd = either(extend_attention.extend_attention_fwd, attention.extend)

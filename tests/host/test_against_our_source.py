@@ -36,6 +36,7 @@ LIBRARY_TYPES = (
 # Those that no class lists
 LIBRARY_NAMES = {
     *("Event", "is_available"),  # torch's device modules
+    "architectures",  # Transformers' configs
     "malloc_trim",  # glibc
     *("origin", "path"),  # importlib
     *("convert_ids_to_tokens", "eos_token_id", "is_fast"),  # a Hugging Face tokenizer
@@ -148,7 +149,10 @@ def test_all_that_is_listed_is_used(used):
         ("self._scheduler.shape", '"shape" to MEMBERS["managers.scheduler.Scheduler"]'),
         ("from spectre.host import ForwardMode\nForwardMode.IDLE", '"IDLE" to MEMBERS["model_executor.'),
         ("from spectre.host import ReqKvInfo\nReqKvInfo(x=1)", '"x" to MEMBERS["manag'),
-        ("from spectre.host import FutureMap\nclass A(FutureMap):\n def stash(): ...", '"stash" to MEMBERS['),
+        (
+            "from spectre.host import FutureMap\nclass A(FutureMap):\n def stash_bonus_tokens(): ...",
+            '"stash_bonus_tokens" to MEMBERS[',
+        ),
         ("from spectre.host import Engine", '"Engine" to IMPORTS'),
     ],
 )

@@ -79,14 +79,15 @@ def test_a_backend_that_pads_is_refused_the_compact_layout(models, monkeypatch, 
     assert resolved(models.draft, "draft", attention_backend=backend)._spectre.role == "draft"
 
 
-def test_a_recurrent_model_is_a_narrower_target_and_no_drafter(tmp_path, monkeypatch):
+def test_a_recurrent_model_is_a_narrower_target(tmp_path, monkeypatch):
     from sglang.srt.arg_groups.overrides import resolving_view
 
     model = build_architecture(tmp_path, "qwen3_next")
     for flags, width in (({}, 4), ({"speculative_num_steps": 7}, 8)):
         assert resolving_view(resolved(model, **flags)).speculative_num_draft_tokens == width
-    with pytest.raises(spectre.SettingsError, match="recurrent layers cannot have the draft role"):
-        resolved(model, "draft")
+    assert resolved(model, "draft")._spectre.role == "draft"
+    with pytest.raises(spectre.SettingsError, match="draft role does not support --enable-linear-replayssm"):
+        resolved(model, "draft", enable_linear_replayssm=True)
     monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")
     with pytest.raises(spectre.SettingsError, match="unset SGLANG_RAGGED_VERIFY_MODE"):
         resolved(model)

@@ -1,123 +1,47 @@
-"""Sliding-window and multimodal models with default flags, against Transformers."""
+"""Sliding-window and multimodal models in both roles, on the CPU platform and from graphs."""
 
-import base64
-import io
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
-import torch
-from PIL import Image
-from tokenizers import Tokenizer
 
-from rigs.architectures import VISION_TOKENS, WINDOW, build_architecture
-from rigs.servers import Sglang, assert_whole, free_port, together
-from rigs.tiny_models import VOCAB_SIZE
+from rigs.architectures import WINDOW
 from rigs.traffic import prompt_of
-from tests.doubles.mock_drafter import MockDrafter
-from tests.doubles.penalised import penalised_reply
 from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
+from tests.servers import pairs
 
 pytestmark = pytest.mark.server
 
-QUESTION = f"What is {''.join(VISION_TOKENS[:3])} a picture of?"
+NAMES = ("gemma3_text", "gemma4", "gpt_oss", "mistral3", "qwen3_vl")
+ALWAYS = ("gemma4-graphs", "gpt_oss-eager", "mistral3-eager")
+SETUPS = [f"{name}-{way}" for name in NAMES for way in ("eager", "graphs")]
 
 
-@pytest.fixture(scope="module")
-def servers(tmp_path_factory):
-    folder, windowed_port, vision_port, mock_port = (
-        tmp_path_factory.mktemp("families"),
-        *(free_port() for _ in range(3)),
-    )
-    gemma = build_architecture(folder / "gemma", "gemma3_text")
-    vision = build_architecture(folder / "vision", "qwen3_vl")
-    noisy = build_architecture(folder / "noisy", "qwen3_vl", noise=0.04)
-    drafters = ("--spectre-drafters", f"127.0.0.1:{mock_port}", f"127.0.0.1:{vision_port}")
-    with (
-        Sglang(
-            "gemma", gemma, folder, "--spectre-role=draft", f"--spectre-zmq-port={windowed_port}"
-        ) as windowed,
-        Sglang(
-            "drafter", noisy, folder, "--spectre-role=draft", f"--spectre-zmq-port={vision_port}"
-        ) as drafter,
-        Sglang("target", vision, folder, "--spectre-role=target", *drafters) as target,
-    ):
-        yield SimpleNamespace(
-            windowed=SimpleNamespace(server=windowed.ready(), port=windowed_port, model=gemma),
-            drafter=SimpleNamespace(server=drafter.ready(), port=vision_port),
-            target=target.ready(),
-            model=vision,
-            mock_port=mock_port,
-        )
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(s, marks=[] if s in ALWAYS else pytest.mark.exhaustive) for s in SETUPS],
+)
+def pair(request, tmp_path_factory):
+    name, way = request.param.split("-")
+    with pairs.started_pair(tmp_path_factory.mktemp(request.param), name, way == "graphs") as pair:
+        yield pair
 
 
-def picture(seed):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 96, 3), dtype=np.uint8))
+target = pytest.fixture(name="target")(pairs.fresh_target)
+drafter = pytest.fixture(name="drafter")(pairs.fresh_drafter)
 
 
-def ask_about(server, image, count):
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    body = {
-        "text": QUESTION,
-        "image_data": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}",
-    }
-    reply = server.post("/generate", body | {"sampling_params": {"temperature": 0, "max_new_tokens": count}})
-    assert reply.ok, reply.text
-    return reply.json()["output_ids"]
+def test_replies_are_exact_with_a_right_a_partly_right_and_a_wrong_drafter(target):
+    pairs.assert_exact_with_each_mock(target)
 
 
-def expected_about(folder, image, count):
-    from transformers import AutoModelForImageTextToText, AutoProcessor
-
-    inputs = AutoProcessor.from_pretrained(folder)(text=[QUESTION], images=[image], return_tensors="pt")
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    return model.generate(**inputs, max_new_tokens=count, do_sample=False)[0, -count:].tolist()
-
-
-def test_a_sliding_window_drafter_rolls_back_and_branches_past_its_window(servers):
-    drafter, prompt = servers.windowed, prompt_of(1, 3 * WINDOW)
-    reply = penalised_reply(drafter.model, prompt, 10)
+def test_a_drafter_rolls_back_and_branches_past_its_window(drafter):
+    prompt, wrong = prompt_of(1, 3 * WINDOW), prompt_of(2, 7)
     with RawTarget(drafter.port) as target:
         target.prefill(0, prompt)
-        target.ask([[0, len(prompt), [], prompt_of(2, 7)]], depth=8)
-        target.receive("reply")
-        target.ask([[0, len(prompt), reply[:2], []]], depth=8)
-        assert target.receive("reply")["drafts"] == [[0, len(prompt) + 2, reply[2:]]]
+        for delta, tested in (([], wrong), ([wrong[0], 40], [])):
+            drafter.judge.check(
+                prompt + delta + tested, target.drafts_after(0, len(prompt), delta, tested, 8)
+            )
     assert_branches_continue_as_the_drafter_would(drafter.server, drafter.port, (WINDOW - 2, 3 * WINDOW))
-    assert_whole(drafter.server)
 
 
-def test_a_multimodal_drafter_drafts_beside_its_own_users_images(servers):
-    drafter, target, prompts = servers.drafter.server, servers.target, [prompt_of(seed) for seed in range(3)]
-    assert_branches_continue_as_the_drafter_would(drafter, servers.drafter.port, (9, 40))
-    target.retune(mode="ordinary", width=4)
-    target.await_drafters(1)
-    own, merged = ask_about(drafter, picture(1), 300), drafter.total("merged_steps")
-    plain = target.generate(prompts, 200, custom_params={"spectre": False})
-    jobs = (lambda: ask_about(drafter, picture(1), 300), lambda: target.generate(prompts, 200))
-    with target.accepting_drafts():
-        shared, drafted = together(lambda job: job(), jobs)
-    assert [reply["output_ids"] for reply in drafted] == [reply["output_ids"] for reply in plain]
-    assert shared == own and drafter.total("merged_steps") > merged
-    assert_whole(drafter)
-
-
-def test_a_request_with_an_image_gets_drafts_and_only_its_text_is_sent(servers):
-    target = servers.target
-    expected = [expected_about(servers.model, picture(seed), 40) for seed in (1, 2)]
-    assert expected[0] != expected[1]
-    target.retune(mode="ordinary", width=4)
-    assert ask_about(target, picture(1), 40) == expected[0]
-    servers.drafter.server.kill()
-    target.await_drafters(0)
-    with MockDrafter(servers.mock_port, VOCAB_SIZE + len(VISION_TOKENS)) as mock:
-        mock.learn(expected[1])
-        mock.error_rate = 0.2
-        target.await_drafters(1)
-        with target.accepting_drafts():
-            assert ask_about(target, picture(2), 40) == expected[1]
-        sent = mock.seen()
-    tokenizer = Tokenizer.from_file(str(servers.model / "tokenizer.json"))
-    text = tokenizer.encode(QUESTION.replace(VISION_TOKENS[1], "")).ids
-    assert sent[: len(text)] == text
+def test_a_small_model_of_the_family_drafts_for_a_target(target, drafter):
+    pairs.assert_exact_with_the_real_drafter(target, ["hybrid"])

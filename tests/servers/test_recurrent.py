@@ -1,86 +1,44 @@
-"""Targets with Gated DeltaNet layers, against Transformers. One runs eagerly, and one from graphs."""
-
-import contextlib
-from types import SimpleNamespace
+"""Models with Gated DeltaNet layers, against Transformers. One pair runs eagerly, and one from graphs."""
 
 import pytest
 
-from rigs.architectures import build_architecture
-from rigs.servers import Sglang, free_port, together
 from rigs.traffic import prompt_of
-from tests.doubles.mock_drafter import MockDrafter
-from tests.graphs.checks import Judge
-from tests.graphs.controls import Controls
+from tests.doubles.raw_target import RawTarget
+from tests.servers import pairs
+from tests.servers.merging import asking
+from tests.servers.pairs import OPT_OUT, teach
 
 pytestmark = pytest.mark.server
 
 SNAPSHOTS = 64  # tokens between the states that the prefix cache keeps
-OPT_OUT = {"custom_params": {"spectre": False}}
-GRAPHS = ("--attention-backend=triton", "--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", 1, 4)
+RETRACTING = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
+OTHER_WAYS = [
+    pytest.param(setup, marks=pytest.mark.exhaustive) for setup in ("qwen3_next-graphs", "qwen3_5-eager")
+]
 
 
-@pytest.fixture(scope="module")
-def targets(tmp_path_factory):
-    folder, started = tmp_path_factory.mktemp("recurrent"), {}
-    controls = Controls.create(folder / "controls")
-    retracting = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "7"}
-    setups = {
-        "qwen3_next": ((), {"env": retracting}),
-        "qwen3_5_text": (GRAPHS, {"env": controls.environment, "module": "tests.graphs.server"}),
-    }
-    with contextlib.ExitStack() as stack:
-        for name, (flags, options) in setups.items():
-            model, port = build_architecture(folder / name, name), free_port()
-            flags += (
-                "--spectre-role=target",
-                "--speculative-num-draft-tokens=8",
-                f"--spectre-zmq-port={port}",
-                f"--mamba-track-interval={SNAPSHOTS}",
-            )
-            server = stack.enter_context(Sglang(name, model, folder, *flags, **options))
-            mock = stack.enter_context(MockDrafter(port))
-            started[name] = SimpleNamespace(server=server, mock=mock, judge=Judge(model, 1e-3))
-        yield started
+@pytest.fixture(scope="module", params=["qwen3_next-eager", "qwen3_5-graphs", *OTHER_WAYS])
+def pair(request, tmp_path_factory):
+    (name, way), folder = request.param.split("-"), tmp_path_factory.mktemp(request.param)
+    interval = f"--mamba-track-interval={SNAPSHOTS}"
+    with pairs.started_pair(folder, name, way == "graphs", interval, target_env=RETRACTING) as pair:
+        yield pair
 
 
-@pytest.fixture(params=["qwen3_next", "qwen3_5_text"])
-def target(request, targets):
-    target = targets[request.param]
-    target.mock.reset()
-    target.server.ready().retune(mode="ordinary", width=4)
-    target.server.await_drafters(1)
-    target.server.flush()
-    yield target
-    assert target.server.total("internal_errors") == 0
+target = pytest.fixture(name="target")(pairs.fresh_target)
+drafter = pytest.fixture(name="drafter")(pairs.fresh_drafter)
 
 
-def teach(target, prompt, count):
-    """The reply without drafts, which Transformers confirms."""
-    reply = target.server.tokens(prompt, count, **OPT_OUT)
-    target.judge.check(prompt, reply)
-    target.mock.learn(prompt + reply)
-    target.server.flush()
-    return reply
-
-
-@pytest.mark.parametrize(
-    ("mode", "width", "error_rate"), [("ordinary", 8, 0), ("parallel", 4, 0.3), ("hybrid", 4, 1)]
-)
-def test_replies_are_exact_with_a_right_a_partly_right_and_a_wrong_drafter(target, mode, width, error_rate):
-    server, prompts = target.server, [prompt_of(seed, 3 + 30 * seed) for seed in range(3)]
-    expected = [teach(target, prompt, 24) for prompt in prompts]
-    target.mock.error_rate, target.mock.wrong = error_rate, error_rate == 1
-    server.retune(mode=mode, width=width)
-    drafted = server.total("drafted_tokens")
-    with server.accepting_drafts() if error_rate < 1 else contextlib.nullcontext():
-        assert together(lambda prompt: server.tokens(prompt, 24), prompts) == expected
-    assert server.total("drafted_tokens") > drafted
+def test_replies_are_exact_with_a_right_a_partly_right_and_a_wrong_drafter(pair, target):
+    pairs.assert_exact_with_each_mock(target)
+    assert not pair.has_graphs or target.server.status()["replays"].keys() == {"1", "4", "8"}
 
 
 @pytest.mark.parametrize("sampling", [{}, OPT_OUT], ids=["in a verify", "in a decode step"])
 def test_the_next_turn_starts_from_a_state_that_the_reply_left(target, sampling):
     prompt = prompt_of(1, SNAPSHOTS - 10)
     reply = teach(target, prompt, 20)
+    target.server.flush()
     assert target.server.tokens(prompt, 20, **sampling) == reply
     turn = prompt + reply + prompt_of(2, 5)
     answer = target.server.generate(turn, 12)
@@ -104,16 +62,60 @@ def test_a_stop_inside_an_accepted_run_leaves_no_wrong_state_in_the_cache(target
     assert cached == {0, SNAPSHOTS}
 
 
-def test_retracted_requests_resume(targets):
-    target = targets["qwen3_next"]
+def test_retracted_requests_resume(pair, target):
+    if pair.has_graphs:
+        pytest.skip("SGLang retracts on demand only in batches beyond these graphs")
     prompts = [prompt_of(seed, 40) for seed in range(12)]
     expected = [teach(target, prompt, 40) for prompt in prompts]
+    target.server.flush()
     with target.server.accepting_drafts():
         replies = target.server.generate(prompts, 40)
     assert [reply["output_ids"] for reply in replies] == expected
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
 
 
-def test_every_round_was_a_replay(targets):
-    status = targets["qwen3_5_text"].server.status()
-    assert status["replays"].keys() == {"1", "4", "8"} and status["eager_rounds"] == 0
+def test_a_drafter_goes_on_from_the_right_state_after_every_kind_of_rollback(drafter):
+    """A wrong state only lowers acceptance, so no check of replies could notice it."""
+    with RawTarget(drafter.port) as target:
+        for number, (length, accepted) in enumerate([(1, 0), (70, 2), (300, 7), (9, 5)]):
+            text = prompt_of(number, length)
+            target.prefill(number, text)
+            tested = target.drafts_after(number, length, [], [], 7)
+            drafter.judge.check(text, tested + target.drafts_after(number, length, [], tested, 8))
+            # A repair, copied drafts of two lengths, and a rollback into the longer ones
+            copied = prompt_of(10 + number, 12)
+            rounds = (
+                ([*tested[:accepted], 40], []),
+                ([41], copied[:2]),
+                ([42], copied),
+                ([*copied[:6], 43], []),
+            )
+            for delta, tested in rounds:
+                drafts = target.drafts_after(number, len(text), delta, tested, 4, fanout=4)
+                text += delta
+                drafter.judge.check(text + tested, drafts)
+
+
+def test_a_drafters_own_users_keep_their_states_and_their_snapshots(drafter):
+    """They come in more than the states that are left, and each passes a snapshot between two drafts."""
+    server, prompts = drafter.server, [prompt_of(seed, SNAPSHOTS - 6) for seed in range(16)]
+    server.flush()
+    with asking(drafter.port, sequences=2) as drafted:
+        reply = server.tokens(prompts[0], 10)
+        turn = prompts[0] + reply + prompt_of(20, 5)
+        answer = server.generate(turn, 8)
+    assert answer["meta_info"]["cached_tokens"] == SNAPSHOTS
+    drafter.judge.check(turn, answer["output_ids"])
+    for text, drafts in drafted[:: 1 + len(drafted) // 10]:
+        drafter.judge.check(text, drafts)
+    evicted = server.total("evicted_sequences")
+    with RawTarget(drafter.port) as target:
+        for number in range(server.status()["limits"]["sequences"]):
+            target.prefill(number, prompts[number])
+        for prompt, reply in zip(prompts, server.generate(prompts, 8), strict=True):
+            drafter.judge.check(prompt, reply["output_ids"])
+    assert server.total("evicted_sequences") > evicted
+
+
+def test_a_small_model_of_the_family_drafts_for_a_target(target, drafter):
+    pairs.assert_exact_with_the_real_drafter(target, ["serial", "parallel"])

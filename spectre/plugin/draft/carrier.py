@@ -29,7 +29,9 @@ class NativeCarrier:
         self._merged = engine.new_batch(ForwardMode.DECODE)
         features = get_exec().features
         # These record every row of a forward for its requests.
-        self._is_possible = not (features.enable_return_routed_experts or features.enable_return_indexer_topk)
+        records_rows = features.enable_return_routed_experts or features.enable_return_indexer_topk
+        # A forward that failed would have moved the users' recurrent states on, and could not run again.
+        self._is_possible = not (records_rows or engine.pool.is_recurrent)
         self._was_plain = True  # the last decode batch, which the next will be much like
         self._extra_rows = 0  # that it had beyond one a request, as beams do
         self._chain: DeviceChain | None = None

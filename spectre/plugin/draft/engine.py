@@ -42,7 +42,7 @@ class DeviceChain:
         self._top, self._ranked_rows = top, len(feeds.rows)
         self._first = Feeds(*(own + more for own, more in zip(feeds, extra, strict=True)))
         self._lanes = lanes
-        self._penalties = engine.pool.penalties
+        self._pool, self._penalties = engine.pool, engine.pool.penalties
         self._batches = self._launch_order(engine)
         self._columns: list[_Column] = []
         self._tops: list[torch.Tensor] = []
@@ -54,7 +54,7 @@ class DeviceChain:
 
     def next_batch(self) -> ScheduleBatch:
         batch = next(self._batches)
-        self._penalties.record(batch)
+        self._pool.prepare(batch)
         return batch
 
     def rank(self, logits: torch.Tensor) -> None:
@@ -165,7 +165,7 @@ class DraftEngine:
         with self.on_forward_stream():
             start = stamp(self._device_module)
             batch = self._prefill_batch(chunks)
-            self.pool.penalties.record(batch)
+            self.pool.prepare(batch)
             self._launch(batch)
             end = stamp(self._device_module)
         end.synchronize()

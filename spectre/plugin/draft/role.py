@@ -8,9 +8,9 @@ import time
 from dataclasses import asdict, replace
 from typing import Any
 
-from spectre.draft import tuning
 from spectre.draft.engine import Limits
 from spectre.draft.service import Service
+from spectre.host import uses_ssm_state
 from spectre.link.endpoints import bind_endpoints
 from spectre.link.keys import load_drafter_keys
 from spectre.link.transport import Router
@@ -19,6 +19,7 @@ from spectre.plugin.containment import Containment
 from spectre.plugin.draft.carrier import NativeCarrier
 from spectre.plugin.draft.engine import DraftEngine
 from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.recurrent import RecurrentNeeds, RecurrentRows
 from spectre.plugin.draft.rows import DraftRows
 from spectre.settings import Settings
 
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 60.0
 _NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-size 1 brings them back"
+_RECURRENT = "branches, prefix reuse and riding in the server's own batches, since the model is recurrent"
 
 
 class DraftRole:
@@ -33,12 +35,13 @@ class DraftRole:
         self._scheduler = scheduler
         self._settings = settings
         vocab_size = scheduler.model_config.vocab_size
-        self._needs = NativeNeeds(scheduler)
-        self._rows = DraftRows(scheduler, self._needs)
-        limits = _limits(scheduler, settings, self._rows.blocks.size)
+        is_recurrent = uses_ssm_state(scheduler.model_config)
+        self._needs = (RecurrentNeeds if is_recurrent else NativeNeeds)(scheduler)
+        self._rows = (RecurrentRows if is_recurrent else DraftRows)(scheduler, self._needs)
+        limits = _limits(scheduler, settings, self._rows)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
         self.carrier = NativeCarrier(scheduler, self.engine, limits.step_rows)
-        self.switched_off = [] if self._rows.can_fork else [_NO_BRANCHES]
+        self.switched_off = [_RECURRENT] if is_recurrent else [] if self._rows.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
         atexit.register(self.link.close)
@@ -146,18 +149,19 @@ class DraftRole:
         }
 
 
-def _limits(scheduler: Any, settings: Settings, block: int) -> Limits:
-    rows = scheduler.req_to_token_pool.size
+def _limits(scheduler: Any, settings: Settings, pool: DraftRows) -> Limits:
+    rows, block = scheduler.req_to_token_pool.size, pool.blocks.size
     # A step beyond the largest graph would run eagerly. Without graphs, backends size buffers by the pool.
     graph_rows = getattr(scheduler.tp_worker.model_runner.decode_cuda_graph_runner, "max_bs", rows)
     tokens = int(scheduler.max_total_num_tokens * settings.kv_share) // block * block
     chunk = scheduler.chunked_prefill_size or 0
     return Limits(
-        sequences=min(settings.max_batch_size, max(1, int(rows * tuning.ROW_SHARE))),
+        sequences=min(settings.max_batch_size, max(1, pool.most_rows(settings.kv_share))),
         tokens=max(tokens, 1),
         length=max(min(scheduler.model_config.context_len // block * block, tokens), 1),
         step_rows=min(rows, graph_rows),
         chunk=chunk if chunk > 0 else scheduler.max_prefill_tokens,
         block=block,
         page=scheduler.page_size,
+        is_recurrent=pool.is_recurrent,
     )

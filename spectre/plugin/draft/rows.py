@@ -26,6 +26,8 @@ def _label(row: int) -> str:
 class DraftRows:
     """Draft KV never enters the prefix cache, so the server's own users cannot get a hit on it."""
 
+    is_recurrent = False
+
     def __init__(self, scheduler: Any, needs: NativeNeeds) -> None:
         self._scheduler = scheduler
         self._needs = needs
@@ -48,6 +50,17 @@ class DraftRows:
         self.evicted_cache_tokens = 0  # of the users' prefix cache, to make room for drafts
         self.can_fork = self._page == 1 or self._prepare_page_copies()
 
+    def record_of(self, row: int) -> ReqKvInfo:
+        return self.records[_label(row)]
+
+    def most_rows(self, share: float) -> int:
+        """For sequences, when targets may hold that share of the memory."""
+        return int(self._pool.size * tuning.ROW_SHARE)
+
+    def prepare(self, batch: Any) -> None:
+        """Just before the batch's forward, on its stream."""
+        self.penalties.record(batch)
+
     def spare_rows(self) -> int:
         return max(0, self._needs.spare_rows())
 
@@ -66,7 +79,7 @@ class DraftRows:
 
     def grow_row(self, row: int, length: int) -> bool:
         promised = self._growing.get(row, 0)
-        count = length - self.records[_label(row)].kv_allocated_len - promised
+        count = length - self.record_of(row).kv_allocated_len - promised
         if self._promised + count > self._needs.spare_tokens():
             return False
         self._growing[row] = promised + count
@@ -128,7 +141,7 @@ class DraftRows:
     def make_blocks(self, row: int, count: int) -> list[int]:
         if row in self._making:
             self._settle_now()
-        blocks, record = self.blocks.name(count), self.records[_label(row)]
+        blocks, record = self.blocks.name(count), self.record_of(row)
         if record.cache_protected_len + count * self.blocks.size <= record.kv_allocated_len:
             self._make(row, blocks)
         else:
@@ -138,7 +151,7 @@ class DraftRows:
     def share_blocks(self, row: int, blocks: list[int]) -> None:
         if row in self._growing or row in self._sharing:
             self._settle_now()
-        record = self.records[_label(row)]
+        record = self.record_of(row)
         end = record.cache_protected_len + len(blocks) * self.blocks.size
         replaced = self._own_slots(record, min(end, record.kv_allocated_len))
         record.cache_protected_len, record.kv_allocated_len = end, max(end, record.kv_allocated_len)
@@ -169,7 +182,7 @@ class DraftRows:
         return self._pool.req_to_token[record.req_pool_idx, record.cache_protected_len : end]
 
     def _make(self, row: int, blocks: list[int]) -> None:
-        record = self.records[_label(row)]
+        record = self.record_of(row)
         end = record.cache_protected_len + len(blocks) * self.blocks.size
         self.blocks.write(blocks, self._own_slots(record, end))
         record.cache_protected_len = end
@@ -206,7 +219,7 @@ class DraftRows:
         if slots is None:
             raise RuntimeError("the KV pool could not give the slots that it counted as free")
         for row, part in zip(growing, slots.split(counts), strict=True):
-            record = self.records[_label(row)]
+            record = self.record_of(row)
             start, record.kv_allocated_len = record.kv_allocated_len, record.kv_allocated_len + len(part)
             self._pool.req_to_token[row, start : record.kv_allocated_len] = part
 

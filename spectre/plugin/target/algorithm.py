@@ -34,6 +34,11 @@ class SpectreAlgorithm(CustomSpecAlgo):
 
         return CarriedLengths(device, self, req_to_token_pool, *args, **kwargs)
 
+    def build_disagg_draft_input(self, batch: Any, last_tokens_tensor: Any, future_map: Any) -> Any:
+        from spectre.plugin.target.carry import carry_arrivals
+
+        return carry_arrivals(batch, last_tokens_tensor, future_map)
+
     def handle_server_args(self, server_args: Any) -> None:
         from spectre.host import model_config_of, uses_ssm_state
 

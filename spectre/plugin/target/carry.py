@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spectre.host import FutureMap
+from spectre.host import FutureMap, RelayPayload
 
 
 @dataclass
@@ -19,7 +19,10 @@ class Carry:
     lengths: torch.Tensor | None = None
     # Under overlap SGLang sets this, and fills `bonus_tokens` from it before each round.
     future_indices: torch.Tensor | None = None
+    # Requests that another server prefilled, and that have not run here yet
+    arrivals: tuple[Any, ...] = ()
     topk_p = topk_index = hidden_states = dsa_topk_indices = None
+    future_dsa_topk_indices_available = False
 
     def filter_batch(self, new_indices: torch.Tensor, new_indices_cpu: list[int]) -> None:
         if self.lengths is not None:
@@ -30,12 +33,23 @@ class Carry:
             self.bonus_tokens = self.bonus_tokens[new_indices]
 
     def merge_batch(self, other: Carry) -> None:
+        self.arrivals += other.arrivals
         known = self.lengths is not None and other.lengths is not None
         self.lengths = torch.cat((self.lengths, other.lengths)) if known else None
         if self.future_indices is not None:
             self.future_indices = torch.cat((self.future_indices, other.future_indices))
         else:
             self.bonus_tokens = torch.cat((self.bonus_tokens, other.bonus_tokens))
+
+
+def carry_arrivals(batch: Any, last_tokens: torch.Tensor, future_map: Any) -> Carry:
+    """Leaves what a prefill here would have left."""
+    carry = Carry(last_tokens, batch.seq_lens_cpu, arrivals=tuple(batch.reqs))
+    if batch.enable_overlap:
+        carry.future_indices = batch.req_pool_indices
+        future_map.publish(carry.future_indices, batch.seq_lens)
+        future_map.stash(carry.future_indices, RelayPayload(bonus_tokens=last_tokens))
+    return carry
 
 
 class CarriedLengths(FutureMap):

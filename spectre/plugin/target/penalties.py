@@ -39,16 +39,14 @@ class Penalties:
 
     def open(self, batch: Any) -> None:
         """At a prefill, which after a retraction also holds the reply so far."""
-        new = {index: req for index, req in enumerate(batch.reqs) if is_penalised(req.sampling_params)}
-        if new:
-            for req in [req for req in self._slots if req.finished() or req.is_retracted]:
-                self._free.append(self._slots.pop(req))
-        for index, req in new.items():
-            if req not in self._slots:
-                self._slots[req] = self._take_slot()
-            self._fill(self._slots[req], req)
-            if req.output_ids:
+        self._open(batch.reqs, uncounted=0)
+        for index, req in enumerate(batch.reqs):
+            if req.output_ids and is_penalised(req.sampling_params):
                 self._resume(batch.sampling_info, index, req)
+
+    def adopt(self, reqs: list[Any]) -> None:
+        """Another server has prefilled them, and sampled their last token."""
+        self._open(reqs, uncounted=1)
 
     def for_round(self, batch: Any) -> Round | None:
         if batch.sampling_info.acc_additive_penalties is None:
@@ -56,6 +54,15 @@ class Penalties:
         slots = np.array([self._slots.get(req, 0) for req in batch.reqs], dtype=np.int64)
         stops = self._stops if any(req.sampling_params.min_new_tokens for req in batch.reqs) else None
         return Round(self._uploads.to_device(slots), self._counts, self._terms, stops)
+
+    def _open(self, reqs: list[Any], uncounted: int) -> None:
+        if new := [req for req in reqs if is_penalised(req.sampling_params)]:
+            for req in [req for req in self._slots if req.finished() or req.is_retracted]:
+                self._free.append(self._slots.pop(req))
+        for req in new:
+            if req not in self._slots:
+                self._slots[req] = self._take_slot()
+            self._fill(self._slots[req], req, len(req.output_ids) - uncounted)
 
     def _take_slot(self) -> int:
         if not self._free:
@@ -66,12 +73,12 @@ class Penalties:
             )
         return self._free.pop()
 
-    def _fill(self, slot: int, req: Any) -> None:
+    def _fill(self, slot: int, req: Any, counted: int) -> None:
         params, upload = req.sampling_params, self._uploads.to_device
         may_stop_at = len(req.origin_input_ids) + params.min_new_tokens - 1
         terms = params.frequency_penalty, params.presence_penalty, params.repetition_penalty, may_stop_at
         self._terms[slot] = upload(np.array(terms, dtype=np.float32))
-        reply = upload(np.array(req.output_ids, dtype=np.int64))
+        reply = upload(np.array(req.output_ids[:counted], dtype=np.int64))
         self._counts[slot].zero_().index_add_(0, reply, torch.ones_like(reply, dtype=torch.int32))
         stops = [token for token in stop_ids(req) if token is not None and 0 <= token < self._stops.shape[1]]
         self._stops[slot].zero_().index_fill_(0, upload(np.array(stops, dtype=np.int64)), True)

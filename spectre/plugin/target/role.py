@@ -104,9 +104,12 @@ class TargetRole:
             logger.info("SPECTRE speculation: %s", diagnosis)
 
     def before_prefill(self, batch: Any) -> None:
+        self.introduce(batch.reqs)
+
+    def introduce(self, reqs: list[Any]) -> None:
         self._rounds_with_room = 0
         with self.contained:
-            new = [req for req in batch.reqs if req not in self._requests.by_key]
+            new = [req for req in reqs if req not in self._requests.by_key]
             self.coordinator.introduce([self._open(req) for req in new])
 
     def after_prefill(self, batch: Any, tokens: torch.Tensor) -> None:
@@ -170,7 +173,7 @@ class TargetRole:
         }
 
     def _has_room(self, reqs: list[Any]) -> bool:
-        """Requests join only through a prefill, and grow by at most a width a round."""
+        """Requests join only through `introduce`, and grow by at most a width a round."""
         if self._rounds_with_room <= 0:
             room = self._last_wide_length - max(req.seqlen for req in reqs)
             self._rounds_with_room = room // self._worker.widest + 1

@@ -15,6 +15,7 @@ from spectre.host import (
     get_spec,
     ragged_verify_compact_enabled,
 )
+from spectre.plugin.target import adapters
 
 _FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
 _NO_SPECULATION = dict.fromkeys(
@@ -39,10 +40,14 @@ class Widths:
         is_free = not self._has_graphs and getattr(model_runner.attn_backend, "verifies_any_width", False)
         # Then the server's own backend runs every verify.
         self._takes_any: bool = is_free or ragged_verify_compact_enabled()
-        # SGLang works out multimodal positions for one width only.
-        self.is_ragged = self._takes_any and not model_runner.model_config.model_is_mrope
+        # SGLang works out multimodal positions, and each row's adapter, for one width only.
+        pads = model_runner.model_config.model_is_mrope or model_runner.lora_manager is not None
+        self.is_ragged = self._takes_any and not pads
         self._narrow = [] if is_free else widths[:-1]
-        self._states: dict[int, tuple[Any, Any]] = {}
+        # The (owner, name) of all that a width has for itself, and by width their values
+        self._places = [(model_runner, "attn_backend"), (model_runner, "decode_cuda_graph_runner")]
+        self._places += adapters.graph_records(model_runner.lora_manager)
+        self._states: dict[int, list[Any]] = {}
         self._largest_batches: dict[int, int] = {}
         self._build_narrow()
 
@@ -74,13 +79,12 @@ class Widths:
     @contextlib.contextmanager
     def using(self, width: int) -> Iterator[None]:
         """Only for the round: prefill graphs were captured with the server's own backend."""
-        runner = self._runner
-        own = runner.attn_backend, runner.decode_cuda_graph_runner
-        runner.attn_backend, runner.decode_cuda_graph_runner = self._states.get(width, own)
+        own = self._read()
+        self._write(self._states.get(width, own))
         try:
             yield
         finally:
-            runner.attn_backend, runner.decode_cuda_graph_runner = own
+            self._write(own)
 
     @contextlib.contextmanager
     def recapturing(self) -> Iterator[None]:
@@ -103,9 +107,8 @@ class Widths:
             self._largest_batches = {width: self._states[width][1].max_bs for width in self._narrow}
             self._largest_batches[self._widest] = self._runner.decode_cuda_graph_runner.max_bs
 
-    def _build(self, width: int) -> tuple[Any, Any]:
-        runner = self._runner
-        own = runner.attn_backend, runner.spec_algorithm
+    def _build(self, width: int) -> list[Any]:
+        runner, own, algorithm = self._runner, self._read(), self._runner.spec_algorithm
         shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
         try:
             with get_spec().override(**(shape if width > 1 else _NO_SPECULATION)):
@@ -113,7 +116,16 @@ class Widths:
                 # It shares the server's workspace, since two widths never run at once.
                 runner.attn_backend = backend = build_attention_backends(model_runner=runner).attn_backend
                 runner.kv_index_translator.bind_and_verify_backends([backend])
-                graphs = runner.decode_cuda_graph_runner
-                return backend, type(graphs)(runner) if self._has_graphs else graphs
+                if self._has_graphs:
+                    runner.decode_cuda_graph_runner = type(runner.decode_cuda_graph_runner)(runner)
+                return self._read()
         finally:
-            runner.attn_backend, runner.spec_algorithm = own
+            runner.spec_algorithm = algorithm
+            self._write(own)
+
+    def _read(self) -> list[Any]:
+        return [getattr(owner, name) for owner, name in self._places]
+
+    def _write(self, state: list[Any]) -> None:
+        for (owner, name), value in zip(self._places, state, strict=True):
+            setattr(owner, name, value)

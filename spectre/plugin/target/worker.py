@@ -18,7 +18,7 @@ from spectre.host import (
     uses_ssm_state,
 )
 from spectre.plugin.flags import settings_of
-from spectre.plugin.target import recurrent
+from spectre.plugin.target import adapters, recurrent
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
 from spectre.plugin.target.penalties import Penalties
@@ -45,6 +45,7 @@ class SpectreWorker(BaseSpecWorker):
         self._group = get_parallel().tp_group
         self._uploads = Uploads(self._runner.device)
         check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
+        adapters.keep_expert_buffers(self._runner.lora_manager)
         self._is_recurrent = uses_ssm_state(self._runner.model_config)
         self.widest: int = get_spec().speculative_num_draft_tokens
         self.role: TargetRole | None = None
@@ -79,6 +80,8 @@ class SpectreWorker(BaseSpecWorker):
         return result
 
     def _run_round(self, batch: Any) -> GenerationBatchResult:
+        if batch.spec_info.arrivals:
+            self._adopt(batch)
         candidates = self._agree_on_candidates(batch)
         width = candidates.shape[1]
         self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
@@ -88,6 +91,14 @@ class SpectreWorker(BaseSpecWorker):
         result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
         result.speculative_num_draft_tokens = width
         return result
+
+    def _adopt(self, batch: Any) -> None:
+        """Some may have ended with their first token."""
+        arrivals = set(batch.spec_info.arrivals)
+        reqs = [req for req in batch.reqs if req in arrivals]
+        self._penalties.adopt(reqs)
+        if self.role is not None:
+            self.role.introduce(reqs)
 
     def _decode(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
         result = self._forward(batch, candidates, prepare_decode(batch))
