@@ -128,7 +128,7 @@ class Card:
         replies = server.generate(prompts, tokens, ignore_eos=True)
         seconds = time.monotonic() - began
         for prompt, reply in zip(prompts, replies, strict=True):
-            expected = [trace.next_token([token]) for token in (prompt[-1], *reply["output_ids"])][:tokens]
+            expected = [trace.next_token(token) for token in (prompt[-1], *reply["output_ids"])][:tokens]
             if reply["output_ids"] != expected:
                 raise SystemExit(f"a reply is wrong: {reply['output_ids']}, and not {expected}")
         return round(batch * tokens / seconds, 2)

@@ -4,18 +4,19 @@ import select
 import time
 from collections.abc import Callable
 
-from benchmarks.simulation.machines import Machine
-from benchmarks.simulation.replay import LIMITS
-from benchmarks.simulation.traces import Trace, TraceEngine
+from benchmarks.simulation.traces import Trace
 from spectre.draft.engine import Feeds, Step
 from spectre.draft.service import Service
 from spectre.link.endpoints import bind_endpoints
 from spectre.link.transport import Router
 from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MAX_WIDTH, Settings
+from spectre.sim.engine import ScriptedEngine
+from spectre.sim.machine import Machine
+from spectre.sim.pair import LIMITS
 
 
-class _RealTime(TraceEngine):
+class _RealTime(ScriptedEngine):
     """Like the real engine, it launches one step ahead of the device."""
 
     def __init__(self, trace: Trace, machine: Machine) -> None:

@@ -9,7 +9,8 @@ import os
 import runpy
 from typing import Any
 
-from benchmarks.simulation.traces import TOP, Trace
+from benchmarks.simulation.traces import Trace
+from spectre.sim.script import TOP
 
 SCRIPT_VARIABLE = "SCRIPTED_AS"  # "target:gsm8k", say
 _LEAD = 30.0  # over the logits of random weights, which are near 0
@@ -24,7 +25,7 @@ def _tables(device: Any) -> tuple[Any, Any]:
     trace = Trace.load(dataset)
     inputs = range(trace.vocab_size)
     if role == "target":
-        tokens, logits = [[trace.next_token([token])] for token in inputs], [[_LEAD]] * len(inputs)
+        tokens, logits = [[trace.next_token(token)] for token in inputs], [[_LEAD]] * len(inputs)
     else:
         tokens = [trace.ranked(token, TOP) for token in inputs]
         # Chances were rounded, so the place breaks their ties.

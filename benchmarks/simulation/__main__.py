@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.simulation import paper, paper_tables
-from benchmarks.simulation.machines import GPUS, RESULTS, Machine, measured_card
+from benchmarks.simulation.machines import GPUS, RESULTS, measured_card
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import DATASETS, Trace
 from benchmarks.simulation.validation import validate
 from spectre.bench.plots import panels
 from spectre.bench.systems import System
 from spectre.settings import MODES
+from spectre.sim.machine import Machine
 
 FORMAT_VERSION = 1
 BATCHES = (1, 4, 16, 32, 64, 128)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.simulation.machines import GPU_WIDTHS, HostTime, Machine
+from spectre.sim.machine import GPU_WIDTHS, HostTime, Machine
 
 _BYTES = 2
 # These four are rules of thumb. None was measured or fitted.

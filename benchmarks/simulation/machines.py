@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -14,18 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, Curve, HostTime, Machine, interpolated, verify_cost
+
 RESULTS = Path(__file__).parents[1] / "results"
 COSTS_VERSION = 1
-GPU_WIDTHS = (1, 4, 8)
-CPU_WIDTHS = (1, 2, 3, 4, 5, 6, 8)
-
-
-@dataclass(frozen=True)
-class HostTime:
-    """Seconds for each sequence in a target's round, and for each row in a drafter's chain."""
-
-    target: float = 0.0
-    drafter: float = 0.0
 
 
 @cache
@@ -40,31 +31,6 @@ def measured_host_time() -> HostTime:
         return median(figures[f"{share}_ms"]) / median(figures["batch"]) / 1e3
 
     return HostTime(seconds("target_spectre") + seconds("target_sglang"), seconds("drafter_spectre"))
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Seconds for a verify of (batch, width), a draft step of so many rows, and a draft prefill.
-
-    They hold at one length of context.
-    """
-
-    verify: Callable[[int, float], float]
-    step: Callable[[int], float]
-    prefill: Callable[[int], float]
-    widths: tuple[int, ...]
-    interruptible: bool = True  # A GPU runs one step ahead. Not cutting its chains at all errs against us.
-    is_ragged: bool = False  # It verifies no padding, so a width is the batch's mean.
-    host: HostTime = HostTime()
-
-    def plain_step(self, batch: int) -> float:
-        """Overlap hides the host behind the forward."""
-        return max(self.verify(batch, 1), self.host.target * batch)
-
-
-# From the mean context of a forward's rows. For a prefill, that is the length of a prompt that it is half way
-# through, as benchmarks.costs measures it.
-ByContext = Callable[[float], Machine]
 
 
 def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Machine:
@@ -96,22 +62,20 @@ GPUS = {"TP1": _gpu(18, 0.11, 0.06), "TP8": _gpu(6, 0.025, 0.015)}
 GPUS["TP1 compact"] = _compact(GPUS["TP1"])
 
 
-def _curve(name: str, shape: str, slowdown: float) -> Callable[[int], float]:
+def _interpolated(milliseconds: dict[int, float]) -> Curve:
+    return interpolated({size: time / 1e3 for size, time in milliseconds.items()})
+
+
+def _curve(name: str, shape: str, slowdown: float) -> Curve:
     points = json.loads((RESULTS / f"cpu_forward_{name}.json").read_text())["milliseconds"][shape]
     return _interpolated({int(rows): slowdown * time for rows, time in points.items()})
-
-
-def _interpolated(milliseconds: dict[int, float]) -> Callable[[int], float]:
-    """Seconds for any size. Past the largest that was measured, they grow in proportion."""
-    rows, times = zip(*sorted(milliseconds.items()), strict=True)
-    return lambda count: float(np.interp(count, rows, times)) * max(1, count / rows[-1]) / 1e3
 
 
 def measured_cpu(slowdown: float) -> Machine:
     """From benchmarks.cpu_forward. Each further sequence in a verify adds what it adds to a decode."""
     chain, batch = _curve("target", "verify", slowdown), _curve("target", "batch", slowdown)
     return Machine(
-        verify=lambda b, w: chain(round(b * w)) + max(0.0, batch(b) - chain(b)),
+        verify=verify_cost(chain, lambda size: max(0.0, batch(size) - chain(size))),
         step=_curve("draft", "branches", slowdown),
         prefill=_curve("draft", "verify", slowdown),
         widths=CPU_WIDTHS,
@@ -119,7 +83,7 @@ def measured_cpu(slowdown: float) -> Machine:
     )
 
 
-def _between(curves: dict[int, Callable[[int], float]], place: float) -> Callable[[int], float]:
+def _between(curves: dict[int, Curve], place: float) -> Curve:
     """The curve at `place`, on a straight line between the nearest two that were measured."""
     places = sorted(curves)
     return lambda size: float(np.interp(place, places, [curves[known](size) for known in places]))
@@ -135,7 +99,7 @@ def measured_card(path: Path, context: int) -> Machine:
     if not contexts[0] <= context <= contexts[-1]:
         raise ValueError(f"{path} has no context of {context}; choose one of {contexts}, or one in between")
 
-    def curve(cells: list[dict[str, Any]], size: str, width: int = 1) -> Callable[[int], float]:
+    def curve(cells: list[dict[str, Any]], size: str, width: int = 1) -> Curve:
         points: dict[int, dict[int, float]] = defaultdict(dict)
         for cell in cells:
             if cell.get("width", 1) == width:

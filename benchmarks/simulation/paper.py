@@ -14,11 +14,12 @@ from typing import Any
 
 from benchmarks.costs import PAIRS
 from benchmarks.simulation.data_sheet import H200, Model
-from benchmarks.simulation.machines import HostTime, measured_host_time
+from benchmarks.simulation.machines import measured_host_time
 from benchmarks.simulation.paper_tables import FORMAT_VERSION
 from benchmarks.simulation.serving import Serving
 from benchmarks.simulation.traces import Trace
 from spectre.bench.systems import DEFAULT_WIDTH, System
+from spectre.sim.machine import HostTime
 
 ROUNDS = 400
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks.simulation.data_sheet import Model, machine_at
-from benchmarks.simulation.machines import HostTime
 from benchmarks.simulation.replay import build_pair
 from benchmarks.simulation.traces import Trace
 from spectre.bench.systems import System
+from spectre.sim.machine import HostTime
 
 _LINK_SECONDS = 5e-5
 _WARM_UP_ROUNDS = 100

@@ -9,18 +9,13 @@ from __future__ import annotations
 import itertools
 import json
 import random
-import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from spectre.draft.engine import Feeds, Pool, Step
-from spectre.sim.drafter import DrafterNode
+from spectre.sim.script import TOP
 
 FORMAT_VERSION = 1
 DATASETS = ("gsm8k", "sharegpt")
-TOP = 8
 _SPAN = 16
 TRACES = Path(__file__).parents[1] / "results" / "traces.json"
 
@@ -70,8 +65,11 @@ class Trace:
         """A prompt whose reply begins at `start`."""
         return [(start - 1) * _SPAN % self.vocab_size] * length
 
-    def next_token(self, context: list[int]) -> int:
-        return (context[-1] + _SPAN) % self.vocab_size
+    def next_token(self, token: int, position: int = 0) -> int:
+        return (token + _SPAN) % self.vocab_size
+
+    def guesses(self, token: int, position: int, top: int) -> tuple[list[int], list[float]]:
+        return self.ranked(token, top), self.odds(token)[:top]
 
     def ranked(self, token: int, top: int) -> list[int]:
         """The drafter's likeliest tokens after `token`. After a wrong one, none is right."""
@@ -82,71 +80,3 @@ class Trace:
     def odds(self, token: int) -> list[float]:
         """The chances that the drafter gave those."""
         return self.chances[(token // _SPAN + 1) % len(self.ranks)]
-
-
-class _EndlessPool:
-    def __init__(self) -> None:
-        self._rows = itertools.count(1)
-
-    def spare_rows(self) -> int:
-        return 256
-
-    def spare_slots(self) -> int:
-        return sys.maxsize
-
-    def make_blocks(self, row: int, count: int) -> list[int]:
-        return [0] * count
-
-    def share_blocks(self, row: int, blocks: list[int]) -> None:
-        """Blocks hold nothing here."""
-
-    def free_blocks(self, blocks: list[int]) -> None:
-        """Blocks hold nothing here."""
-
-    def open_row(self) -> int | None:
-        return next(self._rows)
-
-    def penalise_row(self, row: int, penalties: object) -> None:
-        """A trace has no logits to apply them to."""
-
-    def grow_row(self, row: int, length: int) -> bool:
-        return True
-
-    def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
-        return [next(self._rows) for _ in forks]
-
-    def free_rows(self, rows: list[int]) -> None:
-        """Rows hold nothing here."""
-
-    def batch(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-class TraceEngine:
-    def __init__(
-        self, node: DrafterNode, trace: Trace, step: Callable[[int], float], prefill: Callable[[int], float]
-    ) -> None:
-        self._node, self._trace, self._step, self._prefill = node, trace, step, prefill
-        self.pool: Pool = _EndlessPool()
-
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
-        seconds = self._time_prefill(chunks)
-        self._node.now += seconds
-        return seconds
-
-    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        return self._node.run_chain(self._forward, feeds, top, lanes, goes_on)
-
-    def _time_prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
-        return self._prefill(sum(len(tokens) for _, _, tokens in chunks))
-
-    def _time_step(self, feeds: Feeds) -> float:
-        return self._step(len(feeds.rows))
-
-    def _forward(self, feeds: Feeds, top: int) -> Step:
-        tokens, seconds = feeds.tokens, self._time_step(feeds)
-        ranked = [self._trace.ranked(token, top or 1) for token in tokens]
-        best = [row[0] for row in ranked]
-        odds = [self._trace.odds(token) for token in tokens]
-        tops = (ranked, [row[:top] for row in odds]) if top else ([], [])
-        return Step(best, [row[0] for row in odds], *tops, seconds)

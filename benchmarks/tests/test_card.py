@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from benchmarks.card import emulated_drafter, scripted_server
-from benchmarks.simulation.machines import Machine
-from benchmarks.simulation.traces import TOP, Trace
+from benchmarks.simulation.traces import Trace
 from spectre.draft.engine import Feeds
+from spectre.sim.machine import Machine
+from spectre.sim.script import TOP
 
 TRACE = Trace.load("gsm8k")
 RIGHT = [TRACE.prompt(start, 1)[0] for start in range(1, 200)]

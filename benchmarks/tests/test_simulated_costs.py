@@ -9,10 +9,11 @@ import pytest
 from benchmarks.costs import PAIRS
 from benchmarks.simulation import paper
 from benchmarks.simulation.data_sheet import H200, Model, machine_at
-from benchmarks.simulation.machines import COSTS_VERSION, HostTime, Machine, measured_card
+from benchmarks.simulation.machines import COSTS_VERSION, measured_card
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import Trace
 from spectre.bench.systems import System
+from spectre.sim.machine import HostTime, Machine
 
 TARGET, DRAFTER = (Model.of(config, H200) for config in PAIRS["qwen3-32b"])
 TRACE = Trace.load("gsm8k")

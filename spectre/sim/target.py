@@ -9,6 +9,7 @@ from spectre.link.vocabulary import Vocabulary
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.sim.drafter import DrafterNode
 from spectre.sim.network import VOCABULARY, Network, Node
+from spectre.sim.script import Script
 from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
 from spectre.target.requests import Request
@@ -16,9 +17,10 @@ from spectre.target.round import Proposal
 
 
 class TargetNode(Node):
-    """`model` maps the last three tokens to the next, and `verify` a batch and its mean width to seconds.
+    """`model` is a script, or maps the last three tokens to the next.
 
-    `host` maps a batch to the host's seconds a round, which overlap hides unless the round asks for drafts.
+    `verify` maps a batch and its mean width to seconds. `host` maps a batch to the host's seconds a round,
+    which overlap hides unless the round asks for drafts.
     """
 
     def __init__(
@@ -26,7 +28,7 @@ class TargetNode(Node):
         network: Network,
         settings: Settings,
         widths: Iterable[int],
-        model: Callable[[list[int]], int],
+        model: Callable[[list[int]], int] | Script,
         verify: Callable[[int, float], float],
         is_ragged: bool = False,
         host: Callable[[int], float] = lambda batch: 0.0,
@@ -73,7 +75,7 @@ class TargetNode(Node):
     def prefill(self, requests: list[Request], seconds: float) -> list[Request]:
         self.coordinator.introduce(requests)
         self.now += seconds
-        self.coordinator.requests.start(requests, [self._model(request.tokens[-3:]) for request in requests])
+        self.coordinator.requests.start(requests, [self._token_after(request, []) for request in requests])
         self.running += requests
         return requests
 
@@ -100,9 +102,14 @@ class TargetNode(Node):
             drafts = draft.tokens
             if len(drafts) >= proposal.width:
                 raise RuntimeError("a draft does not fit the verify")
-            context = request.tokens[-3:]
-            sampled = [self._model(context)]
+            sampled = [self._token_after(request, [])]
             while len(sampled) <= len(drafts) and sampled[-1] == drafts[len(sampled) - 1]:
-                sampled.append(self._model(context + sampled))
+                sampled.append(self._token_after(request, sampled))
             samples.append(sampled)
         return samples
+
+    def _token_after(self, request: Request, sampled: list[int]) -> int:
+        context = request.tokens[-3:] + sampled
+        if callable(self._model):
+            return self._model(context)
+        return self._model.next_token(context[-1], len(request.tokens) + len(sampled) - 1)
