@@ -5,32 +5,27 @@ The target answers each prompt greedily, and the drafter scores that answer. No 
 
 import argparse
 import json
-import math
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
+from rich.console import Console
+
 from benchmarks.experiment import SAMPLE_SIZE, SHORT_PROMPT_CHARS
-from benchmarks.simulation.traces import DATASETS, FORMAT_VERSION, TOP, TRACES
+from benchmarks.simulation.traces import DATASETS, FORMAT_VERSION, TRACES
 from spectre.bench import data
-from spectre.bench.endpoint import Endpoint
+from spectre.bench.client import Load
+from spectre.bench.progress import SweepProgress
+from spectre.plan import recording
+from spectre.plan.pairing import pair_up
+from spectre.plan.server import Server
+from spectre.sim.transcripts import Transcript
 
 TOKENS = 96
 
 
-def record(target: Endpoint, drafter: Endpoint, request: data.Request) -> list[list[int]]:
+def steps_of(transcript: Transcript) -> list[list[int]]:
     """For each token of the reply: its rank, then the drafter's top chances in thousandths."""
-    chat = {"model": target.model, "messages": list(request.messages), "max_tokens": TOKENS}
-    reply = target.call("/v1/chat/completions", chat | {"temperature": 0, "return_token_ids": True}, 1800)
-    prompt, answer = (reply["choices"][0][name] for name in ("prompt_token_ids", "response_token_ids"))
-    scoring = {"return_logprob": True, "top_logprobs_num": TOP, "logprob_start_len": len(prompt) - 1}
-    body = {"input_ids": prompt + answer, "sampling_params": {"max_new_tokens": 1}, **scoring}
-    tops = drafter.call("/generate", body)["meta_info"]["input_top_logprobs"][-len(answer) :]
-    steps = []
-    for token, top in zip(answer, tops, strict=True):
-        rank = next((place for place, entry in enumerate(top) if entry[1] == token), TOP)
-        steps.append([rank, *(round(1000 * math.exp(entry[0])) for entry in top)])
-    return steps
+    steps = zip(transcript.ranks, transcript.chances, strict=True)
+    return [[rank, *(round(1000 * chance) for chance in chances)] for rank, chances in steps]
 
 
 def main() -> None:
@@ -41,8 +36,9 @@ def main() -> None:
     parser.add_argument("--sharegpt", type=Path)
     parser.add_argument("--output", type=Path, default=TRACES)
     args = parser.parse_args()
-    target, drafter = Endpoint.discover(args.target_url), Endpoint.discover(args.draft_url)
-    datasets = {}
+    target = Server.discover("--target-url", args.target_url)
+    drafter = Server.discover("--draft-url", args.draft_url)
+    pairing, datasets = pair_up(target, drafter), {}
     for name in DATASETS:
         # The experiments' own sample, so that their runs can be replayed.
         workload = data.load(
@@ -52,9 +48,11 @@ def main() -> None:
             max_tokens=TOKENS,
             max_prompt_chars=SHORT_PROMPT_CHARS,
         )
-        with ThreadPoolExecutor(SAMPLE_SIZE) as pool:
-            datasets[name] = list(pool.map(partial(record, target, drafter), workload.requests))
-    document = {"format_version": FORMAT_VERSION, "target": target.model, "draft": drafter.model}
+        with SweepProgress(Console(stderr=True), 2 * len(workload.requests)) as progress:
+            progress.show(name)
+            answers, _ = recording.answer(target, workload.requests, Load(SAMPLE_SIZE), progress)
+            datasets[name] = list(map(steps_of, recording.score(drafter, pairing, answers, progress)))
+    document = {"format_version": FORMAT_VERSION, "target": target.name, "draft": drafter.name}
     args.output.write_text(json.dumps(document | {"datasets": datasets}, separators=(",", ":")) + "\n")
 
 

@@ -1,7 +1,7 @@
 """Costs that follow the context, and what the check against the paper may be fitted to."""
 
 import json
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 import pytest
@@ -9,10 +9,11 @@ import pytest
 from benchmarks.costs import PAIRS
 from benchmarks.simulation import paper
 from benchmarks.simulation.data_sheet import H200, Model, machine_at
-from benchmarks.simulation.machines import COSTS_VERSION, measured_card
+from benchmarks.simulation.machines import COSTS_VERSION, measured_card, measured_host_time
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import Trace
 from spectre.bench.systems import System
+from spectre.plan.prediction import HOST_TIME
 from spectre.sim.machine import HostTime, Machine
 
 TARGET, DRAFTER = (Model.of(config, H200) for config in PAIRS["qwen3-32b"])
@@ -90,3 +91,7 @@ def test_an_improved_trace_is_accepted_as_far_as_was_asked():
     serving = paper.serving_of(paper.KNOWN_LENGTHS, paper.Guesses())
     _, accepted_length = serving.simulate(System("serial"), TRACE.improved_to(3.6, 4), 100)
     assert accepted_length == pytest.approx(3.6, rel=0.05)
+
+
+def test_a_plan_assumes_the_measured_host_time():
+    assert astuple(HOST_TIME) == pytest.approx(astuple(measured_host_time()), rel=0.1)

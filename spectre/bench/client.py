@@ -100,7 +100,7 @@ def _absorb(reply: Reply, event: dict[str, Any], now: float) -> None:
         reply.prompt_tokens, reply.tokens = usage["prompt_tokens"], usage["completion_tokens"]
 
 
-def _body_of(endpoint: Endpoint, request: Request, load: Load) -> dict[str, Any]:
+def body_of(endpoint: Endpoint, request: Request, load: Load) -> dict[str, Any]:
     body: dict[str, Any] = request.payload() | {"model": endpoint.model, "stream": True}
     body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
     if request.body is None:
@@ -114,8 +114,15 @@ def _body_of(endpoint: Endpoint, request: Request, load: Load) -> dict[str, Any]
     return body
 
 
+def open_session() -> aiohttp.ClientSession:
+    # A kept-alive connection can be closed by the server just as it is reused.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=SILENCE_LIMIT_SECONDS)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout)
+
+
 async def _stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: Request, load: Load) -> Reply:
-    url, body = endpoint.url + request.path, _body_of(endpoint, request, load)
+    url, body = endpoint.url + request.path, body_of(endpoint, request, load)
     reply = Reply(request.id, time.perf_counter(), is_sampled=body.get("temperature") != 0)
     try:
         async with session.post(url, json=body, headers=endpoint.headers) as response:
@@ -164,10 +171,7 @@ async def _send_all(
         # A user who arrives on a schedule also waits for the slot.
         return replace(reply, sent=arrived) if load.rate else reply
 
-    # A kept-alive connection can be closed by the server just as it is reused.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=60, sock_read=SILENCE_LIMIT_SECONDS)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+    async with open_session() as session:
         started: list[asyncio.Task[Reply]] = []
         sender = asyncio.create_task(_send_native(session, native, load.seed, started)) if native else None
         replies = await asyncio.gather(*map(send, requests, itertools.accumulate(gaps, initial=0.0)))

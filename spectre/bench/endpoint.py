@@ -1,5 +1,6 @@
 """A server's address, and the calls that inspect or retune it between runs."""
 
+import http.client
 import json
 import os
 import urllib.error
@@ -63,6 +64,10 @@ class Endpoint:
             raise BenchError(f"{self.url}{path} answered HTTP {error.code}: {detail}") from None
         except OSError as error:
             raise BenchError(f"cannot reach {self.url}: {getattr(error, 'reason', error)}") from None
+        except (http.client.InvalidURL, ValueError) as error:
+            raise BenchError(f"{self.url} is not a URL: {error}") from None
+        except http.client.HTTPException:
+            raise BenchError(f"{self.url} does not answer in HTTP") from None
         try:
             return json.loads(text)
         except ValueError:

@@ -12,13 +12,13 @@ LINE_SECONDS = 10.0
 
 
 class SweepProgress:
-    def __init__(self, console: Console, requests: int) -> None:
-        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), "requests", TimeElapsedColumn())
+    def __init__(self, console: Console, total: int, unit: str = "requests") -> None:
+        columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), unit, TimeElapsedColumn())
         self._bar = Progress(
             *columns, console=console, transient=True, refresh_per_second=1, disable=not console.is_terminal
         )
-        self._task, self._console = self._bar.add_task("", total=requests), console
-        self._doing, self._done, self._total = "", 0, requests
+        self._task, self._console = self._bar.add_task("", total=total), console
+        self._doing, self._done, self._total, self._unit = "", 0, total, unit
         self._began, self._last_line = time.monotonic(), -math.inf
 
     def __enter__(self) -> "SweepProgress":
@@ -32,18 +32,20 @@ class SweepProgress:
 
     def show(self, doing: str) -> None:
         self._doing = doing
-        self._refresh()
+        self.refresh()
 
     def count_reply(self) -> None:
         self._done += 1
-        self._refresh(is_due=self._done in (1, self._total))
+        self.refresh(is_due=self._done in (1, self._total))
 
     def say(self, text: str) -> None:
         self._console.print(text, markup=False)
 
-    def _refresh(self, is_due: bool = False) -> None:
+    def refresh(self, is_due: bool = False) -> None:
         self._bar.update(self._task, description=escape(self._doing), completed=self._done)
         now = time.monotonic()
         if self._bar.disable and (is_due or now - self._last_line >= LINE_SECONDS):
             self._last_line = now
-            self.say(f"{self._done}/{self._total} requests after {now - self._began:.0f} s: {self._doing}")
+            self.say(
+                f"{self._done}/{self._total} {self._unit} after {now - self._began:.0f} s: {self._doing}"
+            )

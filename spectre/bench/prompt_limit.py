@@ -14,7 +14,7 @@ TEMPLATE_TOKENS = 64
 TURN_TOKENS = 8
 
 
-def _model_file(model: str, name: str) -> Path | None:
+def model_file(model: str, name: str) -> Path | None:
     if Path(model).is_dir():
         return path if (path := Path(model, name)).exists() else None
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -28,12 +28,12 @@ def _model_file(model: str, name: str) -> Path | None:
 
 def prompt_limit(model: str | None, context_tokens: int | None) -> PromptLimit | None:
     """None if neither the caller nor the model's configuration gives a context length."""
-    if context_tokens is None and model and (config := _model_file(model, "config.json")):
+    if context_tokens is None and model and (config := model_file(model, "config.json")):
         context_tokens = json.loads(config.read_bytes()).get("max_position_embeddings")
     if context_tokens is None:
         return None
 
-    path = _model_file(model, "tokenizer.json") if model else None
+    path = model_file(model, "tokenizer.json") if model else None
     tokenizer = Tokenizer.from_file(str(path)) if path else None
 
     def count_text(text: str) -> int:

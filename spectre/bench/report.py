@@ -135,16 +135,20 @@ def footnotes(results: Results) -> list[str]:
     return [METHOD, *_pairing_notes(results), *results.document["notes"], f"Run from: {machine}"]
 
 
+def print_grid(table: Grid, console: Console) -> None:
+    if table.title:
+        console.print(Text(f"\n{table.title}", "bold"))
+    shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.header):
+        shown.add_column(name, justify="right" if index else "left", overflow="fold")
+    for line in table.lines:
+        shown.add_row(*map(Text, line))
+    console.print(shown, soft_wrap=False)
+
+
 def print_report(results: Results, console: Console, sections: Sequence[Sequence[Column]] = SECTIONS) -> None:
     for table in grids(results, sections):
-        if table.title:
-            console.print(Text(f"\n{table.title}", "bold"))
-        shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for index, name in enumerate(table.header):
-            shown.add_column(name, justify="right" if index else "left", overflow="fold")
-        for line in table.lines:
-            shown.add_row(*map(Text, line))
-        console.print(shown, soft_wrap=False)
+        print_grid(table, console)
     console.print(Text("\n".join(footnotes(results)), "dim"))
 
 

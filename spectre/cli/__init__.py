@@ -11,6 +11,7 @@ from typing import NoReturn
 
 SUBCOMMANDS = {
     "serve": ("spectre.cli.serve", "start a target and its drafter on this machine"),
+    "plan": ("spectre.cli.plan", "predict a pair's gain from two running plain servers"),
     "bench": ("spectre.cli.bench", "measure a running server, or launch systems and compare them"),
     "status": ("spectre.cli.status", "show what running servers are doing"),
     "keygen": ("spectre.cli.keygen", "make keys for the link between target and drafter"),

@@ -157,13 +157,7 @@ def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workl
 
 
 def _workload(args: argparse.Namespace, limit: data.PromptLimit | None) -> data.Workload:
-    workload = data.load_from_arguments(args, seed=args.seed, fit=limit)
-    if args.temperature is None:
-        return workload
-    requests = [
-        replace(r, body=r.body and r.body | {"temperature": args.temperature}) for r in workload.requests
-    ]
-    return replace(workload, requests=requests)
+    return data.load_from_arguments(args, seed=args.seed, fit=limit).sampled_at(args.temperature)
 
 
 def _print_diagnoses(results: Results, is_own_baseline: bool) -> None:

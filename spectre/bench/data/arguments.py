@@ -7,7 +7,9 @@ from spectre.bench.data.loading import DATASETS, load
 from spectre.bench.data.workload import PromptLimit, Workload
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(
+    parser: argparse.ArgumentParser, prompts: int = 100, limit: str = "the data set's own"
+) -> None:
     group = parser.add_argument_group("data")
     group.add_argument("--dataset", choices=DATASETS, help="default: a small built-in prompt set")
     group.add_argument(
@@ -19,12 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--num-prompts",
         type=int,
-        default=100,
+        default=prompts,
         metavar="N",
         help="how many prompts to draw; openai takes the first (default: %(default)s, or all if fewer)",
     )
     group.add_argument(
-        "--max-tokens", type=int, metavar="N", help="output limit per request (default: the data set's own)"
+        "--max-tokens", type=int, metavar="N", help=f"output limit per request (default: {limit})"
     )
     group.add_argument(
         "--max-prompt-chars",

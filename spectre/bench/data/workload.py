@@ -1,7 +1,7 @@
 """What loading a data set gives back, and how it fails."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Messages = list[dict[str, str]]
@@ -37,6 +37,13 @@ class Workload:
     requests: list[Request]
     skipped: dict[str, int]  # Rows left out, by reason.
     shortened: int  # Requests whose prompt was cut in the middle.
+
+    def sampled_at(self, temperature: float | None) -> "Workload":
+        """With that in place of each replayed request's own. The others take theirs from the load."""
+        if temperature is None:
+            return self
+        requests = [replace(r, body=r.body and r.body | {"temperature": temperature}) for r in self.requests]
+        return replace(self, requests=requests)
 
 
 @dataclass(frozen=True)

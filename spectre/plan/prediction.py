@@ -1,0 +1,162 @@
+"""Runs the real policy on a pair's transcripts and timings."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean
+
+from spectre.draft import tuning
+from spectre.draft.engine import Limits
+from spectre.plan.recording import draft_room, drafters_view
+from spectre.plan.server import Server
+from spectre.plan.timing import Timings
+from spectre.settings import Settings
+from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, HostTime, Machine, verify_cost
+from spectre.sim.pair import LIMITS, join_pair
+from spectre.sim.transcripts import Transcript, Transcripts
+
+HOST_TIME = HostTime(target=55e-6, drafter=21e-6)  # from benchmarks.host_time
+_LINK_SECONDS = 1e-4
+_WARM_UP_ROUNDS = 100
+# So that each reply is replayed in several batches, and a large batch still has rounds to average over.
+_REPLAYS, _FEWEST_ROUNDS, _MOST_TOKENS = 3, 200, 12_000
+_RECURRENT_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Prediction:
+    concurrency: int
+    batch: int  # the requests that one replica runs at once
+    accepted_length: float
+    speedup: float  # of decoding
+    speedup_per_device: float
+    speedup_with_prefill: float
+    plain_tokens_per_second: float  # of one replica's decoding
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: Server
+    drafter: Server
+    transcripts: Sequence[Transcript]
+
+    @property
+    def acceptance(self) -> float:
+        return fmean(rank == 0 for transcript in self.transcripts for rank in transcript.ranks)
+
+    @property
+    def mean_tokens(self) -> float:
+        """Of a request at its end."""
+        return fmean(len(transcript.prompt) + len(transcript.reply) for transcript in self.transcripts)
+
+    @property
+    def mean_draft_tokens(self) -> float:
+        """The same, as the drafter sees it."""
+        return fmean(len(self.view(transcript)) + len(transcript.reply) for transcript in self.transcripts)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        if self.target.is_recurrent:
+            return tuple(w for w in CPU_WIDTHS if w <= _RECURRENT_WIDTH) if self.target.is_cpu else (1, 2, 4)
+        return CPU_WIDTHS if self.target.is_cpu else GPU_WIDTHS
+
+    @property
+    def draft_sequences(self) -> int:
+        return min(
+            Settings("draft").max_batch_size, max(1, int(self.drafter.most_running * tuning.ROW_SHARE))
+        )
+
+    @property
+    def draft_tokens(self) -> int:
+        return int(self.drafter.pool_tokens * Settings("draft").kv_share)
+
+    def view(self, transcript: Transcript) -> list[int]:
+        return drafters_view(transcript.prompt, len(transcript.reply), draft_room(self.drafter))
+
+    def batch_at(self, concurrency: int) -> int:
+        fitting = max(1, int(self.target.pool_tokens / self.mean_tokens))
+        return min(-(-concurrency // self.target.replicas), self.target.most_running, fitting)
+
+
+def machine_of(pair: Pair, target: Timings, drafter: Timings, batch: int) -> Machine:
+    rows, contexts = drafter.row_curve(), drafter.context_curve()
+    # Rows beyond the batch are branches. The CPU's attention reads their shared prefix once.
+    readers = batch if pair.drafter.is_cpu else LIMITS.step_rows
+    return Machine(
+        verify=cache(verify_cost(target.row_curve(), target.context_curve())),
+        step=cache(lambda count: rows(count) + contexts(min(count, readers))),
+        prefill=drafter.prefill,
+        widths=pair.widths,
+        interruptible=pair.drafter.is_cpu,
+        is_ragged=pair.target.is_ragged,
+        host=HOST_TIME,
+    )
+
+
+def _limits(pair: Pair) -> Limits:
+    """A script's prompts cannot be cut, so the share of KV grows by what a cut would save."""
+    tokens = round(pair.draft_tokens * pair.mean_tokens / pair.mean_draft_tokens)
+    rows = min(pair.drafter.most_running, LIMITS.step_rows)
+    return LIMITS._replace(sequences=pair.draft_sequences, tokens=tokens, step_rows=rows)
+
+
+def predict(
+    pair: Pair,
+    target_timings: Timings,
+    drafter_timings: Timings,
+    concurrency: int,
+    on_round: Callable[[], None],
+) -> Prediction:
+    """For users who each send another request as soon as one ends."""
+    batch, script = pair.batch_at(concurrency), Transcripts(pair.transcripts)
+    machine, settings = (
+        machine_of(pair, target_timings, drafter_timings, batch),
+        Settings("target", context_keep=1),
+    )
+    target = join_pair(settings, machine.widths[-1], machine, script, _LINK_SECONDS, _limits(pair))
+    shuffler, count = random.Random(0), len(script.renamed)
+    queue = itertools.chain.from_iterable(shuffler.sample(script.renamed, count) for _ in itertools.count())
+
+    def admit(share_written: float = 0.0) -> None:
+        transcript = next(queue)
+        written = int(share_written * (len(transcript.reply) - 1))
+        prompt = transcript.prompt + transcript.reply[:written]
+        target.submit([prompt], len(transcript.reply) - written, target_timings.prefill(len(prompt)))
+
+    def run_round() -> float:
+        while len(target.running) < batch:
+            admit()
+        began = target.now
+        target.run_round()
+        on_round()
+        return target.now - began
+
+    # As in a server that has run for long, the requests are at every stage of their replies.
+    for index in range(batch):
+        admit(index / batch)
+    for _ in range(_WARM_UP_ROUNDS):
+        run_round()
+    totals, decoded = target.coordinator.totals, sum(len(each.reply) - 1 for each in pair.transcripts)
+    before, wanted, rounds, seconds = totals.committed_tokens, min(_REPLAYS * decoded, _MOST_TOKENS), 0, 0.0
+    while rounds < _FEWEST_ROUNDS or totals.committed_tokens - before < wanted:
+        rounds, seconds = rounds + 1, seconds + run_round()
+
+    tokens = totals.committed_tokens - before
+    drafted, plain = seconds / tokens, machine.plain_step(batch) / batch  # seconds a token
+    prefill = sum(target_timings.prefill(len(each.prompt)) for each in pair.transcripts) / decoded
+    return Prediction(
+        concurrency=concurrency,
+        batch=batch,
+        accepted_length=tokens / (rounds * batch),
+        speedup=plain / drafted,
+        speedup_per_device=plain
+        / drafted
+        * pair.target.devices
+        / (pair.target.devices + pair.drafter.devices),
+        speedup_with_prefill=(plain + prefill) / (drafted + prefill),
+        plain_tokens_per_second=1 / plain,
+    )

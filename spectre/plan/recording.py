@@ -1,0 +1,96 @@
+"""Has the large model answer a workload, and the small one guess each token of those answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from spectre.bench.client import Load, body_of
+from spectre.bench.data import Request
+from spectre.bench.progress import SweepProgress
+from spectre.plan.calls import Call, Refused, post_all
+from spectre.plan.pairing import Pairing
+from spectre.plan.server import Server
+from spectre.settings import Settings
+from spectre.sim.script import TOP
+from spectre.sim.transcripts import Transcript
+from spectre.target.placements import DRAFT_HEADROOM
+from spectre.target.policy import tuning
+
+SHORTEST_REPLY = 3  # A target drafts for none that is shorter.
+
+
+class Answer(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+
+
+def draft_room(drafter: Server) -> int:
+    """The tokens of one sequence that it would hold for a target."""
+    share = int(drafter.pool_tokens * Settings("draft").kv_share)
+    return min(drafter.context_tokens, share) - DRAFT_HEADROOM
+
+
+def answer(
+    target: Server, requests: Sequence[Request], load: Load, progress: SweepProgress
+) -> tuple[list[Answer], list[Refused]]:
+    """The answers that are long enough to be drafted for, and the server's refusals."""
+    calls = [_answering(target, request, load) for request in requests]
+    outcomes = post_all(target, calls, load.concurrency, progress.count_reply, progress.refresh)
+    refusals = [outcome for outcome in outcomes if isinstance(outcome, Refused)]
+    if len(refusals) == len(outcomes):
+        raise target.error(f"every request was refused; mend or shorten them. The first: {refusals[0]}")
+    answers = [_answer_in(outcome["choices"][0]) for outcome in outcomes if not isinstance(outcome, Refused)]
+    if not (answers := [found for found in answers if len(found.reply) >= SHORTEST_REPLY]):
+        raise target.error(
+            f"no reply has {SHORTEST_REPLY} tokens, so none would get drafts; use prompts with longer answers"
+        )
+    return answers, refusals
+
+
+def score(
+    drafter: Server, pairing: Pairing, answers: Sequence[Answer], progress: SweepProgress
+) -> list[Transcript]:
+    """One at a time, since each holds a whole distribution for every token of its reply."""
+    calls = [_scoring(drafter, pairing, found) for found in answers]
+    outcomes, transcripts = post_all(drafter, calls, 1, progress.count_reply, progress.refresh), []
+    for (prompt, reply), outcome in zip(answers, outcomes, strict=True):
+        if isinstance(outcome, Refused):
+            raise outcome
+        tops = outcome["meta_info"]["input_top_logprobs"][-len(reply) :]
+        guesses = [pairing.to_target([entry[1] for entry in top]) for top in tops]
+        chances = [[0.0 if entry[0] is None else math.exp(entry[0]) for entry in top] for top in tops]
+        transcripts.append(Transcript(prompt, reply, guesses, chances))
+    return transcripts
+
+
+def drafters_view(prompt: list[int], reply_tokens: int, room: int) -> list[int]:
+    """The prompt, or only its ends, as a target cuts one for a drafter that is too short."""
+    if len(prompt) + reply_tokens <= room:
+        return prompt
+    kept = max(2, min(room - reply_tokens, int(room * tuning.CUT_TO)))
+    return prompt[: kept // 2] + prompt[kept // 2 - kept :]
+
+
+def _answering(target: Server, request: Request, load: Load) -> Call:
+    body = body_of(target.endpoint, request, load) | target.opt_out
+    del body["stream_options"]  # A chat's token ids are not streamed.
+    return request.path, body | {"stream": False, "n": 1, "return_token_ids": True}
+
+
+def _answer_in(choice: dict[str, Any]) -> Answer:
+    return Answer(
+        choice["prompt_token_ids"], choice.get("response_token_ids") or choice.get("token_ids") or []
+    )
+
+
+def _scoring(drafter: Server, pairing: Pairing, found: Answer) -> Call:
+    prompt = drafters_view(found.prompt, len(found.reply), draft_room(drafter))
+    return "/generate", {
+        "input_ids": pairing.to_drafter(prompt + found.reply),
+        "sampling_params": {"max_new_tokens": 1, "temperature": 0, **drafter.opt_out},
+        "return_logprob": True,
+        "top_logprobs_num": TOP,
+        "logprob_start_len": len(prompt) - 1,
+    }

@@ -1,0 +1,118 @@
+"""What a running SGLang server says of itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from spectre.bench.endpoint import BenchError, Endpoint
+
+# The first call is answered without the scheduler, so even a busy server is quick at it.
+_GREETING_SECONDS = 10
+# Noise in the free memory, by which SGLang weighs a model, is far below this.
+_CLEARLY_LARGER = 1.2
+
+
+@dataclass(frozen=True)
+class Server:
+    flag: str  # that named it
+    endpoint: Endpoint
+    model: dict[str, Any]  # /model_info
+    info: dict[str, Any]  # /server_info, with the first rank's live state
+
+    @classmethod
+    def discover(cls, flag: str, url: str) -> Server:
+        bare = Endpoint.at(url)
+        try:
+            model = bare.call("/model_info", timeout=_GREETING_SECONDS)
+            info = bare.call("/server_info")
+            endpoint = Endpoint.discover(url)
+        except BenchError as error:
+            fix = "" if "OPENAI_API_KEY" in str(error) else "; give the URL of a running SGLang server"
+            raise BenchError(f"{flag}: {error}{fix}") from None
+        if not (isinstance(model, dict) and isinstance(info, dict) and "max_total_num_tokens" in info):
+            raise BenchError(f"{flag}: {bare.url} is not an SGLang server; name one itself, not a router")
+        server = cls(flag, endpoint, model, info | next(iter(info.get("internal_states") or ()), {}))
+        server._check_decodes_plainly()
+        return server
+
+    @property
+    def name(self) -> str:
+        return self.endpoint.model
+
+    @property
+    def tokenizer(self) -> str:
+        return self.model.get("tokenizer_path") or self.model["model_path"]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.info.get("device") == "cpu"
+
+    @property
+    def replicas(self) -> int:
+        """Under DP attention the ranks are parts of one."""
+        return 1 if self.info.get("enable_dp_attention") else self.info.get("dp_size") or 1
+
+    @property
+    def devices(self) -> int:
+        """Of one replica. A rank on a CPU counts as one, since SGLang does not report its cores."""
+        return (self.info.get("tp_size") or 1) * (self.info.get("pp_size") or 1)
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.info["max_total_num_tokens"]
+
+    @property
+    def context_tokens(self) -> int:
+        return min(self.endpoint.context_tokens or self.pool_tokens, self.pool_tokens)
+
+    @property
+    def most_running(self) -> int:
+        """In one replica."""
+        return self.info.get("effective_max_running_requests_per_dp") or self.pool_tokens
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.info.get("uses_mamba_radix_cache"))
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether it would verify a length for each request, as a target with default settings."""
+        kind = self.model.get("model_type") or ""
+        has_multimodal_positions = self.model.get("has_image_understanding") and kind.startswith(
+            ("qwen", "glm")
+        )
+        return self.is_cpu and not self.is_recurrent and not has_multimodal_positions
+
+    @property
+    def opt_out(self) -> dict[str, Any]:
+        """The sampling parameters with which a SPECTRE target decodes as a plain server does."""
+        return {"custom_params": {"spectre": False}} if self._algorithm == "SPECTRE" else {}
+
+    def looks_larger_than(self, other: Server) -> bool:
+        """By its weights. Other processes blur that figure on a CPU, so there it is by the KV of a token."""
+        mine, theirs = (server.info.get("memory_usage") or {} for server in (self, other))
+        if self.is_cpu or other.is_cpu:
+            sizes = mine.get("kvcache", 0) / self.pool_tokens, theirs.get("kvcache", 0) / other.pool_tokens
+        else:
+            sizes = mine.get("weight", 0), theirs.get("weight", 0)
+        return sizes[0] * self.devices > _CLEARLY_LARGER * sizes[1] * other.devices > 0
+
+    def error(self, problem: object) -> BenchError:
+        return BenchError(f"{self.flag}: {problem}")
+
+    @property
+    def _algorithm(self) -> str:
+        return str(self.info.get("speculative_algorithm") or "").upper()
+
+    def _check_decodes_plainly(self) -> None:
+        faults = {
+            "serves no model that generates text": self.model.get("is_generation") is False,
+            f"already speculates with {self._algorithm}": self._algorithm not in ("", "SPECTRE"),
+            "is one half of a disaggregated pair": self.info.get("disaggregation_mode")
+            in ("prefill", "decode"),
+            "runs without a tokenizer": self.info.get("skip_tokenizer_init"),
+        }
+        for fault, applies in faults.items():
+            if applies:
+                raise self.error(f"{self.endpoint.url} {fault}; name a plain server of that model")

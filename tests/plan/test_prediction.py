@@ -1,0 +1,140 @@
+"""Predictions from made-up costs, on the virtual clock, and what is said of them."""
+
+import io
+
+import pytest
+from rich.console import Console
+
+from spectre.plan import cautions, report
+from spectre.plan.forecast import Forecast
+from spectre.plan.prediction import Prediction, machine_of, predict
+from spectre.sim.script import TOP
+from spectre.sim.transcripts import Transcripts
+from tests.plan.rig import described, pair_of, timings, transcripts
+
+LARGE, SMALL = timings(0.2), timings(0.01)
+
+
+def predicted(pair, users=1, drafter=SMALL):
+    return predict(pair, LARGE, drafter, users, lambda: None)
+
+
+def test_a_script_gives_each_transcript_its_own_tokens_and_guesses():
+    originals = transcripts(0.5)
+    script = Transcripts(originals)
+    for original, renamed in zip(originals, script.renamed, strict=True):
+        text, start = renamed.prompt + renamed.reply, len(renamed.prompt) - 1
+        places = range(start, len(text) - 1)
+        assert [script.next_token(text[at], at) for at in places] == renamed.reply
+        hits = [script.guesses(text[at], at, 1)[0] == [text[at + 1]] for at in places]
+        assert hits == [rank == 0 for rank in original.ranks]
+        astray, _ = script.guesses(text[0], start + 1, TOP)
+        assert set(astray).isdisjoint(text) and max(astray) < script.vocab_size
+
+
+def test_the_gain_is_that_of_the_accepted_length_while_rows_are_free_and_ends_with_them():
+    alone, crowded = (predicted(pair_of(0.8), users) for users in (1, 16))
+    # Eight rows accept 4.2 tokens of endless replies, and a round waits for at most eight draft steps.
+    assert 3.3 < alone.accepted_length < 4.5
+    assert alone.accepted_length * 0.2 / (0.2 + 8 * 0.01) < alone.speedup < alone.accepted_length
+    assert alone.speedup_per_device == pytest.approx(alone.speedup / 2)
+    assert 1 < alone.speedup_with_prefill < alone.speedup
+    assert crowded.speedup == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize(("acceptance", "drafter"), [(0.0, SMALL), (1.0, LARGE)], ids=["wrong", "slow"])
+def test_a_useless_drafter_gains_nothing(acceptance, drafter):
+    assert predicted(pair_of(acceptance), drafter=drafter).speedup == pytest.approx(1, abs=0.1)
+
+
+def test_lookup_finds_the_copies_in_the_text():
+    assert predicted(pair_of(0.0, copies=True)).speedup > 4
+
+
+def test_a_drafter_with_too_few_rows_gains_less():
+    cramped = pair_of(drafter=described(effective_max_running_requests_per_dp=2))
+    assert predicted(cramped, 4).speedup < 0.9 * predicted(pair_of(), 4).speedup
+
+
+@pytest.mark.parametrize(
+    ("target", "widths", "is_ragged"),
+    [
+        (described(), (1, 2, 3, 4, 5, 6, 8), True),
+        (described(device="cuda"), (1, 4, 8), False),
+        (described(device="cuda", uses_mamba_radix_cache=True), (1, 2, 4), False),
+        (described(uses_mamba_radix_cache=True), (1, 2, 3, 4), False),
+        (
+            described(model={"model_type": "qwen3_vl", "has_image_understanding": True}),
+            (1, 2, 3, 4, 5, 6, 8),
+            False,
+        ),
+    ],
+)
+def test_the_platform_and_the_model_decide_how_a_verify_runs(target, widths, is_ragged):
+    machine = machine_of(pair_of(target=target), LARGE, SMALL, 1)
+    assert (machine.widths, machine.is_ragged) == (widths, is_ragged)
+
+
+def test_replicas_share_the_users_and_every_rank_is_a_device():
+    found = predicted(pair_of(target=described(device="cuda", tp_size=4, dp_size=2)), 4)
+    assert (found.batch, found.speedup_per_device) == (2, pytest.approx(found.speedup * 4 / 5))
+
+
+@pytest.mark.parametrize(
+    ("pair", "expected"),
+    [
+        (pair_of(target=described(effective_max_running_requests_per_dp=8)), "runs 8 of 16 requests"),
+        (
+            pair_of(target=described(max_total_num_tokens=500)),
+            "4 of 16 requests at once; raise its --max-total",
+        ),
+        (
+            pair_of(drafter=described(effective_max_running_requests_per_dp=16)),
+            "--max-running-requests to 22",
+        ),
+        (pair_of(drafter=described(max_total_num_tokens=2048)), "need 1,984 tokens of the drafter's KV"),
+        (pair_of(drafter=described(context=256), prompt_tokens=400), "only the ends of 4 of 4 prompts"),
+    ],
+)
+def test_each_limit_that_would_cost_drafts_is_named(pair, expected):
+    warning, rough = cautions.about_load(pair, [1, 16])
+    assert expected in warning and "only 240 tokens" in rough
+
+
+def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="large"):
+    predictions = [Prediction(4**n, 4**n, 2, gain, gain / 2, gain, 5) for n, gain in enumerate(speedups)]
+    return Forecast(
+        pair_of(acceptance, described(name)), "made-up", LARGE, drafter, predictions, [*refusals], []
+    )
+
+
+@pytest.mark.parametrize(
+    ("forecast", "expected"),
+    [
+        (
+            forecast_of([3, 1.5, 1.1]),
+            "Deploy: decoding would be 1.50× to 3.00× as fast at concurrency 1 and 4, with",
+        ),
+        (
+            forecast_of([1.5]),
+            "Deploy if the drafter's device would otherwise idle: decoding would be 1.50× as",
+        ),
+        (forecast_of([3], refusals=["no"]), "Deploy once the refused settings are changed:"),
+        (
+            forecast_of([1.1, 1], 0.0),
+            "Do not deploy: decoding would be at best 1.10× as fast, since the drafter g",
+        ),
+        (forecast_of([1], drafter=LARGE), "step takes 100% of the target's time"),
+        (forecast_of([1]), "too little arithmetic"),
+    ],
+)
+def test_the_verdict(forecast, expected):
+    document = report.as_json(forecast)
+    assert expected in document["verdict"]
+    assert document["deploy"] == document["verdict"].startswith("Deploy")
+
+
+def test_a_models_name_stays_text():
+    console = Console(file=io.StringIO())
+    report.print_forecast(forecast_of([3], name="[/bold]:smile:"), console)
+    assert "Target:  [/bold]:smile:, 200.0 ms" in console.file.getvalue()

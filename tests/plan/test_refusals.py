@@ -1,0 +1,34 @@
+"""A plan cannot import the roles' checks, so its list is held to them here."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from spectre.plan import cautions
+from spectre.plugin import validation
+from spectre.settings import Settings, SettingsError
+from tests.plan.rig import described
+
+
+class Flags(SimpleNamespace):
+    def __getattr__(self, name):
+        return 1 if name.endswith("_size") else {"disaggregation_mode": "null"}.get(name)
+
+
+@pytest.mark.parametrize("name", sorted({*cautions.REFUSED["target"], *cautions.REFUSED["draft"]}))
+@pytest.mark.parametrize("role", cautions.REFUSED)
+def test_a_plan_warns_of_a_flag_if_the_role_refuses_it(role, name):
+    servers = {"target": described(), "draft": described(), role: described(**{name: 2})}
+    try:
+        validation._check_features(Flags(**{name: 2}), Settings(role))
+        refusals = 0
+    except SettingsError:
+        refusals = 1
+    assert len(list(cautions.refusals(*servers.values()))) == refusals
+
+
+def test_backends_and_recurrent_drafters():
+    assert cautions.VERIFYING_BACKENDS == validation._CHAIN_BACKENDS
+    target = described(device="cuda", attention_backend="fa3", decode_attention_backend="flashmla")
+    recurrent, backend = cautions.refusals(target, described(uses_mamba_radix_cache=True))
+    assert "recurrent layers" in recurrent and "backend flashmla" in backend

@@ -1,0 +1,41 @@
+"""`spectre plan` on the shared servers."""
+
+import json
+
+import pytest
+
+from rigs.traffic import prompt_of
+from spectre.cli import main
+from spectre.plan import pairing, timing
+from spectre.plan.server import Server
+
+pytestmark = pytest.mark.server
+TOKENS = 12
+
+
+def test_the_acceptance_is_that_of_the_drafters_own_choices(plain, drafter, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "MOST_STEPS", timing.FEWEST_STEPS)
+    prompts = [prompt_of(seed) for seed in range(3)]
+    bodies = [{"prompt": prompt, "temperature": 0, "max_tokens": TOKENS} for prompt in prompts]
+    (path := tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, bodies)))
+    urls = ["--base-url", plain.url, "--draft-url", drafter.url]
+    data = ["--dataset", "openai", "--dataset-path", str(path)]
+    assert main(["plan", *urls, *data, "--concurrency", "1", "2", "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+
+    replies = [(prompt, plain.tokens(prompt, TOKENS)) for prompt in prompts]
+    steps = [(prompt + reply[:at], token) for prompt, reply in replies for at, token in enumerate(reply)]
+    guesses = drafter.generate([context for context, _ in steps], 1)
+    hits = [guess["output_ids"] == [token] for guess, (_, token) in zip(guesses, steps, strict=True)]
+    assert 0 < sum(hits) < len(hits) == document["scored_tokens"]
+    assert document["acceptance"] == pytest.approx(sum(hits) / len(hits))
+    assert [each["concurrency"] for each in document["predictions"]] == [1, 2]
+    assert all(1 <= each["accepted_length"] <= 8 and each["speedup"] > 0 for each in document["predictions"])
+    assert not any("refuses" in warning for warning in document["warnings"])
+
+
+def test_servers_show_the_same_pairing_as_their_files(plain, drafter, monkeypatch):
+    servers = [Server.discover("--url", server.url) for server in (plain, drafter)]
+    from_files = pairing.pair_up(*servers)
+    monkeypatch.setattr(pairing, "model_file", lambda model, name: None)
+    assert pairing.pair_up(*servers) == from_files
