@@ -11,7 +11,7 @@ def _ratio(row: Row) -> Ratio | None:
     return row.ratio_to(row.plain or row.first_variant)
 
 
-def _gain(row: Row) -> str:
+def gain(row: Row) -> str:
     ratio = _ratio(row)
     if ratio is None or not ratio.trials:
         return str(ratio or "")
@@ -27,13 +27,22 @@ def _prompt_tokens(row: Row) -> str:
 PROMPT_TOKENS: Column = ("mean prompt tokens", _prompt_tokens)
 
 
+def _rows(results: Results) -> list[Row]:
+    return [row for case in group_by_case(results.cells) for row in case if row["system"] != "plain"]
+
+
+def ratios_in_summary(results: Results) -> list[str]:
+    """Worded as a finding would give them."""
+    return [f": {ratio}" for row in _rows(results) if (ratio := _ratio(row)) and ratio.trials]
+
+
 def summarize(results: Results, further: Sequence[Column]) -> str:
-    rows = [row for case in group_by_case(results.cells) for row in case if row["system"] != "plain"]
+    rows = _rows(results)
     columns: list[Column] = [
         ("prompts", lambda row: row["workload"]),
         ("users", lambda row: row["load"]["concurrency"]),
         ("system", lambda row: ", ".join(filter(None, (f"`{row['system']}`", row["variant"])))),
-        ("against plain" if all(row.plain for row in rows) else "against its first row", _gain),
+        ("against plain" if all(row.plain for row in rows) else "against its first row", gain),
         ("trials", lambda row: (ratio := _ratio(row)) and ratio.trials),
         ("accepted length", figure("accepted_length")),
         *further,
@@ -41,6 +50,8 @@ def summarize(results: Results, further: Sequence[Column]) -> str:
     ]
     lines = [[str(cell(row) or "") for _, cell in columns] for row in rows]
     table = markdown(Grid("", [name[0].upper() + name[1:] for name, _ in columns], lines))
-    return (
-        f"{table}\n\nMeasured on {results.document['hardware']['cpu']}, {results.document['started'][:10]}."
-    )
+    return f"{table}\n\n{measured_on(results)}"
+
+
+def measured_on(results: Results) -> str:
+    return f"Measured on {results.document['hardware']['cpu']}, {results.document['started'][:10]}."

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import manual, noise
+from benchmarks import manual, noise, prediction_tables
 from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
 from benchmarks.experiment import Experiment
 from benchmarks.profiles import PROFILES
 from benchmarks.runner import RESULTS_FOLDER, results_path
 from benchmarks.simulation import paper_tables, sweep_tables
-from benchmarks.summary import summarize
+from benchmarks.summary import ratios_in_summary, summarize
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError
 from spectre.bench.report import footnotes, grids, markdown
@@ -20,10 +20,13 @@ from spectre.cli import OneLineParser, run_guarded
 
 EXPERIMENTS = [*ON_SHARED_SERVERS, noise.EXPERIMENT]
 SIMULATED = {paper_tables.NAME: paper_tables.tables, sweep_tables.NAME: sweep_tables.tables}
+OWN_TABLES = {prediction_tables.NAME: prediction_tables.tables, **SIMULATED}
 
 
-def _findings(experiment: Experiment, results: Results) -> str:
-    return "\n".join(f"- {line}" for line in experiment.findings(group_by_case(results.cells)))
+def _findings(experiment: Experiment, results: Results, stated: Sequence[str] = ()) -> str:
+    """Without those that end in one of the `stated` figures."""
+    lines = experiment.findings(group_by_case(results.cells))
+    return "\n".join(f"- {line}" for line in lines if not line.endswith(tuple(stated)))
 
 
 def section(experiment: Experiment, results: Results, split: bool) -> str:
@@ -36,28 +39,30 @@ def section(experiment: Experiment, results: Results, split: bool) -> str:
 
 
 def _short(experiment: Experiment, results: Results) -> str:
-    return "\n\n".join(filter(None, [summarize(results, experiment.summary), _findings(experiment, results)]))
+    findings = _findings(experiment, results, ratios_in_summary(results))
+    return "\n\n".join(filter(None, [summarize(results, experiment.summary), findings]))
 
 
 def _run(args: argparse.Namespace) -> int:
     paths = [(e, results_path(args.results_dir, e.name, args.profile)) for e in EXPERIMENTS]
     saved = [(e, Results.load(path)) for e, path in paths if e.name in args.only and path.exists()]
-    files = {name: args.results_dir / f"{name}.json" for name in SIMULATED if name in args.only}
-    simulated = {name: SIMULATED[name](path) for name, path in files.items() if path.exists()}
-    if not saved and not simulated:
+    files = {name: args.results_dir / f"{name}.json" for name in OWN_TABLES if name in args.only}
+    own = {name: OWN_TABLES[name](path) for name, path in files.items() if path.exists()}
+    if not saved and not own:
         raise BenchError(f"{args.results_dir} holds no results; run python -m benchmarks.all first")
     if args.write:
         tables = {experiment.name: _short(experiment, results) for experiment, results in saved}
-        written = manual.write_tables(args.write, tables | simulated)
+        written = manual.write_tables(args.write, tables | own)
         print(f"Wrote to {args.write}: {', '.join(written) or 'nothing, as it marks no place for these'}")
         return 0
     sections = [section(experiment, results, not args.wide) for experiment, results in saved]
-    print("\n\n".join([*sections, *(f"## {name} (simulated)\n\n{text}" for name, text in simulated.items())]))
+    sections += [f"## {name}{' (simulated)' * (name in SIMULATED)}\n\n{text}" for name, text in own.items()]
+    print("\n\n".join(sections))
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    names = [*(experiment.name for experiment in EXPERIMENTS), *SIMULATED]
+    names = [*(experiment.name for experiment in EXPERIMENTS), *OWN_TABLES]
     parser = OneLineParser(prog="benchmarks.tables", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--profile", choices=PROFILES, default="cpu")

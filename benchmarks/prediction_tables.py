@@ -1,0 +1,36 @@
+"""The saved plans, beside the real runs that they predicted."""
+
+from pathlib import Path
+
+from benchmarks.summary import gain, measured_on
+from spectre.bench.compare import group_by_case
+from spectre.bench.report import Grid, figure, markdown, same_output
+from spectre.bench.results import Results
+
+NAME = "prediction"
+GOAL = 0.15
+_HEADER = ["Pair", "Users", "Predicted", "Measured", "Trials", "Error"]
+_HEADER += ["Accepted length: predicted", "Measured", "Same output"]
+
+
+def tables(path: Path) -> str:
+    results = Results.load(path)
+    plans, lines, errors = results.document["plans"], [], []
+    rows = [
+        row for case in group_by_case(results.cells) for row in case if row.plain and row.plain is not row
+    ]
+    for pair, plan in plans.items():
+        by_users = {row["load"]["concurrency"]: row for row in rows if row["workload"] == pair}
+        for predicted in plan["predictions"]:
+            row = by_users.get(predicted["concurrency"])
+            if row is None or (ratio := row.ratio_to(row.plain)) is None:
+                continue
+            errors.append(predicted["speedup"] / ratio.mean - 1)
+            speeds = f"{predicted['speedup']:.2f}×", gain(row), str(ratio.trials), f"{errors[-1]:+.0%}"
+            lengths = f"{predicted['accepted_length']:.2f}", figure("accepted_length")(row) or ""
+            lines.append([pair, str(predicted["concurrency"]), *speeds, *lengths, same_output(row) or ""])
+    close = sum(abs(error) <= GOAL for error in errors)
+    findings = [f"{close} of {len(errors)} predictions are within {GOAL:.0%} of the measured median."]
+    findings += [f"{pair}: {plan['verdict']}" for pair, plan in plans.items()]
+    listed = "\n".join(f"- {finding}" for finding in findings)
+    return "\n\n".join([markdown(Grid("", _HEADER, lines)), measured_on(results), listed])
