@@ -55,13 +55,19 @@ def post_all(
         on_reply()
         return answer
 
+    async def tick() -> None:
+        while True:
+            await asyncio.sleep(1)
+            on_second()
+
     async def post_each() -> list[Any]:
         slots = asyncio.Semaphore(in_flight)
         async with open_session() as session:
-            answers = asyncio.gather(*(post(session, slots, call) for call in calls))
-            while not (await asyncio.wait([answers], timeout=1))[0]:
-                on_second()
-            return answers.result()
+            ticker = asyncio.create_task(tick())
+            try:
+                return await asyncio.gather(*(post(session, slots, call) for call in calls))
+            finally:
+                ticker.cancel()
 
     return _run(server, post_each())
 

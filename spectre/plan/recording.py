@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from spectre.bench.client import Load, body_of
@@ -40,8 +41,11 @@ def answer(
     outcomes = post_all(target, calls, load.concurrency, progress.count_reply, progress.refresh)
     refusals = [outcome for outcome in outcomes if isinstance(outcome, Refused)]
     if len(refusals) == len(outcomes):
-        raise target.error(f"every request was refused; mend or shorten them. The first: {refusals[0]}")
-    answers = [_answer_in(outcome["choices"][0]) for outcome in outcomes if not isinstance(outcome, Refused)]
+        raise Refused(f"{refusals[0]}; every request was refused, so mend or shorten them")
+    choices = [outcome["choices"][0] for outcome in outcomes if not isinstance(outcome, Refused)]
+    if not all(choice.get("prompt_token_ids") for choice in choices):
+        raise target.error(f"SGLang {target.info.get('version')} returned no token ids; use 0.5.23 or later")
+    answers = list(map(_answer_in, choices))
     if not (answers := [found for found in answers if len(found.reply) >= SHORTEST_REPLY]):
         raise target.error(
             f"no reply has {SHORTEST_REPLY} tokens, so none would get drafts; use prompts with longer answers"
@@ -74,7 +78,7 @@ def drafters_view(prompt: list[int], reply_tokens: int, room: int) -> list[int]:
 
 
 def _answering(target: Server, request: Request, load: Load) -> Call:
-    body = body_of(target.endpoint, request, load) | target.opt_out
+    body = body_of(replace(target.endpoint, opts_out=bool(target.opt_out)), request, load)
     del body["stream_options"]  # A chat's token ids are not streamed.
     return request.path, body | {"stream": False, "n": 1, "return_token_ids": True}
 

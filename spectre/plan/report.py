@@ -48,6 +48,8 @@ def verdict(forecast: Forecast) -> str:
         f": decoding would be {' to '.join(speeds)} as fast at {_users(gains)}",
         f", with no clear gain at {_users(others)}" if others else "",
     ]
+    if (whole := max(each.speedup_with_prefill for each in gains)) < WORTHWHILE:
+        parts.append(f", but a request whose prompt is not cached would gain only {whole:.2f}×")
     return "".join(parts) + "."
 
 

@@ -73,15 +73,16 @@ class Server:
 
     @property
     def is_recurrent(self) -> bool:
-        return bool(self.info.get("uses_mamba_radix_cache"))
+        """SGLang says so only while it has a prefix cache."""
+        return bool(self.info.get("uses_mamba_radix_cache")) or self._kind.startswith(
+            ("qwen3_next", "qwen3_5")
+        )
 
     @property
     def is_ragged(self) -> bool:
         """Whether it would verify a length for each request, as a target with default settings."""
-        kind = self.model.get("model_type") or ""
-        has_multimodal_positions = self.model.get("has_image_understanding") and kind.startswith(
-            ("qwen", "glm")
-        )
+        sees = self.model.get("has_image_understanding")
+        has_multimodal_positions = sees and self._kind.startswith(("qwen", "glm"))
         return self.is_cpu and not self.is_recurrent and not has_multimodal_positions
 
     @property
@@ -100,6 +101,10 @@ class Server:
 
     def error(self, problem: object) -> BenchError:
         return BenchError(f"{self.flag}: {problem}")
+
+    @property
+    def _kind(self) -> str:
+        return self.model.get("model_type") or ""
 
     @property
     def _algorithm(self) -> str:

@@ -1,13 +1,18 @@
 """`spectre plan` against mock servers."""
 
 import json
+import signal
 import socket
+import subprocess
+import sys
+import threading
 
 import pytest
 
 from spectre.cli import main
 from spectre.plan import prediction, timing
-from tests.doubles.mock_plain_server import MockPlainServer
+from tests.doubles.mock_launches import wait_until
+from tests.doubles.mock_plain_server import MockPlainServer, PlainHandler
 from tests.doubles.mock_server import MockServer
 
 SMALL_RUN = ("--num-prompts", 4, "--max-tokens", 16, "--concurrency", 1)
@@ -123,3 +128,32 @@ def test_swapped_servers(capsys):
     ):
         large.step_seconds = 0.05
         assert "swap --base-url and --draft-url" in error_of(capsys, small, large)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (lambda handler, body: None, "stopped answering"),
+        (lambda handler, body: handler.answer("too long", 400), "every request was refused"),
+        (lambda handler, body: handler.answer({"choices": [{}]}), "returned no token ids"),
+    ],
+)
+def test_a_target_that_fails_while_it_answers(reply, expected, monkeypatch, capsys):
+    monkeypatch.setattr(PlainHandler, "reply", reply)
+    with MockPlainServer() as target, MockPlainServer() as drafter:
+        assert plan(target, drafter, *SMALL_RUN) == 1
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith("spectre plan: --base-url: ") and expected in line
+
+
+def test_ctrl_c_ends_it_while_requests_are_open(monkeypatch):
+    ended = threading.Event()
+    monkeypatch.setattr(PlainHandler, "reply", lambda handler, body: ended.wait(60))
+    with MockPlainServer() as target, MockPlainServer() as drafter:
+        words = ["-m", "spectre", "plan", "--base-url", target.url, "--draft-url", drafter.url]
+        with subprocess.Popen([sys.executable, *words], stderr=subprocess.PIPE, text=True) as process:
+            wait_until(lambda: len(target.bodies("/v1/chat/completions")) == 16)
+            process.send_signal(signal.SIGINT)
+            last_line = process.communicate(timeout=30)[1].splitlines()[-1]
+        ended.set()
+    assert (process.returncode, last_line) == (130, "spectre plan: interrupted")

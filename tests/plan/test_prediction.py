@@ -101,8 +101,10 @@ def test_each_limit_that_would_cost_drafts_is_named(pair, expected):
     assert expected in warning and "only 240 tokens" in rough
 
 
-def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="large"):
-    predictions = [Prediction(4**n, 4**n, 2, gain, gain / 2, gain, 5) for n, gain in enumerate(speedups)]
+def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="large", whole=None):
+    predictions = [
+        Prediction(4**n, 4**n, 2, gain, gain / 2, whole or gain, 5) for n, gain in enumerate(speedups)
+    ]
     return Forecast(
         pair_of(acceptance, described(name)), "made-up", LARGE, drafter, predictions, [*refusals], []
     )
@@ -125,6 +127,7 @@ def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="larg
             "Do not deploy: decoding would be at best 1.10× as fast, since the drafter g",
         ),
         (forecast_of([1], drafter=LARGE), "step takes 100% of the target's time"),
+        (forecast_of([3], whole=1.02), "whose prompt is not cached would gain only 1.02×."),
         (forecast_of([1]), "too little arithmetic"),
     ],
 )
