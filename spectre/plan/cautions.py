@@ -10,6 +10,7 @@ from spectre.plan.pairing import Pairing
 from spectre.plan.prediction import Pair
 from spectre.plan.recording import draft_room
 from spectre.plan.server import Server
+from spectre.plan.timing import Timings
 from spectre.settings import Settings
 
 # SGLang's names for them. Each is in use if it is true, or a size above 1.
@@ -22,6 +23,7 @@ REFUSED = {
     "draft": (*_BOTH, "tp_size", "dp_size", "radix_cache_backend", "enable_flexkv"),
 }
 VERIFYING_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla")
+_UNSTEADY = 1.3  # Passes that differ by more may all have been slowed.
 _FEWEST_TOKENS = 500  # With fewer, the acceptance is uncertain by over two points.
 
 
@@ -74,3 +76,8 @@ def about_load(pair: Pair, concurrencies: Sequence[int]) -> Iterator[str]:
         )
     if (tokens := sum(len(each.reply) for each in pair.transcripts)) < _FEWEST_TOKENS:
         yield f"The figures rest on only {tokens} tokens; raise --num-prompts or --max-tokens."
+
+
+def about_timings(server: Server, timings: Timings) -> Iterator[str]:
+    if timings.spread > _UNSTEADY:
+        yield f"The times of {server.name} varied by {timings.spread - 1:.0%}; plan again when it is quiet."

@@ -19,7 +19,7 @@ from spectre.plan.server import Server
 from spectre.plan.timing import MOST_STEPS, PASSES, Timer, Timings
 
 LEAST_IN_FLIGHT = 16  # One user's verify has up to eight rows, and a drafter's branches more.
-_SHORTEST_CONTEXT = 4 * MOST_STEPS
+_SHORTEST_CONTEXT = 128  # Room for the timed steps, and for three sizes of prefill.
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ def forecast(
         pair = Pair(target, drafter, recording.score(drafter, pairing, answers, progress))
     warnings += cautions.about_load(pair, concurrencies)
     timings = _time(pair, pairing, concurrencies, in_flight, console)
+    warnings += [*cautions.about_timings(target, timings[0]), *cautions.about_timings(drafter, timings[1])]
     predictions = []
     with SweepProgress(console, len(concurrencies), "loads") as progress:
         for users in concurrencies:

@@ -18,7 +18,7 @@ from spectre.plan.calls import stream_times
 from spectre.plan.server import Server
 from spectre.sim.machine import Curve, interpolated
 
-PASSES = 3  # Each over every shape, so that a slow spell spoils at most one time of each.
+PASSES = 3  # Each over every shape in one order, so that a shape's times are far apart.
 FEWEST_STEPS, MOST_STEPS = 6, 32
 _WINDOW_SECONDS = 0.25  # Steps are timed for about this long, so that the stream's jitter counts for little.
 _SHORT_PROMPT = 2
@@ -36,6 +36,7 @@ class Timings:
     rows: dict[int, float]  # a decode step from next to no context
     contexts: dict[int, float]  # a decode step from contexts of the workload's mean length
     prefills: dict[int, float]  # a whole request, by its prompt's tokens
+    spread: float = 1.0  # a shape's slowest pass over its quickest, as a rule
 
     @property
     def prefill_seconds_a_token(self) -> float:
@@ -98,10 +99,10 @@ class Timer:
         self._tokens = sorted({token for context in contexts for token in context})
         times: dict[tuple[str, int], list[float]] = defaultdict(list)
         mean = fmean(map(len, contexts))
-        typical = sorted(contexts, key=lambda context: abs(len(context) - mean))
+        usual = sorted(contexts, key=lambda context: abs(len(context) - mean))
         kinds: dict[str, Callable[[int], float]] = {
             "rows": lambda size: self._decode([self._prompt(_SHORT_PROMPT) for _ in range(size)]),
-            "contexts": lambda size: self._decode(typical[:size]),
+            "contexts": lambda size: self._decode(usual[:size]),
             "prefill tokens": self._prefill,
         }
 
@@ -111,18 +112,17 @@ class Timer:
             return times[kind, size][-1]
 
         self._steps = min(max(round(_WINDOW_SECONDS / self.lone_step()), FEWEST_STEPS), MOST_STEPS)
-        self._climb(run, self._fitting(typical, batches), most_rows)
-        for later in range(1, PASSES):
-            for kind, size in sorted(times, key=lambda shape: shape[1], reverse=later % 2 > 0):
-                run(kind, size)
+        self._climb(run, self._fitting(usual, batches), most_rows)
+        for kind, size in list(times) * (PASSES - 1):
+            run(kind, size)
         rows, decodes, prefills = (
-            {n: median(of) for (k, n), of in times.items() if k == kind} for kind in kinds
+            {n: _typical(of) for (k, n), of in times.items() if k == kind} for kind in kinds
         )
         curve = Timings(rows, {}, prefills).row_curve()
         for size, seconds in decodes.items():
-            reading = max(0.0, seconds - curve(size)) * mean / fmean(map(len, typical[:size]))
+            reading = max(0.0, seconds - curve(size)) * mean / fmean(map(len, usual[:size]))
             decodes[size] = curve(size) + reading
-        return Timings(rows, decodes, prefills)
+        return Timings(rows, decodes, prefills, median(max(of) / min(of) for of in times.values()))
 
     def _climb(self, run: Callable[[str, int], float], batches: list[int], most_rows: int) -> None:
         """The first pass, which finds how many rows are worth timing."""
@@ -172,6 +172,11 @@ class Timer:
         """With logprobs, every row goes through the output layer, as in a verify."""
         body = self._body([self._prompt(tokens)], 1) | {"return_logprob": True, "logprob_start_len": 0}
         return min(stream_times(self._server, body)[0].values())
+
+
+def _typical(seconds: list[float]) -> float:
+    """Other work only adds time. But a stream that was held up and then came at once looks far too quick."""
+    return min(time for time in seconds if time >= median(seconds) / 2)
 
 
 def _is_far_enough(seconds: list[float]) -> bool:

@@ -1,10 +1,12 @@
 """What the timer infers of a device whose true costs are known, on a virtual clock."""
 
+import itertools
 import math
+from collections import defaultdict
 
 import pytest
 
-from spectre.plan import timing
+from spectre.plan import cautions, timing
 from spectre.plan.timing import Timer, Timings, step_seconds
 from spectre.sim.machine import verify_cost
 from tests.plan.rig import described
@@ -68,3 +70,20 @@ def test_a_stream_that_comes_in_one_lump_is_timed_whole(monkeypatch):
 def test_more_rows_never_cost_less():
     rows = Timings({1: 0.24, 2: 0.2, 4: 0.22, 8: 0.3}, {}, {4: 0.2, 8: 0.3}).row_curve()
     assert [rows(count) for count in (1, 2, 4, 8, 16)] == pytest.approx([0.22, 0.22, 0.22, 0.3, 0.6])
+
+
+@pytest.mark.parametrize(
+    ("passes", "warnings"), [((1, 1.1, 1.05), 0), ((1.8, 1.9, 1), 1), ((1, 0.01, 1.1), 1)]
+)
+def test_slowed_passes_and_held_up_streams_are_left_out_and_warned_of(passes, warnings, monkeypatch):
+    speeds = defaultdict(lambda: itertools.cycle(passes))
+
+    def stream_times(server, body):
+        prompts, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
+        step = 0.02 * next(speeds[len(prompts), len(prompts[0])])
+        return [{done: done * step for done in range(1, count + 1)} for _ in prompts]
+
+    monkeypatch.setattr(timing, "stream_times", stream_times)
+    found = Timer(described(), 16, lambda doing: None).measure(CONTEXTS, [1], 8)
+    assert list(found.rows.values()) == pytest.approx([0.02] * 7)
+    assert len(list(cautions.about_timings(described(), found))) == warnings
