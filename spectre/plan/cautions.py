@@ -16,11 +16,14 @@ from spectre.settings import Settings
 # SGLang's names for them. Each is in use if it is true, or a size above 1.
 _BOTH = (
     *("pp_size", "enable_dp_attention", "attn_dp_size", "attn_cp_size", "dcp_size", "enable_pdmux"),
-    *("enable_lora", "enable_watermark", "dllm_algorithm", "enable_unified_memory", "enable_hisparse"),
+    *("enable_watermark", "dllm_algorithm", "enable_unified_memory", "enable_hisparse"),
 )
 REFUSED = {
     "target": (*_BOTH, "enable_mixed_chunk"),
-    "draft": (*_BOTH, "tp_size", "dp_size", "radix_cache_backend", "enable_flexkv"),
+    "draft": (
+        *(*_BOTH, "tp_size", "dp_size", "radix_cache_backend", "enable_flexkv", "enable_lora"),
+        *("enable_linear_replayssm", "enable_int8_mamba_checkpoint"),
+    ),
 }
 VERIFYING_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla")
 _UNSTEADY = 1.3  # Passes that differ by more may all have been slowed.
@@ -33,8 +36,6 @@ def refusals(target: Server, drafter: Server) -> Iterator[str]:
             value = server.info.get(name)
             if (value or 1) > 1 if name.endswith("_size") else value:
                 yield f"The {role} role refuses --{name.replace('_', '-')}; start {server.name} without it."
-    if drafter.is_recurrent:
-        yield f"The draft role refuses recurrent layers, which {drafter.name} has; choose another drafter."
     backends = {target.info.get(f"{phase}attention_backend") for phase in ("", "prefill_", "decode_")}
     for backend in () if target.is_cpu else sorted(backends - {None, *VERIFYING_BACKENDS}, key=str):
         yield f"The target role refuses attention backend {backend}; use {', '.join(VERIFYING_BACKENDS)}."
@@ -46,6 +47,8 @@ def about_settings(target: Server, drafter: Server, pairing: Pairing) -> Iterato
             f"The drafter lacks {len(unmatched)} of the target's added tokens, such as {unmatched[0]}, and "
             "never drafts them."
         )
+    if drafter.is_recurrent:
+        yield "A recurrent drafter prepares no branches, reuses no prefix and takes turns with its own users."
     if target.info.get("disable_radix_cache"):
         yield "With --disable-radix-cache on the target, the drafter reuses no prefix; remove it if you can."
     if target.is_cpu and not target.info.get("disable_overlap_schedule", True):
@@ -62,6 +65,7 @@ def about_load(pair: Pair, concurrencies: Sequence[int]) -> Iterator[str]:
         yield f"The target runs {running} of {users} requests at once; raise its {limit}."
     if batch > pair.draft_sequences:
         fix = f"its --max-running-requests to {math.ceil(batch / tuning.ROW_SHARE)}"
+        fix += " and its --max-mamba-cache-size" * pair.drafter.is_recurrent
         fix += f", and --spectre-max-batch-size on both to {batch}" if batch > settings.max_batch_size else ""
         yield f"The drafter would draft for {pair.draft_sequences} of {batch} requests; raise {fix}."
     if (needed := math.ceil(batch * pair.mean_draft_tokens)) > pair.draft_tokens:

@@ -66,9 +66,10 @@ class Pair:
 
     @property
     def draft_sequences(self) -> int:
-        return min(
-            Settings("draft").max_batch_size, max(1, int(self.drafter.most_running * tuning.ROW_SHARE))
-        )
+        settings, rows = Settings("draft"), int(self.drafter.most_running * tuning.ROW_SHARE)
+        if self.drafter.is_recurrent and (states := self.drafter.info.get("max_mamba_cache_size")):
+            rows = min(rows, int(states * settings.kv_share) // tuning.STATE_COPIES)
+        return min(settings.max_batch_size, max(1, rows))
 
     @property
     def draft_tokens(self) -> int:
@@ -101,7 +102,9 @@ def _limits(pair: Pair) -> Limits:
     """A script's prompts cannot be cut, so the share of KV grows by what a cut would save."""
     tokens = round(pair.draft_tokens * pair.mean_tokens / pair.mean_draft_tokens)
     rows = min(pair.drafter.most_running, LIMITS.step_rows)
-    return LIMITS._replace(sequences=pair.draft_sequences, tokens=tokens, step_rows=rows)
+    return LIMITS._replace(
+        sequences=pair.draft_sequences, tokens=tokens, step_rows=rows, is_recurrent=pair.drafter.is_recurrent
+    )
 
 
 def predict(

@@ -83,7 +83,9 @@ class Server:
         """Whether it would verify a length for each request, as a target with default settings."""
         sees = self.model.get("has_image_understanding")
         has_multimodal_positions = sees and self._kind.startswith(("qwen", "glm"))
-        return self.is_cpu and not self.is_recurrent and not has_multimodal_positions
+        return self.is_cpu and not (
+            self.is_recurrent or has_multimodal_positions or self.info.get("enable_lora")
+        )
 
     @property
     def opt_out(self) -> dict[str, Any]:

@@ -41,6 +41,10 @@ class _EndlessPool:
     def grow_row(self, row: int, length: int) -> bool:
         return True
 
+    def roll_back_row(self, row: int, length: int, settled: int) -> int:
+        """As if a recurrent model had kept a state for every token."""
+        return length
+
     def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
         return [next(self._rows) for _ in forks]
 

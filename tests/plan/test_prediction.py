@@ -5,6 +5,7 @@ import io
 import pytest
 from rich.console import Console
 
+from spectre.draft.tuning import STATE_COPIES
 from spectre.plan import cautions, report
 from spectre.plan.forecast import Forecast
 from spectre.plan.prediction import Prediction, machine_of, predict
@@ -51,6 +52,11 @@ def test_lookup_finds_the_copies_in_the_text():
     assert predicted(pair_of(0.0, copies=True)).speedup > 4
 
 
+def test_a_recurrent_drafter_drafts_for_as_many_as_it_has_states_for():
+    pair = pair_of(drafter=described(uses_mamba_radix_cache=True, max_mamba_cache_size=4 * STATE_COPIES))
+    assert pair.draft_sequences == 2 and predicted(pair).speedup > 2
+
+
 def test_a_drafter_with_too_few_rows_gains_less():
     cramped = pair_of(drafter=described(effective_max_running_requests_per_dp=2))
     assert predicted(cramped, 4).speedup < 0.9 * predicted(pair_of(), 4).speedup
@@ -62,6 +68,7 @@ def test_a_drafter_with_too_few_rows_gains_less():
         (described(), (1, 2, 3, 4, 5, 6, 8), True),
         (described(device="cuda"), (1, 4, 8), False),
         (described(device="cuda", uses_mamba_radix_cache=True), (1, 2, 4), False),
+        (described(enable_lora=True), (1, 2, 3, 4, 5, 6, 8), False),
         (described(uses_mamba_radix_cache=True), (1, 2, 3, 4), False),
         (
             described(model={"model_type": "qwen3_vl", "has_image_understanding": True}),

@@ -27,8 +27,8 @@ def test_a_plan_warns_of_a_flag_if_the_role_refuses_it(role, name):
     assert len(list(cautions.refusals(*servers.values()))) == refusals
 
 
-def test_backends_and_recurrent_drafters():
+def test_attention_backends():
     assert cautions.VERIFYING_BACKENDS == validation._CHAIN_BACKENDS
     target = described(device="cuda", attention_backend="fa3", decode_attention_backend="flashmla")
-    recurrent, backend = cautions.refusals(target, described(uses_mamba_radix_cache=True))
-    assert "recurrent layers" in recurrent and "backend flashmla" in backend
+    (refusal,) = cautions.refusals(target, described())
+    assert "backend flashmla" in refusal
