@@ -37,22 +37,22 @@ _SYSTEMS = ("plain", "auto")
 _NOTES = ["Every prompt was in both the target's and the drafter's cache before its trials."]
 
 
-def plan(inputs: Inputs) -> list[Cell]:
+def plan(inputs: Inputs, dataset: str = "gsm8k") -> list[Cell]:
     cells = []
     for concurrency, prompts, tokens in _CASES:
-        cells += inputs.cells(_SYSTEMS, inputs.workload("gsm8k", prompts, tokens, concurrency), concurrency)
+        cells += inputs.cells(_SYSTEMS, inputs.workload(dataset, prompts, tokens, concurrency), concurrency)
     return cells
 
 
 EXPERIMENT = Experiment(prediction_tables.NAME, "How close does `spectre plan` come to real runs?", plan)
 
 
-def _cells_of(pair: str, inputs: Inputs) -> list[Cell]:
+def _cells_of(pair: str, dataset: str, inputs: Inputs) -> list[Cell]:
     """The pair stands in for the workload's name, which keeps its cells apart from the other's."""
     trials = inputs.args.trials or FEWEST_TRIALS
     return [
         replace(cell, workload=replace(cell.workload, name=pair), repeat=repeat)
-        for cell in plan(inputs)
+        for cell in plan(inputs, dataset)
         for repeat in range(-(-trials // len(cell.batches())))
     ]
 
@@ -67,17 +67,19 @@ def _deploy(fleet: Fleet) -> dict[str, Deployment]:
     return deployments
 
 
-def _measure(pair: str, fleet: Fleet, inputs: Inputs, results: Results, console: Console) -> int:
+def _measure(
+    pair: str, dataset: str, fleet: Fleet, inputs: Inputs, results: Results, console: Console
+) -> int:
     console.print(f"Starting the servers of {pair}")
     deployments = _deploy(fleet)
     plans, drafter = results.document.setdefault("plans", {}), deployments["auto"].drafter
     if pair not in plans and drafter:
         servers = connect(deployments["plain"].target.url, drafter.url)
-        workload, users = inputs.workload("gsm8k", SAMPLE_SIZE, TOKENS), sorted(case[0] for case in _CASES)
+        workload, users = inputs.workload(dataset, SAMPLE_SIZE, TOKENS), sorted(case[0] for case in _CASES)
         found = forecast(servers, lambda limit: workload, Load(), users, console)
         report.print_forecast(found, console)
         plans[pair] = report.as_json(found)
-    jobs = [(cell, results) for cell in _cells_of(pair, inputs)]
+    jobs = [(cell, results) for cell in _cells_of(pair, dataset, inputs)]
     return run_sweep(jobs, RunningFleet(deployments), CPU_METHOD, console)
 
 
@@ -93,14 +95,15 @@ def _run(args: argparse.Namespace) -> int:
         options.describe(setup) | asdict(CPU_METHOD),
     )
     results, failures = Results.open(path, EXPERIMENT.name, described, _NOTES, args.resume), 0
-    for target in dict.fromkeys((setup.target, setup.draft)):
-        pair = f"{Path(setup.draft).name} for {Path(target).name}"
-        left = [cell for cell in _cells_of(pair, inputs) if not results.has(cell.identity)]
+    # On GSM8K the small model repeats the question, so lookup would gain where its drafter cannot.
+    for target, dataset in ((setup.target, "gsm8k"), (setup.draft, "sharegpt")):
+        pair = f"{Path(setup.draft).name} for {Path(target).name}, {dataset}"
+        left = [cell for cell in _cells_of(pair, dataset, inputs) if not results.has(cell.identity)]
         if args.dry_run:
             console.print("\n".join(f"  {cell}" for cell in left))
         elif left:
             with contextlib.closing(options.fleet_from(args, replace(setup, target=target))) as fleet:
-                failures += _measure(pair, fleet, inputs, results, console)
+                failures += _measure(pair, dataset, fleet, inputs, results, console)
     if results.cells:
         console.print(f"{prediction_tables.tables(path)}\nSaved {path}")
     return 1 if failures else 0

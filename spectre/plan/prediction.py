@@ -15,7 +15,7 @@ from spectre.plan.recording import draft_room, drafters_view
 from spectre.plan.server import Server
 from spectre.plan.timing import Timings
 from spectre.settings import Settings
-from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, HostTime, Machine, verify_cost
+from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, Curve, HostTime, Machine, verify_cost
 from spectre.sim.pair import LIMITS, join_pair
 from spectre.sim.transcripts import Transcript, Transcripts
 
@@ -36,6 +36,7 @@ class Prediction:
     speedup_per_device: float
     speedup_with_prefill: float
     plain_tokens_per_second: float  # of one replica's decoding
+    speedup_without_drafter: float  # from lookup alone
 
 
 @dataclass(frozen=True)
@@ -107,20 +108,17 @@ def _limits(pair: Pair) -> Limits:
     )
 
 
-def predict(
-    pair: Pair,
-    target_timings: Timings,
-    drafter_timings: Timings,
-    concurrency: int,
+def _serve(
+    script: Transcripts,
+    machine: Machine,
+    prefill: Curve,
+    limits: Limits | None,
+    batch: int,
     on_round: Callable[[], None],
-) -> Prediction:
-    """For users who each send another request as soon as one ends."""
-    batch, script = pair.batch_at(concurrency), Transcripts(pair.transcripts)
-    machine, settings = (
-        machine_of(pair, target_timings, drafter_timings, batch),
-        Settings("target", context_keep=1),
-    )
-    target = join_pair(settings, machine.widths[-1], machine, script, _LINK_SECONDS, _limits(pair))
+) -> tuple[float, float]:
+    """Seconds of decoding a token, and the accepted length. Each user sends a request as soon as one ends."""
+    settings = Settings("target", context_keep=1)
+    target = join_pair(settings, machine.widths[-1], machine, script, _LINK_SECONDS, limits)
     shuffler, count = random.Random(0), len(script.renamed)
     queue = itertools.chain.from_iterable(shuffler.sample(script.renamed, count) for _ in itertools.count())
 
@@ -128,7 +126,7 @@ def predict(
         transcript = next(queue)
         written = int(share_written * (len(transcript.reply) - 1))
         prompt = transcript.prompt + transcript.reply[:written]
-        target.submit([prompt], len(transcript.reply) - written, target_timings.prefill(len(prompt)))
+        target.submit([prompt], len(transcript.reply) - written, prefill(len(prompt)))
 
     def run_round() -> float:
         while len(target.running) < batch:
@@ -143,23 +141,32 @@ def predict(
         admit(index / batch)
     for _ in range(_WARM_UP_ROUNDS):
         run_round()
-    totals, decoded = target.coordinator.totals, sum(len(each.reply) - 1 for each in pair.transcripts)
+    totals, decoded = target.coordinator.totals, sum(len(each.reply) - 1 for each in script.renamed)
     before, wanted, rounds, seconds = totals.committed_tokens, min(_REPLAYS * decoded, _MOST_TOKENS), 0, 0.0
     while rounds < _FEWEST_ROUNDS or totals.committed_tokens - before < wanted:
         rounds, seconds = rounds + 1, seconds + run_round()
 
     tokens = totals.committed_tokens - before
-    drafted, plain = seconds / tokens, machine.plain_step(batch) / batch  # seconds a token
-    prefill = sum(target_timings.prefill(len(each.prompt)) for each in pair.transcripts) / decoded
+    return seconds / tokens, tokens / (rounds * batch)
+
+
+def predict(
+    pair: Pair, target: Timings, drafter: Timings, concurrency: int, on_round: Callable[[], None]
+) -> Prediction:
+    batch, script = pair.batch_at(concurrency), Transcripts(pair.transcripts)
+    machine = machine_of(pair, target, drafter, batch)
+    drafted, accepted_length = _serve(script, machine, target.prefill, _limits(pair), batch, on_round)
+    alone, _ = _serve(script, machine, target.prefill, None, batch, on_round)
+    plain, decoded = machine.plain_step(batch) / batch, sum(len(each.reply) - 1 for each in pair.transcripts)
+    prefill = sum(target.prefill(len(each.prompt)) for each in pair.transcripts) / decoded
+    target_share = pair.target.devices / (pair.target.devices + pair.drafter.devices)
     return Prediction(
         concurrency=concurrency,
         batch=batch,
-        accepted_length=tokens / (rounds * batch),
+        accepted_length=accepted_length,
         speedup=plain / drafted,
-        speedup_per_device=plain
-        / drafted
-        * pair.target.devices
-        / (pair.target.devices + pair.drafter.devices),
+        speedup_per_device=plain / drafted * target_share,
         speedup_with_prefill=(plain + prefill) / (drafted + prefill),
         plain_tokens_per_second=1 / plain,
+        speedup_without_drafter=plain / alone,
     )

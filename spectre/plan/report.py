@@ -16,6 +16,7 @@ from spectre.target.policy import tuning
 
 VERSION = 1
 WORTHWHILE = 1.15  # A smaller gain is within the error that a prediction may have.
+_OVER_LOOKUP = 1.1  # Both sides of that ratio have the same timings, so less of it is error.
 
 
 def _users(predictions: list[Prediction]) -> str:
@@ -33,11 +34,21 @@ def _why_not(forecast: Forecast) -> str:
 
 
 def gaining(forecast: Forecast) -> list[Prediction]:
-    return [each for each in forecast.predictions if each.speedup >= WORTHWHILE]
+    """The loads at which the pair gains, and gains more than lookup would alone."""
+    return [
+        each
+        for each in forecast.predictions
+        if each.speedup >= max(WORTHWHILE, _OVER_LOOKUP * each.speedup_without_drafter)
+    ]
 
 
 def verdict(forecast: Forecast) -> str:
     if not (gains := gaining(forecast)):
+        if (alone := max(each.speedup_without_drafter for each in forecast.predictions)) >= WORTHWHILE:
+            return (
+                "Do not deploy this drafter: it adds little to the target's own lookup, with which decoding "
+                f"would be up to {alone:.2f}× as fast with no drafter."
+            )
         best = max(each.speedup for each in forecast.predictions)
         return f"Do not deploy: decoding would be at best {best:.2f}× as fast, since {_why_not(forecast)}."
     speeds = dict.fromkeys(f"{pick(each.speedup for each in gains):.2f}×" for pick in (min, max))
@@ -46,7 +57,7 @@ def verdict(forecast: Forecast) -> str:
         "Deploy once the refused settings are changed" if forecast.refusals else "Deploy",
         " if the drafter's device would otherwise idle" * all(each.speedup_per_device < 1 for each in gains),
         f": decoding would be {' to '.join(speeds)} as fast at {_users(gains)}",
-        f", with no clear gain at {_users(others)}" if others else "",
+        f", with no clear gain from the drafter at {_users(others)}" if others else "",
     ]
     if (whole := max(each.speedup_with_prefill for each in gains)) < WORTHWHILE:
         parts.append(f", but a request whose prompt is not cached would gain only {whole:.2f}×")
@@ -88,11 +99,12 @@ def print_forecast(forecast: Forecast, console: Console) -> None:
         f"The drafter guessed {pair.acceptance:.0%} of {tokens:,} tokens, in {len(pair.transcripts)} replies "
         f"to {forecast.workload} prompts."
     )
-    header = ["concurrency", "accepted length", "speed-up", "per device", "with prefill"]
+    header = ["concurrency", "accepted length", "speed-up", "per device", "with prefill", "no drafter"]
     lines = [
         [
             *(str(each.concurrency), f"{each.accepted_length:.2f}"),
             *(f"{gain:.2f}×" for gain in (each.speedup, each.speedup_per_device, each.speedup_with_prefill)),
+            f"{each.speedup_without_drafter:.2f}×",
         ]
         for each in forecast.predictions
     ]

@@ -28,7 +28,7 @@ def test_both_pairs_are_planned_measured_and_tabulated(tmp_path):
     flags = [*write_datasets(tmp_path), "--target", "large", "--draft", "small", "--scale-tokens", "0.1"]
     words = [sys.executable, "-c", ON_MOCKS, *flags, "--trials", "1", "--results-dir", tmp_path]
     text = subprocess.check_output(words, cwd=Path(__file__).parents[2], text=True).split("## prediction")[1]
-    for pair in ("small for large", "small for small"):
+    for pair in ("small for large, gsm8k", "small for small, sharegpt"):
         lines = [line.split(" | ") for line in text.splitlines() if line.startswith(f"| {pair} |")]
         assert [(line[1], line[4]) for line in lines] == [("1", "12"), ("4", "4"), ("16", "1")]
     assert "of 6 predictions are within 15%" in text

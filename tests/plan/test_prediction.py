@@ -40,6 +40,7 @@ def test_the_gain_is_that_of_the_accepted_length_while_rows_are_free_and_ends_wi
     assert alone.accepted_length * 0.2 / (0.2 + 8 * 0.01) < alone.speedup < alone.accepted_length
     assert alone.speedup_per_device == pytest.approx(alone.speedup / 2)
     assert 1 < alone.speedup_with_prefill < alone.speedup
+    assert alone.speedup_without_drafter == pytest.approx(1, abs=0.02)
     assert crowded.speedup == pytest.approx(1, abs=0.05)
 
 
@@ -49,7 +50,8 @@ def test_a_useless_drafter_gains_nothing(acceptance, drafter):
 
 
 def test_lookup_finds_the_copies_in_the_text():
-    assert predicted(pair_of(0.0, copies=True)).speedup > 4
+    found = predicted(pair_of(0.0, copies=True))
+    assert found.speedup > 4 and found.speedup_without_drafter > 4
 
 
 def test_a_recurrent_drafter_drafts_for_as_many_as_it_has_states_for():
@@ -108,9 +110,9 @@ def test_each_limit_that_would_cost_drafts_is_named(pair, expected):
     assert expected in warning and "only 240 tokens" in rough
 
 
-def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="large", whole=None):
+def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="large", whole=None, alone=1):
     predictions = [
-        Prediction(4**n, 4**n, 2, gain, gain / 2, whole or gain, 5) for n, gain in enumerate(speedups)
+        Prediction(4**n, 4**n, 2, gain, gain / 2, whole or gain, 5, alone) for n, gain in enumerate(speedups)
     ]
     return Forecast(
         pair_of(acceptance, described(name)), "made-up", LARGE, drafter, predictions, [*refusals], []
@@ -135,6 +137,7 @@ def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="larg
         ),
         (forecast_of([1], drafter=LARGE), "step takes 100% of the target's time"),
         (forecast_of([3], whole=1.02), "whose prompt is not cached would gain only 1.02×."),
+        (forecast_of([1.6], alone=1.55), "Do not deploy this drafter: it adds little to the target's own"),
         (forecast_of([1]), "too little arithmetic"),
     ],
 )
