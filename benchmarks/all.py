@@ -12,6 +12,7 @@ from benchmarks import (
     gain,
     headline,
     long_prompts,
+    penalties,
     reuse,
     shared_drafter,
     threshold,
@@ -25,7 +26,7 @@ HOST_TIME = "host_time"
 MAIN_SET = ("reuse", "long_prompts", "gain", "copying", "shared_drafter", "bad_drafters", HOST_TIME)
 EXPERIMENTS = [
     *(module.EXPERIMENT for module in (reuse, long_prompts, gain, copying, shared_drafter, bad_drafters)),
-    *(module.EXPERIMENT for module in (headline, throughput, threshold, compression)),
+    *(module.EXPERIMENT for module in (headline, throughput, threshold, compression, penalties)),
 ]
 
 

@@ -15,7 +15,7 @@ from rigs.tiny_datasets import write_datasets
 from tests.doubles.mock_launches import MockLaunches, wait_until
 
 ROOT = Path(__file__).parents[2]
-TABULATED = ("gain", "reuse", "copying", "long_prompts", "bad_drafters", "shared_drafter")
+TABULATED = ("gain", "reuse", "copying", "long_prompts", "penalties", "bad_drafters", "shared_drafter")
 OTHERS = ("headline", "throughput", "threshold", "compression")
 
 
