@@ -47,11 +47,13 @@ def declare_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
 def admit_attention_backend(server_args: Any, previous: Callable[[Any], None]) -> None:
     """Wrap SGLang's step that holds some models to a list of backends, for features that ours has too."""
     (architecture, *_) = model_config_of(server_args).hf_config.architectures
-    is_ours = resolving_view(server_args).attention_backend == ATTENTION_BACKEND
-    if not (is_ours and architecture.startswith(_LISTED_BACKENDS_ONLY)):
+    given = resolving_view(server_args)
+    if architecture.startswith("GptOss") and given.moe_runner_backend == "auto":
+        # It would choose a runner that lays the experts out for a GPU's kernels.
+        declare_resolution(server_args, _SOURCE, moe_runner_backend="triton")
+    if not (given.attention_backend == ATTENTION_BACKEND and architecture.startswith(_LISTED_BACKENDS_ONLY)):
         return previous(server_args)
-    # With its default, gpt-oss would lay its experts out for a GPU's kernels.
-    declare_resolution(server_args, _SOURCE, attention_backend="triton", moe_runner_backend="triton")
+    declare_resolution(server_args, _SOURCE, attention_backend="triton")
     previous(server_args)
     declare_resolution(server_args, _SOURCE, attention_backend=ATTENTION_BACKEND)
 

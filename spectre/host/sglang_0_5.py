@@ -117,6 +117,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AFTER,
                 "target.verify:input_for_capture",
             ),
+            "layers.attention.triton_backend.TritonAttnBackend.forward_extend": (
+                AROUND,
+                "target.windows:verify_as_decoded",
+            ),
             "speculative.spec_info.create_dummy_verify_input": (AFTER, "target.verify:input_for_warm_up"),
             "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": (
                 AFTER,

@@ -97,6 +97,12 @@ def check_sliding_window(has_window: bool, backends: Any, speculation: Any) -> N
             "FlashInfer cannot verify a sliding-window model exactly; "
             "use --attention-backend triton, or fa3 where the GPU has it"
         )
+    decodes = backends.decode_attention_backend or backends.attention_backend
+    if has_window and decodes == "triton" != verifies:
+        raise SettingsError(
+            f"{verifies} would verify with another sliding window than triton decodes with; "
+            "choose one --attention-backend for both"
+        )
 
 
 def check_http_port(args: Any) -> None:

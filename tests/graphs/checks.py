@@ -12,18 +12,30 @@ from rigs.traffic import prompt_of, stream
 class Judge:
     """Transformers in float32 on the CPU. A token may fall `slack` short of the likeliest one's logit."""
 
-    def __init__(self, folder, slack):
+    def __init__(self, folder, slack, is_triton=False):
         import transformers
 
         (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
         self.model = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
         self._slack = slack
+        self._window = is_triton and getattr(self.model.config.get_text_config(), "sliding_window", None)
 
     @torch.inference_mode()
-    def check(self, prompt, tokens):
-        logits = self.model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+    def check(self, prompt, tokens, prefilled=None):
+        """`prefilled` says where decode steps began, if not after the prompt."""
+        masks = self._masks(len(prompt + tokens), prefilled or len(prompt)) if self._window else None
+        logits = self.model(torch.tensor([prompt + tokens]), attention_mask=masks).logits[
+            0, len(prompt) - 1 : -1
+        ]
         shortfalls = logits.amax(dim=1) - logits[range(len(tokens)), tokens]
         assert shortfalls.max() <= self._slack, f"wrong tokens: {tokens}"
+
+    def _masks(self, length, prefilled):
+        """In a decode step, SGLang's Triton backend sees one token fewer than the model's window."""
+        positions = torch.arange(length)[:, None]
+        behind, windows = positions - positions.T, self._window - (positions >= prefilled).int()
+        hidden = {"full_attention": behind < 0, "sliding_attention": (behind < 0) | (behind >= windows)}
+        return {kind: torch.where(mask, -torch.inf, 0)[None, None] for kind, mask in hidden.items()}
 
 
 # Each is greedy in effect, but takes another way through a round.

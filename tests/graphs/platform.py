@@ -68,6 +68,19 @@ def prepare_lora():
     lora_tuning_config.get_device_name = lambda: "cpu"
 
 
+def prepare_experts():
+    """On a GPU they are a kernel. Torch's version reads on the host which ones were chosen."""
+    from sglang.srt.layers.moe import fused_moe_native
+
+    def experts(layer, x, *args):
+        as_kernel(lambda out, *inputs: out.copy_(native(layer, *inputs)))(
+            out := torch.zeros_like(x), x, *args
+        )
+        return out
+
+    native, fused_moe_native.moe_forward_native = fused_moe_native.moe_forward_native, experts
+
+
 def prepare_scheduler():
     from sglang.kernels.ops.attention import decode_attention, extend_attention
     from sglang.srt.distributed import parallel_state
@@ -86,6 +99,7 @@ def prepare_scheduler():
 
     ATTENTION_BACKENDS["fa3"] = create_fa3
     prepare_lora()
+    prepare_experts()
     InterpretedFunction.run = as_kernel(InterpretedFunction.run)
     decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
     extend_attention.extend_attention_fwd = either(extend_attention.extend_attention_fwd, attention.extend)

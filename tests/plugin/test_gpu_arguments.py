@@ -71,6 +71,12 @@ def test_flashinfer_may_not_verify_a_sliding_window(tmp_path, flags, is_refused)
         assert resolved(model, **flags).speculative_algorithm == "SPECTRE"
 
 
+def test_a_sliding_window_that_triton_decodes_is_verified_by_triton(tmp_path):
+    model = build_tiny_model(tmp_path, seed=1, attention_chunk_size=32)
+    with pytest.raises(spectre.SettingsError, match="choose one --attention-backend"):
+        resolved(model, prefill_attention_backend="fa3", decode_attention_backend="triton")
+
+
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 def test_a_backend_that_pads_is_refused_the_compact_layout(models, monkeypatch, backend):
     monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", "compact")

@@ -37,7 +37,7 @@ def started_pair(folder, name, has_graphs, *flags, target_env=None):
         drafter = start("draft", f"--spectre-zmq-port={port}", noise=0.03)
         target.mock, target.proxy, drafter.port = mock, proxy, port
         for side in (target, drafter):
-            side.judge = Judge(side.model, 1e-3)
+            side.judge = Judge(side.model, 1e-3, is_triton=has_graphs)
         target.server.ready()
         drafter.server.ready()
         yield SimpleNamespace(target=target, drafter=drafter, has_graphs=has_graphs)

@@ -1,10 +1,12 @@
 """Sliding-window and multimodal models in both roles, on the CPU platform and from graphs."""
 
+import functools
+
 import pytest
 
 from rigs.architectures import WINDOW
 from rigs.traffic import prompt_of
-from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
+from tests.doubles.raw_target import RawTarget
 from tests.servers import pairs
 
 pytestmark = pytest.mark.server
@@ -32,15 +34,21 @@ def test_replies_are_exact_with_a_right_a_partly_right_and_a_wrong_drafter(targe
     pairs.assert_exact_with_each_mock(target)
 
 
-def test_a_drafter_rolls_back_and_branches_past_its_window(drafter):
-    prompt, wrong = prompt_of(1, 3 * WINDOW), prompt_of(2, 7)
+@pytest.mark.parametrize("length", [WINDOW - 2, 3 * WINDOW])
+def test_a_drafter_rolls_back_and_branches_past_its_window(drafter, length):
+    """Wrong KV only lowers acceptance, so no check of replies could notice it."""
+    prompt, wrong = prompt_of(1, length), prompt_of(2, 7)
+    check = functools.partial(drafter.judge.check, prefilled=length)
     with RawTarget(drafter.port) as target:
         target.prefill(0, prompt)
-        for delta, tested in (([], wrong), ([wrong[0], 40], [])):
-            drafter.judge.check(
-                prompt + delta + tested, target.drafts_after(0, len(prompt), delta, tested, 8)
-            )
-    assert_branches_continue_as_the_drafter_would(drafter.server, drafter.port, (WINDOW - 2, 3 * WINDOW))
+        check(prompt + wrong, target.drafts_after(0, length, [], wrong, 8))
+        text = [*prompt, wrong[0], 40]
+        check(text, tested := target.drafts_after(0, length, text[length:], [], 3))
+        target.ask([[0, len(text), [], tested]], depth=6, fanout=4)
+        drafts = target.receive("reply")["drafts"]
+    assert len(drafts) == 4
+    for _, position, tokens in drafts:
+        check((text + tested)[:position] + tokens[:1], tokens[1:])
 
 
 def test_a_small_model_of_the_family_drafts_for_a_target(target, drafter):
