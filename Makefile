@@ -1,25 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BIN_1_0 := .venv-1.0/bin
+LEFT_OUT := tests/host/left_out_of_1_0.txt
 SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/lookup/*)
 
 # Without cached bytecode, each of a server's processes would compile SGLang and torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test lint
+.PHONY: install install-1.0 serve test test-1.0 lint
 
 install: .venv/.installed
+
+install-1.0: .venv-1.0/.installed
 
 serve: install
 	$(BIN)/spectre serve $(ARGS)
 
-# Servers fill the cores by themselves, so only the other tests run side by side.
+# Servers fill the cores by themselves, so only the other tests run side by side, while SGLang 1.0 installs.
 test: lint
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -m "not server" --numprocesses 2 --dist loadfile
+	$(MAKE) .venv-1.0/.requirements & \
+	$(BIN)/python -m pytest -m "not server" --numprocesses 2 --dist loadfile; status=$$?; wait $$! && exit $$status
 	$(BIN)/python -m pytest -m server
+	$(MAKE) test-1.0
 endif
+
+test-1.0: install-1.0
+	$(BIN_1_0)/python -m pytest $(or $(ARGS),tests/host)
 
 lint: install
 	$(BIN)/ruff check .
@@ -33,5 +42,17 @@ $(BIN)/uv:
 
 # uv installs SGLang's 11 GB several times faster than pip.
 .venv/.installed: $(SOURCES) | $(BIN)/uv
-	$(BIN)/uv pip install --python $(BIN)/python --reinstall-package sglang-spectre --editable '.[dev]'
+	$(BIN)/uv pip install --python $(BIN)/python --reinstall-package sglang-spectre --editable '.[dev]' sglang==0.5.23
+	touch $@
+
+# For a CPU only. SGLang imports dill, and gets it only through datasets.
+.venv-1.0/.requirements: pyproject.toml $(LEFT_OUT) | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-1.0
+	$(BIN)/uv pip install --quiet --python $(BIN_1_0)/python --excludes $(LEFT_OUT) \
+		--requirements pyproject.toml sglang==1.0.1 dill hypothesis pybind11 pytest
+	touch $@
+
+# Apart, since it may build the extensions in place, under tests that are running.
+.venv-1.0/.installed: .venv-1.0/.requirements .venv/.installed
+	$(BIN)/uv pip install --python $(BIN_1_0)/python --no-deps --editable .
 	touch $@

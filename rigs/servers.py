@@ -113,6 +113,8 @@ class Sglang:
         return requests.get(self.url + path, timeout=120)
 
     def post(self, path, body=None, **options):
+        if key := os.environ.get("SGLANG_ADMIN_API_KEY"):  # The server has it from the same place.
+            options.setdefault("headers", {"Authorization": f"Bearer {key}"})
         return requests.post(self.url + path, json=body, timeout=300, **options)
 
     def generate(self, prompt, count, request=None, **sampling):
@@ -165,7 +167,8 @@ class Sglang:
         if "mode" in settings:
             settings["mode"] = MODES.index(settings["mode"])
         changes = {f"spectre_{name}": value for name, value in settings.items()}
-        assert all(self.post("/set_internal_state", {"server_args": changes}).json())
+        reply = self.post("/set_internal_state", {"server_args": changes})
+        assert reply.ok and all(reply.json()), reply.text
 
     def flush(self):
         assert self.post("/flush_cache?timeout=30").ok

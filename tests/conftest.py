@@ -1,5 +1,7 @@
 """The servers that most server tests share: plain decoding, a target, and a real drafter."""
 
+import os
+import secrets
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +10,15 @@ from rigs.link_proxy import LinkProxy
 from rigs.servers import Sglang, free_port
 from rigs.tiny_models import PARTLY_RIGHT_NOISE, build_tiny_model
 from rigs.traffic import reference_replies
+from spectre.host.release import VERSION
 from tests.doubles.mock_drafter import MockDrafter
+
+if VERSION != "0.5.23":  # A later server is retuned, slowed or paused only with an admin key.
+    os.environ.setdefault("SGLANG_ADMIN_API_KEY", secrets.token_hex())
 
 CONTEXT = 1024
 FEATURES = (
-    *("--chunked-prefill-size", 64, "--tool-call-parser", "qwen25", "--reasoning-parser", "qwen3"),
+    *("--chunked-prefill-size", 64, "--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"),
     *("--enable-custom-logit-processor", "--enable-cache-report"),
 )
 

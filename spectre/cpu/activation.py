@@ -10,16 +10,16 @@ from spectre.cpu.gpu_signs import ADVICE, CPU_PLATFORM, sign_of_gpu
 
 logger = logging.getLogger(__name__)
 
-_TORCH_ACCELERATORS = ("cuda", "xpu", "mps", "npu", "musa", "hpu")
+_TORCH_ACCELERATORS = ("cuda", "xpu", "mps", "npu", "musa", "hpu", "mlu")
 # These add their device to torch only once imported, which may happen after we are asked.
-_VENDOR_PACKAGES = ("torch_npu", "torch_musa", "habana_frameworks")
+_VENDOR_PACKAGES = ("torch_npu", "torch_musa", "torch_mlu", "habana_frameworks")
 
 
 def is_wanted() -> bool:
     """True if the user named this platform, or if SGLang has, and should have, nothing else to run on."""
     if chosen := os.environ.get("SGLANG_PLATFORM"):
         return chosen == CPU_PLATFORM
-    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1" or _is_sglangs_cpu_build():
         return False
     if _has_accelerator() or _has_other_platform():
         return False
@@ -32,6 +32,12 @@ def is_wanted() -> bool:
 @functools.cache
 def _explain_once(sign: str) -> None:
     logger.warning("SPECTRE: there is a GPU here (%s), but torch cannot use it; %s", sign, ADVICE)
+
+
+def _is_sglangs_cpu_build() -> bool:
+    from spectre.host.release import DISTRIBUTION, tables
+
+    return DISTRIBUTION == tables.OWN_CPU_BUILD
 
 
 def _has_accelerator() -> bool:

@@ -7,7 +7,7 @@ from spectre.cpu import ATTENTION_BACKEND
 from spectre.cpu.defaults import admit_attention_backend, declare_defaults, declare_kv_pool
 from spectre.cpu.startup import prepare_worker_environment
 from spectre.host import HookRegistry, HookType, choices, register_resolution_hook
-from spectre.host.sglang_0_5 import CPU_HOOKS
+from spectre.host.release import tables
 
 
 def skip(*args: Any, **kwargs: Any) -> None:
@@ -62,5 +62,5 @@ def register_hooks() -> None:
     register_resolution_hook("handle_missing_default_values")(declare_defaults)
     register_resolution_hook("handle_model_specific_adjustments")(admit_attention_backend)
     register_resolution_hook("handle_gpu_memory_settings")(declare_kv_pool)
-    for target, (kind, name) in CPU_HOOKS.items():
+    for target, (kind, name) in tables.CPU_HOOKS.items():
         HookRegistry.register(f"sglang.{target}", pkgutil.resolve_name(f"spectre.cpu.{name}"), HookType[kind])

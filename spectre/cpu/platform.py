@@ -8,7 +8,7 @@ import torch
 from spectre.cpu import ATTENTION_BACKEND
 from spectre.cpu.startup import shorten_imports
 from spectre.host import CpuDeviceMixin, PlatformCapabilities, PlatformEnum, SRTPlatform
-from spectre.host.sglang_0_5 import CPU_HOOKS, VERSION
+from spectre.host.release import refusal, tables
 
 
 class CpuPlatform(CpuDeviceMixin, SRTPlatform):
@@ -53,5 +53,10 @@ def require_hooks() -> None:
     """Stop if a hook did not take: SGLang only logs that, and would fail later for no clear reason."""
     from spectre.host import HookRegistry
 
-    if missing := [target for target in CPU_HOOKS if f"sglang.{target}" not in HookRegistry._patched]:
-        raise RuntimeError(f"SPECTRE's CPU platform needs sglang {VERSION}: it could not hook {missing[0]}")
+    if reason := refusal():
+        raise RuntimeError(f"SPECTRE's CPU platform: {reason}")
+    for target in tables.CPU_HOOKS:
+        if f"sglang.{target}" not in HookRegistry._patched:
+            raise RuntimeError(
+                f"SPECTRE's CPU platform needs sglang {tables.VERSION}: it could not hook {target}"
+            )

@@ -1,4 +1,4 @@
-"""The one door to SGLang. Another version of it is a second module here.
+"""The one door to SGLang. Each version has a module of tables here, and `release` picks the installed one.
 
 A name is imported when it is first asked for, since most processes need few and some take seconds.
 """
@@ -6,12 +6,18 @@ A name is imported when it is first asked for, since most processes need few and
 import pkgutil
 from typing import Any
 
-from spectre.host.sglang_0_5 import IMPORTS
+from spectre.host.release import tables
 
-_MODULES = {name: module for module, names in IMPORTS.items() for name in names.split()}
+PATHS = {
+    name: f"{module}.{tables.RENAMED.get(name, name)}"
+    for module, names in tables.IMPORTS.items()
+    for name in names.split()
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name in tables.OURS:
+        return pkgutil.resolve_name(f"spectre.plugin.{tables.OURS[name]}")
+    if name not in PATHS:
         raise AttributeError(name)
-    return pkgutil.resolve_name(f"sglang.{_MODULES[name]}.{name}")
+    return pkgutil.resolve_name(f"sglang.{PATHS[name]}")

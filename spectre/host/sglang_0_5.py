@@ -61,6 +61,27 @@ IMPORTS = {
     "srt.utils.hf_transformers_utils": "get_tokenizer",
 }
 
+# Our name in IMPORTS -> SGLang's, where the two differ
+RENAMED: dict[str, str] = {}
+# What we write anew for each version, and `spectre.host` hands out too -> its place below spectre.plugin
+OURS = {"ChainSampler": "target.sampler_0_5:ChainSampler"}
+# Our files that run only on this version
+OWN_FILES: tuple[str, ...] = ("plugin/target/sampler_0_5.py", "plugin/target/penalties.py")
+# Those of MEMBERS that this version lacks, and that a hook of ours sets
+SUPPLIED: dict[str, str] = {}
+# The model runner's member that every attention backend is bound to
+SLOT_TRANSLATOR = "kv_index_translator"
+# The distribution whose presence makes SGLang choose a CPU platform of its own
+OWN_CPU_BUILD: str | None = None
+
+# Arguments that not every version has, and that no role supports -> their name in the refusal
+REFUSED = {
+    "enable_dp_attention": "DP attention (--enable-dp-attention)",
+    "enable_pdmux": "PD multiplexing (--enable-pdmux)",
+}
+# Our functions, below spectre.plugin, that refuse more on this version once the arguments are resolved
+CHECKS: tuple[str, ...] = ()
+
 BEFORE, AFTER, AROUND, REPLACE = "BEFORE", "AFTER", "AROUND", "REPLACE"
 _SCHEDULER = "managers.scheduler.Scheduler"
 _TOKENIZER = "managers.tokenizer_manager"

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from spectre.plugin.other_vendor import keep_plugin
-from spectre.plugin.required_hooks import require_launch_hooks
+from spectre.plugin.required_hooks import require_launch_hooks, require_supported_version
 from spectre.repeated_flags import Gather
 from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, Settings, SettingsError, flag_of
 
@@ -150,6 +150,7 @@ def _attach(server_args: Any, given: dict[str, Any]) -> bool:
                 f"{flag_of(used[0])} needs --speculative-algorithm SPECTRE or --spectre-role draft"
             )
         return False
+    require_supported_version()
     settings = Settings(**given)
     for role, names in _ONE_SIDED.items():
         for name in given.keys() & names if role != settings.role else ():

@@ -6,15 +6,20 @@ import pkgutil
 from typing import Any
 
 from spectre.host import HookRegistry, HookType, declare_resolution, register_resolution_hook
-from spectre.host.sglang_0_5 import BY_ROLE, LAUNCH
+from spectre.host.release import tables
 from spectre.plugin.flags import settings_of, stopping_on_error
-from spectre.plugin.required_hooks import cannot_hook, require_launch_hooks, require_role_hooks
+from spectre.plugin.required_hooks import (
+    cannot_hook,
+    require_launch_hooks,
+    require_role_hooks,
+    require_supported_version,
+)
 
 _attached: set[str] = set()
 
 
 def register_launch_hooks() -> None:
-    for target, (kind, name) in LAUNCH.items():
+    for target, (kind, name) in tables.LAUNCH.items():
         HookRegistry.register(
             f"sglang.srt.{target}", pkgutil.resolve_name(f"spectre.plugin.{name}"), HookType[kind]
         )
@@ -27,7 +32,8 @@ def attach_role(server_args: Any, *args: Any, role: str = "", **kwargs: Any) -> 
     settings = settings_of(server_args)
     if settings is None:
         return
-    for target, (kind, name) in BY_ROLE[settings.role].get(role, {}).items():
+    require_supported_version()
+    for target, (kind, name) in tables.BY_ROLE[settings.role].get(role, {}).items():
         if target not in _attached:
             hook = pkgutil.resolve_name(f"spectre.plugin.{name}")
             try:
@@ -56,4 +62,6 @@ def _validate(server_args: Any, previous: Any) -> None:
         with stopping_on_error(getattr(server_args, "_spectre_from_cli", False)):
             require_launch_hooks()
             check_resolved(server_args, settings)
+            for name in tables.CHECKS:
+                pkgutil.resolve_name(f"spectre.plugin.{name}")(server_args, settings)
             require_role_hooks(settings.role)

@@ -2,21 +2,27 @@
 
 import pkgutil
 
-from spectre.host.sglang_0_5 import BY_ROLE, LAUNCH, VERSION
+from spectre.host.release import refusal, tables
 from spectre.settings import SettingsError
+
+
+def require_supported_version() -> None:
+    if reason := refusal():
+        raise SettingsError(reason)
 
 
 def require_launch_hooks() -> None:
     from spectre.host import HookRegistry
 
-    for target in LAUNCH:
+    require_supported_version()
+    for target in tables.LAUNCH:
         if f"sglang.srt.{target}" not in HookRegistry._patched:
             raise cannot_hook(target)
 
 
 def require_role_hooks(role: str) -> None:
     """Finds each target in the launcher, so that a missing one is reported before any weights load."""
-    for hooks in BY_ROLE[role].values():
+    for hooks in tables.BY_ROLE[role].values():
         for target in hooks:
             owner, _, attribute = f"sglang.srt.{target}".rpartition(".")
             try:
@@ -26,4 +32,4 @@ def require_role_hooks(role: str) -> None:
 
 
 def cannot_hook(target: str) -> SettingsError:
-    return SettingsError(f"cannot hook sglang.srt.{target}; install the supported version, sglang=={VERSION}")
+    return SettingsError(f"cannot hook sglang.srt.{target}; install a stock sglang=={tables.VERSION}")

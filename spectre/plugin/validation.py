@@ -9,6 +9,7 @@ import socket
 from typing import Any
 
 from spectre.host import envs, model_config_of, resolving_view
+from spectre.host.release import tables
 from spectre.link.endpoints import is_loopback
 from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
 from spectre.settings import MAX_WIDTH, Settings, SettingsError
@@ -118,9 +119,9 @@ def _check_features(args: Any, settings: Settings) -> None:
     features = {
         f"--speculative-algorithm {algorithm}": algorithm != "SPECTRE",
         "pipeline parallelism (--pp-size)": args.pp_size > 1,
-        "DP attention (--enable-dp-attention)": args.enable_dp_attention or (args.attn_dp_size or 1) > 1,
+        **{feature: getattr(args, name) for name, feature in tables.REFUSED.items()},
+        "DP attention (--attn-dp-size)": (args.attn_dp_size or 1) > 1,
         "context parallelism (--attn-cp-size, --dcp-size)": args.attn_cp_size > 1 or args.dcp_size > 1,
-        "PD multiplexing (--enable-pdmux)": args.enable_pdmux,
         "--speculative-eagle-topk above 1 (drafts are chains)": (args.speculative_eagle_topk or 1) > 1,
         "--speculative-draft-model-path (the drafter is a server)": args.speculative_draft_model_path,
         "--speculative-adaptive (--spectre-mode auto adapts)": args.speculative_adaptive,

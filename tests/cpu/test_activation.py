@@ -10,6 +10,7 @@ import torch
 import spectre.cpu
 from spectre.cpu import activation
 from spectre.cpu.threads import thread_count
+from spectre.host import release
 
 
 @pytest.fixture(autouse=True)
@@ -30,12 +31,17 @@ def test_activates_when_there_is_nothing_else():
     assert spectre.cpu.activate() == spectre.cpu.PLATFORM_CLASS
 
 
-@pytest.mark.parametrize("device", ["cuda", "xpu", "mps", "npu", "musa", "hpu"])
+@pytest.mark.parametrize("device", ["cuda", "xpu", "mps", "npu", "musa", "hpu", "mlu"])
 def test_yields_to_an_accelerator_unless_named(monkeypatch, device):
     monkeypatch.setattr(torch, device, SimpleNamespace(is_available=lambda: True), raising=False)
     assert spectre.cpu.activate() is None
     monkeypatch.setenv("SGLANG_PLATFORM", "spectre_cpu")
     assert spectre.cpu.activate() is not None
+
+
+def test_yields_to_sglangs_cpu_build_where_that_alone_chooses_its_platform(monkeypatch):
+    monkeypatch.setattr(release, "DISTRIBUTION", "sglang-cpu")
+    assert (spectre.cpu.activate() is None) == (release.VERSION == "1.0.1")
 
 
 @pytest.mark.parametrize(("name", "value"), [("SGLANG_USE_CPU_ENGINE", "1"), ("SGLANG_PLATFORM", "vendor")])

@@ -2,7 +2,7 @@
 
 import spectre.cpu
 from rigs import forking_server
-from spectre.host.sglang_0_5 import CPU_HOOKS
+from spectre.host.release import tables
 
 spectre.cpu.PLATFORM_CLASS = "tests.graphs.platform:GraphPlatform"
 
@@ -16,9 +16,9 @@ def _undo_cpu_defaults():
         declare(server_args, source, **settings)
 
     defaults.declare_resolution = declare_with_graphs
-    for target, (_, name) in list(CPU_HOOKS.items()):
+    for target, (_, name) in list(tables.CPU_HOOKS.items()):
         if name in ("hooks:narrow_weights", "hooks:refuse_weight_update"):
-            del CPU_HOOKS[target]
+            del tables.CPU_HOOKS[target]
 
 
 def _prepare_when_it_is_a_scheduler():

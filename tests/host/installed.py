@@ -1,6 +1,6 @@
 """What the installed SGLang has under the names in our tables.
 
-`python -m tests.host.installed` rewrites signatures.txt.
+`python -m tests.host.installed` rewrites that version's file of signatures.
 """
 
 import ast
@@ -12,16 +12,27 @@ import re
 import sys
 from pathlib import Path
 
-from spectre.host import sglang_0_5 as tables
+from spectre.host import PATHS
+from spectre.host.release import SUPPORTED, tables
 from tests.host import reach
 
-PINNED = Path(__file__).with_name("signatures.txt")
+_FILES = {"0.5.23": "signatures.txt", "1.0.1": "signatures_1_0.txt"}
+PINNED = Path(__file__).with_name(_FILES[tables.VERSION])
 REWRITE = "python -m tests.host.installed"
 SERVER_SIDE = ("plugin/**/*.py", "cpu/**/*.py")
+OTHERS_FILES = {path for each in SUPPORTED.values() for path in each.OWN_FILES} - {*tables.OWN_FILES}
 MODULE_OF = {name: module for module, names in tables.IMPORTS.items() for name in names.split()}
 MEMBERS = {owner: set(names.split()) for owner, names in tables.MEMBERS.items()}
 PLUGIN_HOOKS = [tables.LAUNCH, *(hooks for role in tables.BY_ROLE.values() for hooks in role.values())]
 HOOKED = {f"srt.{target}" for hooks in PLUGIN_HOOKS for target in hooks} | tables.CPU_HOOKS.keys()
+
+
+def read(*folders):
+    """Our source as it runs on this version, with the names that the tables themselves give it."""
+    used = reach.read(*folders, without=OTHERS_FILES)
+    used.words |= {*tables.REFUSED, tables.SLOT_TRANSLATOR}
+    used.imported = {name: place for name, place in used.imported.items() if name not in tables.OURS}
+    return used
 
 
 def find(path):
@@ -50,10 +61,10 @@ def is_record(cls):
 
 def signatures():
     """The parameters of all that we hook, call or override."""
-    used = reach.read(*SERVER_SIDE)
-    bases = {use.holder for use in used.overrides} & MODULE_OF.keys()
-    called = {f"{MODULE_OF[name]}.{name}" for name in used.called & MODULE_OF.keys()}
-    called |= {f"{MODULE_OF[name]}.{name}.__init__" for name in bases}
+    used = read(*SERVER_SIDE)
+    bases = _our_bases() & MODULE_OF.keys()
+    called = {PATHS[name] for name in used.called & PATHS.keys()}
+    called |= {f"{PATHS[name]}.__init__" for name in bases}
     members = {f"srt.{owner}.{name}" for owner, names in MEMBERS.items() for name in names}
     found = {path: find(path) for path in sorted(HOOKED | called | members)}
     return {
@@ -82,7 +93,15 @@ def _in_source(cls):
     if not cls.__module__.startswith("sglang."):
         return set()
     node = _classes_in(cls.__module__).get(cls.__name__)
-    return reach.members_of(node) | reach.buffers_of(node) if node else set()
+    if node is None:
+        return set()
+    # Any other class that only reads a member may have lost it.
+    return reach.members_of(node, is_base=cls.__name__ in _our_bases()) | reach.buffers_of(node)
+
+
+@functools.cache
+def _our_bases():
+    return {use.holder for use in read(*SERVER_SIDE).overrides}
 
 
 @functools.cache

@@ -31,8 +31,9 @@ class Reach:
     patterns: set[str] = field(default_factory=set)  # of names that an f-string builds
 
 
-def read(*folders):
+def read(*folders, without=()):
     paths = [path for folder in folders for path in sorted(PACKAGE.glob(folder))]
+    paths = [path for path in paths if str(path.relative_to(PACKAGE)) not in without]
     return scan({str(path.relative_to(PACKAGE.parent)): path.read_text() for path in paths})
 
 
@@ -112,9 +113,9 @@ def _members(cls):
             yield node.attr, node
 
 
-def members_of(cls):
-    """What a class defines, and what it reads on `self` and leaves to a subclass to set."""
-    attributes = [node for node in ast.walk(cls) if isinstance(node, ast.Attribute)]
+def members_of(cls, is_base):
+    """What a class defines, and for a base what it reads on `self` and leaves to a subclass to set."""
+    attributes = [node for node in ast.walk(cls) if is_base and isinstance(node, ast.Attribute)]
     return dict(_members(cls)).keys() | {node.attr for node in attributes if _last_name(node.value) == "self"}
 
 

@@ -22,10 +22,11 @@ import psutil
 import pytest
 import torch
 
+from spectre.host.release import tables
 from tests.host import reach
-from tests.host.installed import MEMBERS, MODULE_OF, SERVER_SIDE, find, has_member, is_record
+from tests.host.installed import MEMBERS, MODULE_OF, SERVER_SIDE, find, has_member, is_record, read
 
-TABLE = "spectre/host/sglang_0_5.py"
+TABLE = pathlib.Path(tables.__file__).name
 LIBRARY_TYPES = (
     *(bytes, dict, float, int, list, set, slice, str, type, OSError, collections.Counter, collections.deque),
     *(argparse.ArgumentParser, concurrent.futures.Executor, contextlib.ExitStack, dataclasses.Field),
@@ -66,12 +67,12 @@ CLASS_HELD_BY = {name: owner for owner, names in _HOLDERS.items() for name in na
 
 @pytest.fixture(scope="module")
 def used():
-    return reach.read(*SERVER_SIDE)
+    return read(*SERVER_SIDE)
 
 
 @pytest.fixture(scope="module")
 def known():
-    ours = reach.read(*SERVER_SIDE, "settings.py", "link/*.py", "target/**/*.py", "draft/**/*.py").defined
+    ours = read(*SERVER_SIDE, "settings.py", "link/*.py", "target/**/*.py", "draft/**/*.py").defined
     return ours | LIBRARY_NAMES | {name for kind in LIBRARY_TYPES for name in dir(kind)}
 
 

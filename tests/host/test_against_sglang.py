@@ -4,9 +4,9 @@ import pkgutil
 from importlib import metadata
 
 from spectre import host
-from spectre.host import sglang_0_5 as tables
+from spectre.host.release import tables
 from tests.host import installed
-from tests.host.installed import MEMBERS, MODULE_OF, REWRITE, find, has_member
+from tests.host.installed import MEMBERS, REWRITE, find, has_member
 
 
 def missing_members(members):
@@ -27,13 +27,12 @@ def changes(pinned, actual):
     ]
 
 
-def test_the_tables_are_for_the_version_that_we_require():
-    assert f"sglang=={tables.VERSION}" in metadata.requires("sglang-spectre")
+def test_the_tables_are_for_the_installed_version():
     assert metadata.version("sglang") == tables.VERSION
 
 
 def test_every_import_resolves():
-    found = {name: find(f"{module}.{name}") for name, module in MODULE_OF.items()}
+    found = {name: find(path) for name, path in host.PATHS.items()}
     assert not [name for name in found if found[name] is None], "SGLang has moved these; mend IMPORTS"
     assert all(getattr(host, name) is found[name] for name in found)
     assert len(found) == sum(len(names.split()) for names in tables.IMPORTS.values()), "a name is there twice"
@@ -45,11 +44,14 @@ def test_every_hook_joins_a_function_of_sglangs_to_one_of_ours():
     assert kinds <= host.HookType.__members__.keys()
     ours = [f"plugin.{name}" for hooks in installed.PLUGIN_HOOKS for _, name in hooks.values()]
     ours += [f"cpu.{name}" for _, name in tables.CPU_HOOKS.values()]
+    ours += [f"plugin.{name}" for name in (*tables.OURS.values(), *tables.CHECKS)]
     assert all(callable(pkgutil.resolve_name(f"spectre.{name}")) for name in ours)
 
 
 def test_every_member_exists():
-    problems = missing_members(MEMBERS)
+    problems = missing_members(
+        {owner: names - {*tables.SUPPLIED.get(owner, "").split()} for owner, names in MEMBERS.items()}
+    )
     assert not problems, "\n".join(["Mend our code and MEMBERS:", *problems])
 
 

@@ -17,6 +17,7 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from spectre.host.release import VERSION
 from spectre.plugin.target import detokenizing, finishing
 
 WORDS = [
@@ -25,6 +26,13 @@ WORDS = [
 ]
 END = "<end>"
 PROMPT = "the cat."
+if VERSION == "0.5.23":
+    TEXT_MODULE, OUTPUT_OPTIONS = detokenizer_manager, {"get_cached_tokens_details": lambda req: None}
+else:
+    from sglang.srt.managers import incremental_detokenize as TEXT_MODULE
+    from sglang.srt.managers.scheduler_components.output_streamer import OutputSink
+
+    OUTPUT_OPTIONS = {"build_request_stats": lambda req: None, "output_sink": OutputSink.DETOKENIZER}
 
 
 def byte_level():
@@ -58,11 +66,13 @@ def tokenizer(request):
 @pytest.fixture(autouse=True)
 def _hooks(monkeypatch):
     for owner, name, hook, kind in (
-        (detokenizer_manager, "find_printable_text", detokenizing.whole_characters, HookType.AFTER),
+        (TEXT_MODULE, "find_printable_text", detokenizing.whole_characters, HookType.AFTER),
         (_GenerationStreamAccumulator, "accept", detokenizing.hold_unsettled, HookType.AROUND),
         (Req, "_check_str_based_finish", detokenizing.search_at_last_token, HookType.BEFORE),
     ):
         monkeypatch.setattr(owner, name, _wrap_fn(getattr(owner, name), hook, kind))
+    # A debugging aid of SGLang 1.0, which reads a running server's arguments
+    monkeypatch.setattr(detokenizer_manager, "maybe_perturb_batch_token_id_out", id, raising=False)
 
 
 class Reply:
@@ -98,6 +108,9 @@ def serve(tokenizer, replies):
     detokenizer = object.__new__(detokenizer_manager.DetokenizerManager)
     detokenizer.tokenizer, detokenizer.vocab_size = tokenizer, len(tokenizer)
     detokenizer.decode_status, detokenizer.tool_close_token_ids = {}, ()
+    if VERSION != "0.5.23":
+        detokenizer.detokenize_state_table = TEXT_MODULE.DetokenizeStateTable(capacity=len(replies))
+        detokenizer.decode_status = detokenizer.detokenize_state_table._states
     detokenizer.disable_tokenizer_batch_decode = detokenizer.is_tool_call_parser_gpt_oss = False
     while running := {reply.req.rid: reply for reply in replies if not reply.req.finished()}:
         output = scheduler_output()
@@ -119,7 +132,7 @@ def scheduler_output():
         disaggregation_mode=DisaggregationMode.NULL,
         default_stream_interval=1,
         default_force_stream_interval=5,  # SGLang passes a whole reply on in parts too, at every 50 tokens.
-        get_cached_tokens_details=lambda req: None,
+        **OUTPUT_OPTIONS,
         is_request_level_customized_info_key=lambda key: False,
         current_weight_version="0",
     )

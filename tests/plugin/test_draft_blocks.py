@@ -83,6 +83,7 @@ class Rig:
         assert_adds_up(self.server, self.rows)
         records, pool = {}, self.server.req_to_token_pool
         tree = SimpleNamespace(session_records=lambda: records, page_size=self.server.page_size)
+        tree.retained_window_tokens = tree.retained_window_req_count = lambda: 0
         fields = dict.fromkeys(f.name for f in dataclasses.fields(SchedulerPoolStatsObserver) if f.init)
         observer = SchedulerPoolStatsObserver(**fields | {"tree_cache": tree})
         with self.hooked():

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from spectre.draft.engine import Limits
+from spectre.host.release import VERSION
 from spectre.plugin.draft.native_needs import NativeNeeds
 from spectre.plugin.draft.rows import DraftRows
 from spectre.sim.drafter import DrafterNode
@@ -18,12 +19,22 @@ from tests.doubles.memory_fleet import ScriptedTarget, World, new_entries
 PAGES = pytest.mark.parametrize("page", [1, 16])
 
 
+def _full_attention_tree():
+    if VERSION == "0.5.23":
+        from sglang.srt.mem_cache.unified_radix_cache import ComponentType
+
+        return {"tree_components": (ComponentType.FULL,)}
+    from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
+
+    return {"tree_slots": (TreeSlot(component="FULL", family=TREE_TOKEN),)}
+
+
 def real_pools(page, rows=8, slots=256, context=128):
     """The parts of an idle scheduler that hold memory."""
     from sglang.srt.mem_cache.allocator import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
     from sglang.srt.mem_cache.cache_init_params import CacheInitParams
     from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, ReqToTokenPool
-    from sglang.srt.mem_cache.unified_radix_cache import ComponentType, UnifiedRadixCache
+    from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
     pool = ReqToTokenPool(rows, context, "cpu", False)
     kv = MHATokenToKVPool(slots, page, torch.float32, 1, 1, 1, "cpu", False, enable_alt_stream=False)
@@ -32,7 +43,7 @@ def real_pools(page, rows=8, slots=256, context=128):
         allocator = TokenToKVPoolAllocator(slots, torch.float32, "cpu", kv, False)
     else:
         allocator = PagedTokenToKVPoolAllocator(slots, page, torch.float32, "cpu", kv, False)
-    params = CacheInitParams(False, pool, allocator, page, tree_components=(ComponentType.FULL,))
+    params = CacheInitParams(False, pool, allocator, page, **_full_attention_tree())
     return SimpleNamespace(
         req_to_token_pool=pool,
         token_to_kv_pool_allocator=allocator,

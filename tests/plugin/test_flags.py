@@ -1,5 +1,6 @@
 """Flags and refusals, through SGLang's own parser."""
 
+import argparse
 import shlex
 import socket
 import subprocess
@@ -11,10 +12,25 @@ import yaml
 
 import spectre
 from rigs.servers import free_port
+from spectre.host.release import VERSION
 from spectre.link import keys
 
 ROOT = Path(__file__).parents[2]
 TARGET, DRAFT = "--speculative-algorithm SPECTRE", "--spectre-role draft"
+OF_ONE_VERSION = {
+    "0.5.23": [
+        (f"{TARGET} --tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
+        (f"{DRAFT} --enable-pdmux", "PD multiplexing"),
+    ],
+    "1.0.1": [
+        (f"{TARGET} --cuda-graph-persistence save", "--cuda-graph-persistence"),
+        (f"{DRAFT} --checkpoint-prepare-on-startup", "--checkpoint-prepare-on-startup"),
+        (f"{TARGET} --enable-lora --max-lora-rank 8 --lora-target-modules all", "LoRA is untested"),
+        (f"{TARGET} --disaggregation-mode decode", "disaggregation is untested"),
+        (f"{TARGET} --inkling2-loop-share-cache", "--inkling2-loop-share-cache"),
+        (f"{DRAFT} --training-free-loop '{{}}'", "--training-free-loop"),
+    ],
+}
 
 
 def parse(words):
@@ -49,7 +65,8 @@ def launch(models):
         (f"{TARGET} --spectre-zmq-port 70000", "--spectre-zmq-port"),
         (f"{TARGET} --spectre-keys /no/such/folder", "keygen"),
         (f"{TARGET} --pp-size 2", "pipeline parallelism"),
-        (f"{TARGET} --tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
+        (f"{TARGET} --tp-size 2 --attn-dp-size 2", "DP attention"),
+        *OF_ONE_VERSION[VERSION],
         (f"{TARGET} --speculative-eagle-topk 2", "topk"),
         (f"{TARGET} --speculative-num-draft-tokens 1", "from 2 to 16"),
         (f"{TARGET} --enable-mixed-chunk", "--enable-mixed-chunk"),
@@ -97,8 +114,19 @@ def test_a_hook_that_did_not_take_names_the_supported_version(launch, monkeypatc
 
     launch("")
     monkeypatch.delattr(Scheduler, "maybe_sleep_on_idle")
-    with pytest.raises(SystemExit, match=r"maybe_sleep_on_idle.*sglang==0\.5\.23"):
+    with pytest.raises(SystemExit, match=f"maybe_sleep_on_idle.*sglang=={VERSION}"):
         launch(DRAFT)
+
+
+@pytest.mark.parametrize("role", [TARGET, DRAFT])
+def test_another_version_of_sglang_is_refused(launch, monkeypatch, role):
+    monkeypatch.setattr("spectre.host.release.VERSION", "1.0.2")
+    with pytest.raises(SystemExit) as stop:
+        launch(role)
+    assert (
+        stop.value.code == "SPECTRE: sglang 1.0.2 is not supported; install sglang==0.5.23 or sglang==1.0.1"
+    )
+    assert not hasattr(parse(["--model-path", "any"]), "_spectre")
 
 
 def test_the_real_command_ends_with_that_line(models):
@@ -272,6 +300,6 @@ def test_the_command_line_replaces_what_the_file_says(tmp_path, typed, kept):
 
     path = tmp_path / "server.yaml"
     path.write_text("spectre-drafters: [a:1, b:2]\nport: 1\nspectre-draft-priority: true\n")
-    merger, words = ConfigArgumentMerger(), [*typed.split(), "--config", str(path)]
+    merger, words = ConfigArgumentMerger(argparse.ArgumentParser()), [*typed.split(), "--config", str(path)]
     merged = prefer_command_line(merger.merge_config_with_args(words), merger, words)
     assert merged == f"{kept} {typed}".split()

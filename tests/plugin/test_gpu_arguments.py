@@ -9,6 +9,7 @@ import spectre
 from rigs.architectures import build_architecture
 from rigs.servers import free_port
 from rigs.tiny_models import build_tiny_model
+from spectre.host.release import VERSION
 
 
 def resolved(model, role="target", **flags):
@@ -31,7 +32,12 @@ def test_a_target_gets_plain_servings_attention_backend(models, card, backend, f
     from sglang.srt.arg_groups import attention_hook, model_override_base
 
     hardware = SimpleNamespace(
-        is_sm100=False, is_hopper_with_cuda_12_3=False, is_hip=False, has_flashinfer=True
+        is_sm100=False,
+        is_hopper_with_cuda_12_3=False,
+        is_hip=False,
+        is_mlu=False,
+        is_sail=False,
+        has_flashinfer=True,
     )
     setattr(hardware, f"is_{card}", True)
     chosen = []
@@ -43,6 +49,7 @@ def test_a_target_gets_plain_servings_attention_backend(models, card, backend, f
         ):
             model = SimpleNamespace(hf_config=mock.Mock(architectures=[]), has_asymmetric_kv=False)
             model.has_attention_sinks = False
+            model.head_dim = model.v_head_dim = model.swa_head_dim = model.swa_v_head_dim = 128
             chosen.append(model_override_base.get_default_attn_backend(args, False, model))
 
     with mock.patch.object(
@@ -85,6 +92,16 @@ def test_a_backend_that_pads_is_refused_the_compact_layout(models, monkeypatch, 
     assert resolved(models.draft, "draft", attention_backend=backend)._spectre.role == "draft"
 
 
+@pytest.mark.skipif(VERSION == "0.5.23", reason="it has no such limits")
+@pytest.mark.parametrize(
+    ("name", "role"), [("qwen3_next", "target"), ("qwen3_next", "draft"), ("gemma4", "draft")]
+)
+def test_a_model_that_is_untested_on_this_version_is_refused(tmp_path, name, role):
+    with pytest.raises(spectre.SettingsError, match=f"untested in the {role} role on SGLang 1.0"):
+        resolved(build_architecture(tmp_path, name), role)
+
+
+@pytest.mark.skipif(VERSION != "0.5.23", reason="it is refused")
 def test_a_recurrent_model_is_a_narrower_target(tmp_path, monkeypatch):
     from sglang.srt.arg_groups.overrides import resolving_view
 

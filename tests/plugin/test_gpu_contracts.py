@@ -75,7 +75,12 @@ def test_fa3_reads_the_prefix_and_the_whole_chain(batch, width, host_lengths):
     backend = mock.MagicMock(topk=1, speculative_num_draft_tokens=width, max_context_len=64, page_size=1)
     backend.configure_mock(req_to_token_pool=batch.req_to_token_pool, use_sliding_window_kv_pool=False)
     backend.kv_index_translator.configure_mock(is_translating=False, reads_are_translated=False)
-    backend._kv_shard_pool = batch.encoder_lens = None
+    backend.runner_ids = backend.kv_index_translator
+    backend.max_kv_len = backend.max_context_len
+    backend._use_mla_dcp.return_value = False
+    backend._ring_seq_lens = lambda mode, rows, lengths: lengths
+    backend._kv_shard_pool = backend._draft_kv_ring = None
+    batch.encoder_lens = batch.ragged_verify_layout = None
     if not host_lengths:
         batch.seq_lens_cpu = None
     FlashAttentionBackend.init_forward_metadata(backend, batch)

@@ -10,8 +10,16 @@ from typing import Any
 
 
 def cut_runs(runs: list[list[int]], _processor: Any, result: Any, batch: Any) -> None:
+    """For a host that returns the runs."""
+    cut_settled_runs(None, _processor, result, batch, [not req.is_retracted for req in batch.reqs], runs)
+
+
+def cut_settled_runs(
+    _result: None, _processor: Any, result: Any, batch: Any, is_running: list[bool], runs: list[list[int]]
+) -> None:
+    """SGLang has counted each run's KV as committed, and has yet to add its tokens to the reply."""
     for index, (req, run) in enumerate(zip(batch.reqs, runs, strict=True)):
-        if len(run) > 1 and _may_stop(req, run) and not req.finished() and not req.is_retracted:
+        if len(run) > 1 and _may_stop(req, run) and is_running[index] and not req.finished():
             kept = _length_through_stop(req, run)
             if kept < len(run):
                 req.kv.kv_committed_len -= len(run) - kept

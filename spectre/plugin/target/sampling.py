@@ -1,16 +1,20 @@
-"""Samples every position of a verify with SGLang's own sampler, and accepts while sample equals draft."""
+"""Samples every position of a verify with SGLang's own sampler, and accepts while sample equals draft.
+
+What comes before the sampler differs by SGLang's version: see `ChainSampler` in the host's tables.
+"""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
-from spectre.host import GrammarMask, apply_custom_logit_processor, generate_token_bitmask
 from spectre.plugin.target.verify import NO_DRAFT
 
-_PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps", "sampling_seed")
+PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
 
 
 def count_run(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
@@ -18,38 +22,30 @@ def count_run(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
     return (sampled == drafts).min(dim=1).indices + 1
 
 
-def build_grammar_mask(batch: Any, candidates: torch.Tensor) -> GrammarMask | None:
-    """The tokens that each grammar allows after each prefix of its chain. `candidates` is on the host."""
-    width = candidates.shape[1]
-    following = torch.full_like(candidates, -1)
-    following[:, :-1] = torch.where(candidates[:, 1:] != NO_DRAFT, torch.arange(1, width), -1)
-    siblings = torch.full_like(candidates, -1)
-    mask, grammar = generate_token_bitmask(
-        batch.reqs, following, siblings, candidates, batch.sampling_info.vocab_size
-    )
-    return None if mask is None else GrammarMask(grammar, grammar.move_vocab_mask(mask, batch.device))
+def as_trees(candidates: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The chains as SGLang walks them on the host: each node's child, its sibling and its token."""
+    tokens = torch.from_numpy(candidates)
+    following = torch.full_like(tokens, -1)
+    following[:, :-1] = torch.where(tokens[:, 1:] != NO_DRAFT, torch.arange(1, tokens.shape[1]), -1)
+    return following, torch.full_like(tokens, -1), tokens
 
 
-def sample_chain(
-    sampler: Any, batch: Any, output: Any, positions: torch.Tensor, width: int, mask: GrammarMask | None
-) -> torch.Tensor:
-    """Returns [batch, width] samples. After penalties, these are plain decoding's steps, in its order."""
-    info, logits = batch.sampling_info, output.next_token_logits
-    if mask is not None:
-        mask.apply(logits)
-    if info.logit_bias is not None:
-        logits.unflatten(0, (-1, width)).add_(info.logit_bias[:, None])
-    if info.has_custom_logit_processor:
-        # It holds for one position only, so its requests are given no drafts.
-        apply_custom_logit_processor(logits[::width], info)
+def for_every_position(info: Any, width: int, fields: Iterable[str]) -> Any:
+    """A copy in which each position is a request of its own, as far as the sampler reads `fields`."""
     info = copy.copy(info)
-    info.has_custom_logit_processor, info.grammars = False, None
+    info.grammars = None
     if info.sampling_mask_batch_indices is not None:
         info.sampling_mask_batch_indices = info.sampling_mask_batch_indices * width
-    if width > 1 and not info.is_all_greedy:
-        for name in _PER_REQUEST:
-            if (value := getattr(info, name)) is not None:
-                setattr(info, name, value.repeat_interleave(width, dim=0))
+    for name in fields if width > 1 else ():
+        if (value := getattr(info, name)) is not None:
+            setattr(info, name, value.repeat_interleave(width, dim=0))
+    return info
+
+
+def draw(
+    sampler: Any, batch: Any, output: Any, info: Any, positions: torch.Tensor, width: int
+) -> torch.Tensor:
+    """Returns [batch, width] samples."""
     top_counts = token_lists = None
     if batch.return_logprob:
         top_counts = [count for count in batch.top_logprobs_nums for _ in range(width)]

@@ -85,8 +85,16 @@ def prepare_decode(batch: Any) -> torch.Tensor:
     return positions
 
 
-def input_for_capture(_result: Any, graph_runner: Any, num_tokens: int, **_: Any) -> ChainInput | None:
-    width, layout = graph_runner.captured_req_width, graph_runner._capture_ragged_verify_layout(num_tokens)
+def pass_on_layout(cls: type, batch: Any, *args: Any, **options: Any) -> tuple[tuple[Any, ...], Any] | None:
+    """For a host whose backends read the layout from the forward, which its own workers build themselves."""
+    if not isinstance(batch.spec_info, ChainInput):
+        return None
+    return (cls, batch, *args), {**options, "ragged_verify_layout": batch.spec_info.ragged_verify_layout}
+
+
+def input_for_capture(_result: Any, graph_runner: Any, num_tokens: int, **given: Any) -> ChainInput | None:
+    width = graph_runner.captured_req_width
+    layout = given.get("ragged_verify_layout") or graph_runner._capture_ragged_verify_layout(num_tokens)
     return ChainInput(width, layout=layout) if width > 1 else None
 
 

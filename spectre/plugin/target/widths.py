@@ -15,6 +15,7 @@ from spectre.host import (
     get_spec,
     ragged_verify_compact_enabled,
 )
+from spectre.host.release import tables
 from spectre.plugin.target import adapters
 
 _FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
@@ -115,7 +116,7 @@ class Widths:
                 runner.spec_algorithm = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)
                 # It shares the server's workspace, since two widths never run at once.
                 runner.attn_backend = backend = build_attention_backends(model_runner=runner).attn_backend
-                runner.kv_index_translator.bind_and_verify_backends([backend])
+                getattr(runner, tables.SLOT_TRANSLATOR).bind_and_verify_backends([backend])
                 if self._has_graphs:
                     runner.decode_cuda_graph_runner = type(runner.decode_cuda_graph_runner)(runner)
                 return self._read()

@@ -11,6 +11,7 @@ import torch
 
 from spectre.host import (
     BaseSpecWorker,
+    ChainSampler,
     GenerationBatchResult,
     get_exec,
     get_parallel,
@@ -21,9 +22,8 @@ from spectre.plugin.flags import settings_of
 from spectre.plugin.target import adapters, recurrent
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
-from spectre.plugin.target.penalties import Penalties
 from spectre.plugin.target.ragged import pack, prepare_ragged
-from spectre.plugin.target.sampling import build_grammar_mask, count_run, sample_chain
+from spectre.plugin.target.sampling import count_run
 from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
 from spectre.plugin.target.widths import Widths
 from spectre.plugin.uploads import Uploads
@@ -69,7 +69,7 @@ class SpectreWorker(BaseSpecWorker):
     def _prefill(self, batch: Any) -> GenerationBatchResult:
         if self.role is not None:
             self.role.before_prefill(batch)
-        self._penalties.open(batch)
+        self._sampler.open(batch)
         result = self._target_worker.forward_batch_generation(batch)
         if self._group.world_size > 1:
             self._group.broadcast(result.next_token_ids, src=0)
@@ -96,7 +96,7 @@ class SpectreWorker(BaseSpecWorker):
         """Some may have ended with their first token."""
         arrivals = set(batch.spec_info.arrivals)
         reqs = [req for req in batch.reqs if req in arrivals]
-        self._penalties.adopt(reqs)
+        self._sampler.adopt(reqs)
         if self.role is not None:
             self.role.introduce(reqs)
 
@@ -143,25 +143,21 @@ class SpectreWorker(BaseSpecWorker):
         if spread is not None:
             output.next_token_logits = output.next_token_logits.index_select(0, spread)
             positions = positions.index_select(0, spread)
-        if penalties := self._penalties.for_round(batch):
-            chains = (fed if spread is None else fed[spread]).view(shape)
-            penalties.apply(output.next_token_logits.unflatten(0, shape), chains, positions.view(shape))
-        mask = build_grammar_mask(batch, torch.from_numpy(candidates)) if batch.has_grammar else None
-        sampled = sample_chain(self._runner.sampler, batch, output, positions, width, mask)
+        chains = (fed if spread is None else fed.index_select(0, spread)).view(shape)
+        sampled = self._sampler.sample(batch, output, candidates, chains, positions)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
         result.next_token_ids = sampled.view(-1)
         result.accept_lens = torch.ones_like(batch.seq_lens) if drafts is None else count_run(sampled, drafts)
-        if penalties:
-            penalties.commit(chains, result.accept_lens)
+        self._sampler.commit(batch, chains, sampled, result.accept_lens)
         # Made on the forward stream and read on others, so they must outlive this call.
         result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, fed]
         return result
 
     @functools.cached_property
-    def _penalties(self) -> Penalties:
+    def _sampler(self) -> Any:
         """Made at the first forward, so that its tables belong to the forward's stream."""
-        return Penalties(self._runner.model_config.vocab_size, self._runner.device, self._uploads)
+        return ChainSampler(self._runner, self._uploads)
 
     def _agree_on_candidates(self, batch: Any) -> np.ndarray:
         """[batch, width]: a place for the last token, the drafts, then padding."""

@@ -1,0 +1,137 @@
+"""How SGLang 1.0 differs from 0.5, whose module explains each table."""
+
+from spectre.host import sglang_0_5 as old
+from spectre.host.differences import entries, names
+from spectre.host.sglang_0_5 import AFTER, BEFORE
+
+VERSION = "1.0.1"
+
+IMPORTS = names(
+    old.IMPORTS,
+    gone={
+        "srt.constrained.base_grammar_backend": "GrammarMask",
+        "srt.layers.sampler": "apply_custom_logit_processor",
+        "srt.managers.schedule_batch": "ReqKvInfo",
+        "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
+        "srt.speculative.spec_utils": "generate_token_bitmask",
+        "srt.utils.hf_transformers_utils": "get_tokenizer",
+    },
+    new={
+        "srt.configs.model_config": "is_unlimited_ocr_v2",
+        "srt.hf_transformers.tokenizer": "get_tokenizer",
+        "srt.managers.req": "ReqKvInfo",
+        "srt.managers.scheduler_components.prefill_admission": "CLIP_MAX_NEW_TOKENS",
+        "srt.runtime_context": "get_schedule",
+        "srt.sampling.host_verify_tree": "HostVerifyTree",
+        "srt.sampling.verify_rows": "VerifyRows",
+    },
+)
+RENAMED = {"get_alloc_reserve_per_decode": "get_decode_ahead"}
+OURS = {**old.OURS, "ChainSampler": "target.sampler_1_0:ChainSampler"}
+OWN_FILES = ("plugin/target/sampler_1_0.py", "plugin/limits_1_0.py", "plugin/supplied.py")
+SUPPLIED = dict.fromkeys(
+    ("managers.scheduler.Scheduler", "managers.schedule_batch.ScheduleBatch"), "enable_overlap"
+)
+SLOT_TRANSLATOR = "runner_ids"
+OWN_CPU_BUILD = "sglang-cpu"
+
+REFUSED = entries(
+    old.REFUSED,
+    gone=("enable_dp_attention", "enable_pdmux"),
+    new={
+        # It would restore one runner's graphs, and a target has a runner for each width.
+        "cuda_graph_persistence": "--cuda-graph-persistence",
+        # The link's sockets and thread would not survive in a restored process.
+        "checkpoint_prepare_on_startup": "--checkpoint-prepare-on-startup",
+        # A plain round takes the snapshots that this leaves to the caller.
+        "disable_mamba_decode_tracking": "disable_mamba_decode_tracking",
+        # With these a token's KV depends on which tokens share its forward.
+        "inkling2_loop_share_cache": "--inkling2-loop-share-cache",
+        "training_free_loop": "--training-free-loop",
+    },
+)
+CHECKS = ("limits_1_0:check",)
+
+LAUNCH = old.LAUNCH
+# It no longer asks for pinned memory.
+CPU_HOOKS = entries(
+    old.CPU_HOOKS,
+    gone=("srt.disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv_chunk",),
+    new={},
+)
+_RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_TARGET, _DRAFT = old.BY_ROLE["target"], old.BY_ROLE["draft"]
+_BOTH_SCHEDULERS = {"managers.scheduler.Scheduler.init_overlap": (BEFORE, "supplied:say_if_it_overlaps")}
+BY_ROLE = {
+    "draft": {**_DRAFT, "scheduler": {**_DRAFT["scheduler"], **_BOTH_SCHEDULERS}},
+    "target": {
+        **_TARGET,
+        "scheduler": entries(
+            _TARGET["scheduler"],
+            gone=(
+                # Its rows are wide enough now.
+                "mem_cache.allocation_sizing.get_req_to_token_extra_context_len",
+                f"{_RESULTS}._resolve_spec_v2_tokens",
+            ),
+            new={
+                **_BOTH_SCHEDULERS,
+                f"{_RESULTS}._settle_spec_v2_verify": (AFTER, "target.finishing:cut_settled_runs"),
+                "model_executor.forward_batch_info.ForwardBatch.init_new": (
+                    BEFORE,
+                    "target.verify:pass_on_layout",
+                ),
+            },
+        ),
+        "detokenizer": entries(
+            _TARGET["detokenizer"],
+            gone=("managers.detokenizer_manager.find_printable_text",),
+            new={
+                "managers.incremental_detokenize.find_printable_text": (
+                    AFTER,
+                    "target.detokenizing:whole_characters",
+                )
+            },
+        ),
+    },
+}
+
+MEMBERS = names(
+    old.MEMBERS,
+    gone={
+        "constrained.base_grammar_backend.BaseGrammarObject": "move_vocab_mask",
+        "constrained.base_grammar_backend.GrammarMask": "*",
+        "layers.attention.base_attn_backend.AttentionBackend": "support_triton",
+        "managers.schedule_batch.ReqKvInfo": "*",
+        "managers.schedule_batch.ScheduleBatch": "has_grammar",
+        "mem_cache.kv_index_translator.KVIndexTranslator": "*",
+        "model_executor.model_runner.ModelRunner": "kv_index_translator sampler",
+        "sampling.sampling_batch_info.SamplingBatchInfo": """
+            acc_additive_penalties acc_scaling_penalties grammars has_custom_logit_processor is_all_greedy
+            logit_bias sampling_seed vocab_size
+        """,
+        "sampling.sampling_params.SamplingParams": "min_new_tokens",
+        "server_args.ServerArgs": "enable_dp_attention enable_pdmux",
+        "utils.hf_transformers.common.attach_additional_stop_token_ids": "*",
+        "utils.hf_transformers.config._apply_gemma4_attention_overrides": "*",
+    },
+    new={
+        "arg_groups.fields.schedule.Schedule": "launches_before_result",
+        "hf_transformers.common.attach_additional_stop_token_ids": "additional_stop_token_ids",
+        "hf_transformers.config._apply_gemma4_attention_overrides": "swa_num_key_value_heads",
+        "layers.attention.base_attn_backend.AttentionBackend": "token_to_kv_pool",
+        "managers.req.ReqKvInfo": old.MEMBERS["managers.schedule_batch.ReqKvInfo"],
+        "mem_cache.kv.alloc.runner_ids.RunnerIds": "bind_and_verify_backends",
+        "model_executor.model_runner.ModelRunner": "runner_ids sampling_pipeline",
+        "sampling.host_verify_tree.HostVerifyTree": "from_host",
+        "sampling.penalties.PenaltyRows": "commit",
+        "sampling.sampling_batch_info.SamplingBatchInfo": "facts grammars penalties sampling_seeds",
+        "sampling.sampling_batch_info.SamplingFacts": "all_greedy",
+        "sampling.sampling_pipeline.SamplingPipeline": "bind_verify sampler",
+        "sampling.sampling_pipeline.VerifyStep": "adjust needs_host_tree",
+        "sampling.verify_rows.VerifyRows": "block",
+        "server_args.ServerArgs": " ".join(REFUSED),
+        "speculative.spec_registry.CustomSpecAlgo": """
+            carries_draft_hidden_states create_future_map get_platform_worker_cls need_topk
+        """,
+    },
+)
