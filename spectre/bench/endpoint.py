@@ -6,7 +6,7 @@ import os
 import urllib.error
 import urllib.request
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -74,12 +74,16 @@ class Endpoint:
             return text
 
     def retune(self, settings: dict[str, Any]) -> None:
-        updated = self.call("/set_internal_state", {"server_args": settings})
+        updated = self._as_admin().call("/set_internal_state", {"server_args": settings})
         if not all(updated):
             raise BenchError(f"{self.url} refused the settings {settings}")
 
     def flush_cache(self) -> None:
-        self.call("/flush_cache?timeout=30", {})
+        self._as_admin().call("/flush_cache?timeout=30", {})
+
+    def _as_admin(self) -> "Endpoint":
+        """SGLang 1.0 takes its admin key from this variable, and is retuned only with one."""
+        return replace(self, api_key=os.environ.get("SGLANG_ADMIN_API_KEY") or self.api_key)
 
     def server_info(self) -> dict[str, Any]:
         """Empty for a server that is not SGLang."""
