@@ -52,7 +52,7 @@ $(BIN)/uv:
 		--requirements pyproject.toml sglang==1.0.1 dill hypothesis pybind11 pytest
 	touch $@
 
-# Apart, since it may build the extensions in place, under tests that are running.
+# The first environment's editable install serves this one too, and saves building the extensions again.
 .venv-1.0/.installed: .venv-1.0/.requirements .venv/.installed
-	$(BIN)/uv pip install --python $(BIN_1_0)/python --no-deps --editable .
+	cp -R .venv/lib/python*/site-packages/*sglang_spectre* .venv-1.0/lib/python*/site-packages/
 	touch $@
