@@ -14,6 +14,7 @@ SUBCOMMANDS = {
     "plan": ("spectre.cli.plan", "predict a pair's gain from two running plain servers"),
     "bench": ("spectre.cli.bench", "measure a running server, or launch systems and compare them"),
     "status": ("spectre.cli.status", "show what running servers are doing"),
+    "control": ("spectre.cli.control", "change a running target or drafter"),
     "keygen": ("spectre.cli.keygen", "make keys for the link between target and drafter"),
 }
 

@@ -15,6 +15,7 @@ from spectre.target.state_log import ADVICE
 
 _WATCH_SECONDS = 2.0
 _EXPLANATIONS = {
+    causes.OFF: "spectre control switched it off, and its --speculation on brings it back",
     causes.NO_DRAFTER: "none can be reached, so drafts can come only from a request's own text",
     causes.UNMEASURED: "send requests that run for a few rounds, then look again",
     causes.LOW_ACCEPTANCE: "the drafter seldom guesses right; use a closer model, or let it see more context",
@@ -58,6 +59,8 @@ def explain(cause: str) -> str:
 
 def _verdict(status: dict[str, Any]) -> str:
     diagnosis = status["diagnosis"]
+    if diagnosis == causes.OFF:
+        return f"Speculation is off: {explain(diagnosis)}."
     if diagnosis == causes.UNMEASURED:
         return f"Speculation is not measured yet: {explain(diagnosis)}."
     if diagnosis != causes.HELPING:
@@ -97,8 +100,9 @@ def _describe_target(status: dict[str, Any]) -> list[str]:
 
 def _describe_drafter(status: dict[str, Any]) -> list[str]:
     limits, totals = status["limits"], status["totals"]
+    drained = ", drained until spectre control --resume" if status.get("drained") else ""
     lines = [
-        "Drafter, leaving" if status["leaving"] else "Drafter",
+        "Drafter, leaving" if status["leaving"] else f"Drafter{drained}",
         f"  holds {status['sequences']} of {limits['sequences']} sequences, "
         f"{status['kv_tokens']} of {limits['kv_tokens']} KV tokens",
         f"  its own requests are present {status['native_load']:.0%} of the time",

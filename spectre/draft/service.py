@@ -56,7 +56,7 @@ class Service:
         self.admission = Admission(self.cache, targets)
         self.turns = DraftScheduler(settings, engine, carrier, self.cache, targets, self._inbox, self._send)
         self.faults = Faults()
-        self.leaving = False
+        self.leaving = self.is_drained = False
 
     def run(self, native_present: bool) -> None:
         for _ in self.turn(native_present):
@@ -103,9 +103,23 @@ class Service:
     def leave(self) -> None:
         self.leaving = True
         logger.info("SPECTRE drafter is leaving: targets were told to move their sequences")
+        self._announce()
+
+    def drain(self, is_drained: bool) -> None:
+        """To targets a drained drafter is one that is leaving, so those of any release understand it."""
+        if is_drained != self.is_drained:
+            self.is_drained = is_drained
+            self._announce()
+
+    @property
+    def _is_away(self) -> bool:
+        return self.leaving or self.is_drained
+
+    def _announce(self) -> None:
         for target in self.targets.values():
             self._welcome(target)
-        self.drop_everything()
+        if self._is_away:
+            self.drop_everything()
 
     def _collect(self) -> None:
         """A target that has gone is forgotten at once, however many messages wait."""
@@ -155,7 +169,7 @@ class Service:
         self._welcome(target, with_added=translates and hello.known != own.whole)
 
     def _take_ask(self, target: Target, ask: Ask) -> None:
-        if ask.round <= target.round or self.leaving:
+        if ask.round <= target.round or self._is_away:
             self.faults.stale_asks += 1
             return
         target.round = ask.round
@@ -173,7 +187,7 @@ class Service:
         room = self.cache.limits.length, self.cache.occupancy, self.turns.valve.native_load
         base, added = (self._vocabulary.base, self._added) if with_added else (None, {})
         self._send(
-            target, Welcome(self._vocabulary.whole, self._vocab_size, *room, self.leaving, base, added)
+            target, Welcome(self._vocabulary.whole, self._vocab_size, *room, self._is_away, base, added)
         )
 
     def _complain(self, target: Target, complaint: str) -> None:

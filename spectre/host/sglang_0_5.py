@@ -15,6 +15,7 @@ IMPORTS = {
     "srt.configs.model_config": "get_hybrid_layer_ids",
     "srt.constants": "HEALTH_CHECK_RID_PREFIX",
     "srt.constrained.base_grammar_backend": "BaseGrammarObject GrammarMask",
+    "srt.entrypoints.http_server": "app get_global_state",
     "srt.environ": "envs",
     "srt.layers.attention.attention_registry": "register_attention_backend",
     "srt.layers.attention.base_attn_backend": "AttentionBackend",
@@ -58,6 +59,7 @@ IMPORTS = {
         commit_mamba_states_after_verify generate_token_bitmask prepare_mamba_track_for_verify
     """,
     "srt.utils": "is_pin_memory_available",
+    "srt.utils.auth": "AuthLevel auth_level decide_request_auth",
     "srt.utils.hf_transformers_utils": "get_tokenizer",
 }
 
@@ -106,6 +108,7 @@ _BOTH_SCHEDULERS: Hooks = {
     f"{_SCHEDULER}.get_internal_state": (AFTER, "lifecycle:add_status"),
     f"{_SCHEDULER}.set_internal_state": (AROUND, "lifecycle:retune"),
 }
+_BOTH_TOKENIZERS: Hooks = {"server_args.PortArgs.init_new": (BEFORE, "control.route:install")}
 # By SPECTRE's role, then by SGLang's name for the process.
 BY_ROLE: dict[str, dict[str, Hooks]] = {
     "target": {
@@ -179,6 +182,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
             ),
         },
         "tokenizer": {
+            **_BOTH_TOKENIZERS,
             f"{_TOKENIZER}.TokenizerManager._calculate_spec_decoding_metrics": (
                 AFTER,
                 "target.stock_metrics:correct_proposed_drafts",
@@ -205,7 +209,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
             "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
             ".record_weight_version_after_update": (AFTER, "lifecycle:forget_old_weights"),
         },
-        "tokenizer": {f"{_TOKENIZER}.SignalHandler.sigterm_handler": (AFTER, "lifecycle:announce_leaving")},
+        "tokenizer": {
+            **_BOTH_TOKENIZERS,
+            f"{_TOKENIZER}.SignalHandler.sigterm_handler": (AFTER, "lifecycle:announce_leaving"),
+        },
     },
 }
 
@@ -274,7 +281,7 @@ MEMBERS = {
         max_prefill_tokens max_req_len max_running_requests max_total_num_tokens metrics_collector
         metrics_collector_context model_config new_token_ratio_tracker page_size req_to_token_pool
         running_batch schedule_stream spec_algorithm token_to_kv_pool_allocator tokenizer tp_worker tree_cache
-        truncation_align_size waiting_queue weight_updater
+        server_args truncation_align_size waiting_queue weight_updater
     """,
     "managers.scheduler_components.idle_sleeper.IdleSleeper": "poller",
     "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter": """
@@ -287,11 +294,19 @@ MEMBERS = {
     "distributed.parallel_state.GroupCoordinator": "broadcast cpu_group device_group ranks world_size",
     # The HTTP process and its messages
     "managers.tokenizer_manager.SignalHandler": "tokenizer_manager",
-    "managers.tokenizer_manager.TokenizerManager": "server_args set_internal_state",
+    "managers.tokenizer_manager.TokenizerManager": """
+        auto_create_handle_loop server_args set_internal_state
+    """,
+    "entrypoints.http_server._GlobalState": "tokenizer_manager",
+    "managers.tokenizer_control_mixin.TokenizerControlMixin.set_internal_state": """
+        set_internal_state_communicator
+    """,
+    "utils.auth.AuthDecision": "allowed",
+    "utils.auth.AuthLevel": "ADMIN_OPTIONAL",
     "managers.io_struct.BatchTokenIDOutput": "spec_num_cap_tokens spec_verify_ct",
     "managers.io_struct.GetInternalStateReqOutput": "internal_state",
     "managers.io_struct.SetInternalStateReq": "server_args",
-    "managers.io_struct.SetInternalStateReqOutput": "updated",
+    "managers.io_struct.SetInternalStateReqOutput": "rid updated",
     # Requests, batches and results
     "managers.schedule_batch.Req": """
         _check_str_based_finish _check_token_based_finish _stop_match_tail_len cache_salt
@@ -420,7 +435,7 @@ MEMBERS = {
         lora_paths max_mamba_cache_size max_running_requests max_total_tokens mem_fraction_static
         moe_runner_backend node_rank port pp_size prefill_attention_backend radix_cache_backend sleep_on_idle
         speculative_adaptive speculative_algorithm speculative_draft_model_path speculative_eagle_topk
-        speculative_num_draft_tokens speculative_num_steps tp_size
+        speculative_num_draft_tokens speculative_num_steps tokenizer_worker_num tp_size
     """,
     "arg_groups.choices": """
         add_attention_backend_choices add_deterministic_attention_backend_choices

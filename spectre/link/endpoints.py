@@ -61,10 +61,9 @@ class Directory:
         self._resolve = resolve
         self._interval = interval
         self._answers: dict[Address, list[str]] = {}
-        # Replaced whole, so that readers need no lock.
-        self._entries = self._list_entries()
-        self._unresolved = self._list_unresolved()
-        self._closed = threading.Event()
+        self._writing = threading.Lock()  # Never held during a look-up.
+        self._publish()
+        self._closed, self._changed = threading.Event(), threading.Event()
         threading.Thread(target=self._follow, name="spectre-directory", daemon=True).start()
 
     def current(self) -> dict[str, str]:
@@ -78,21 +77,52 @@ class Directory:
     def close(self) -> None:
         """Stop following. A look-up cannot be interrupted, so this does not wait for the thread."""
         self._closed.set()
+        self._changed.set()
+
+    def named(self) -> list[str]:
+        """Each "host:port" as it was given."""
+        return [_display(host.strip("[]"), port) for host, port in self._addresses]
+
+    def has(self, address: Address) -> bool:
+        return _identity(address) in map(_identity, self._addresses)
+
+    def name_behind(self, address: Address) -> str | None:
+        """The "name:port" that has resolved to this address, if one has."""
+        ip, port = _identity(address)
+        names = (name for name in self._addresses if name[1] == port and ip in self._answers.get(name, ()))
+        return next((_display(*name) for name in names), None)
+
+    def change(self, added: Sequence[Address], removed: Sequence[Address]) -> None:
+        """Never blocks: a new name is looked up in the background."""
+        with self._writing:
+            gone = set(map(_identity, removed))
+            kept = [address for address in self._addresses if _identity(address) not in gone]
+            known = set(map(_identity, kept))
+            new = {_identity(address): address for address in added if _identity(address) not in known}
+            self._addresses = [*kept, *new.values()]
+            self._answers = {name: ips for name, ips in self._answers.items() if name in kept}
+        self._publish()
+        self._changed.set()
 
     def _follow(self) -> None:
-        names = [address for address in self._addresses if _literal_ip(address[0]) is None]
-        while True:
-            for name in names:
+        while not self._closed.is_set():
+            self._changed.clear()
+            for name in [address for address in self._addresses if _literal_ip(address[0]) is None]:
                 if self._closed.is_set():
                     return
                 ips = _look_up(self._resolve, *name)
                 if ips and ips != self._answers.get(name):
-                    self._answers[name] = ips
-                    self._entries = self._list_entries()
-                    self._unresolved = self._list_unresolved()
-            if self._closed.wait(self._interval):
-                return
-            self._entries = self._list_entries()
+                    with self._writing:
+                        self._answers[name] = ips
+                    self._publish()
+            if not self._closed.is_set():
+                self._changed.wait(self._interval)
+            self._publish()
+
+    def _publish(self) -> None:
+        # Replaced whole, so that readers need no lock.
+        with self._writing:
+            self._entries, self._unresolved = self._list_entries(), self._list_unresolved()
 
     def _list_unresolved(self) -> list[str]:
         return [
@@ -120,6 +150,11 @@ def _literal_ip(host: str) -> str | None:
     except ValueError:
         return None
     return str(getattr(ip, "ipv4_mapped", None) or ip)
+
+
+def _identity(address: Address) -> Address:
+    """The same for two spellings of one address."""
+    return _literal_ip(address[0]) or address[0].lower(), address[1]
 
 
 def _look_up(resolve: Resolver, host: str, port: int) -> list[str]:

@@ -19,6 +19,8 @@ from spectre.host import (
     get_serving,
 )
 from spectre.link.vocabulary import Vocabulary
+from spectre.plugin.control.envelope import holds_order
+from spectre.plugin.control.obeying import obey
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
@@ -113,7 +115,12 @@ def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def retune(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
-    """A private control for benchmarks and tests, where a restart per setting would take minutes."""
+    """Takes an operator's orders, and the private settings that spare benchmarks and tests a restart."""
+    if holds_order(request.server_args):
+        # Other tensor-parallel ranks follow rank 0's rounds, and nobody reads their answer.
+        role = _Process.role
+        obeyed, outcome = obey(role, request.server_args, scheduler.server_args) if role else (True, "")
+        return SetInternalStateReqOutput(updated=obeyed, rid=outcome)
     if not request.server_args or not all(name.startswith(_PREFIX) for name in request.server_args):
         return original(scheduler, request)
     try:

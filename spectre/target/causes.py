@@ -2,6 +2,7 @@
 
 HELPING = "helping"
 UNMEASURED = "not measured"
+OFF = "speculation off"
 NO_DRAFTER = "no drafter"
 LOW_ACCEPTANCE = "low acceptance"
 TOO_SLOW = "drafter too slow"

@@ -28,11 +28,12 @@ class Coordinator:
         self.requests, self.fleet, self.totals = Requests(), fleet, fleet.totals
         self.remote = Remote(fleet, settings.max_batch_size)
         self._offering: list[Source] = []
-        self._is_plain = False
+        self._is_plain, self.is_on = False, True
         self.retune(settings, widths)
 
     def begin(self, batch: int, widest: int = MAX_WIDTH, may_draft: bool = True) -> bool:
         """Returns whether any source will be asked. If so, commit every earlier round before `prepare`."""
+        may_draft = may_draft and self.is_on
         plan = self.policy.plan(self.remote.view(batch, widest))
         self._offering = [source for source in self.sources if source.begin(plan if may_draft else PLAIN)]
         self._is_plain = plan.is_plain or not may_draft
@@ -45,7 +46,7 @@ class Coordinator:
         width, drafts = 1, [NO_DRAFT] * len(requests)
         if offers:
             width, drafts = self.policy.allot(requests, offers)
-        census, copies = self.remote.census(requests), find_copies(drafts) if width > 1 else ()
+        census, copies = self.remote.census(requests, self.is_on), find_copies(drafts) if width > 1 else ()
         waited = self.remote.waited
         proposal = Proposal(requests, drafts, width, waited, census, self._is_plain, copies, self._is_ragged)
         for source in self.sources:
@@ -70,7 +71,7 @@ class Coordinator:
         self.recent.observe(verdict, self.policy)
 
     def introduce(self, requests: list[Request]) -> None:
-        for source in self.sources:
+        for source in self.sources if self.is_on else ():
             source.introduce(requests)
 
     def close(self, *keys: Hashable) -> None:
@@ -78,13 +79,27 @@ class Coordinator:
             for source in self.sources:
                 source.close(request)
 
+    def switch(self, is_on: bool) -> None:
+        """While it is off every round is plain, and drafters hold and hear nothing of any request."""
+        if is_on == self.is_on:
+            return
+        self.is_on = is_on
+        self.recent.clear()
+        self._choose_sources()
+        if not is_on:
+            self.fleet.recall()
+
     def retune(self, settings: Settings, widths: Iterable[int]) -> None:
         """Forgets all that was learned."""
         kind = POLICIES[settings.mode]
         self.mode, self.policy = settings.mode, (Ragged if kind is Auto and self._is_ragged else kind)(widths)
         self.recent = Recent(self.fleet.clock)
         self.remote.retune(self.policy, settings.context_keep, self.recent)
+        self._has_lookup = not settings.no_lookup
+        self._choose_sources()
+
+    def _choose_sources(self) -> None:
         # A source that needs no wait goes first, so that nobody waits for what it has.
         self.sources: list[Source] = [self.remote]
-        if isinstance(self.policy, Auto) and not settings.no_lookup:
+        if isinstance(self.policy, Auto) and self._has_lookup and self.is_on:
             self.sources.insert(0, Lookup(self.policy))

@@ -90,6 +90,12 @@ class Fleet:
             if drafter.closed:
                 self.ask(drafter, [], 0, 1)
 
+    def recall(self) -> None:
+        """Takes every sequence back, and tells the drafters to free it."""
+        for drafter in self.drafters.values():
+            self.placements.vacate(drafter)
+        self.tend()
+
     def forget_speeds(self) -> None:
         for drafter in self.drafters.values():
             drafter.speed = Speed()

@@ -88,6 +88,9 @@ class Recent:
         names = [f.name for f in fields(Tally)]
         return Tally(*(sum((getattr(t, name) for t in tallies), getattr(empty, name)) for name in names))
 
+    def clear(self) -> None:
+        self._slices.clear()
+
     def count_excuses(self, excuses: Iterable[str]) -> None:
         self._present().held_back.update(causes.UNDRAFTED + excuse for excuse in excuses)
 

@@ -12,6 +12,8 @@ from spectre.target.policy.paper import rollback_threshold
 
 
 def diagnose(coordinator: Coordinator) -> str:
+    if not coordinator.is_on:
+        return causes.OFF
     recent = coordinator.recent.total()
     outage = coordinator.fleet.outage()
     # A resting drafter is to blame only while requests go without it.
@@ -58,11 +60,12 @@ def _limits_of_served(recent: Tally) -> Counter[str]:
 
 def report(coordinator: Coordinator) -> dict[str, Any]:
     policy, remote, recent = coordinator.policy, coordinator.remote, coordinator.recent.total()
-    width = policy.current.width
+    width = policy.current.width if coordinator.is_on else 1
     share = recent.drafted / max(recent.held_back.total() + recent.served.total(), 1)
     return {
         "role": "target",
         "mode": coordinator.mode,
+        "speculation": "on" if coordinator.is_on else "off",
         "diagnosis": diagnose(coordinator),
         "last_minute": {"gain": _gain(recent), "drafted_share": share, "held_back": _held_back(recent)},
         "rounds": dict(remote.rounds),

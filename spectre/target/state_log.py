@@ -19,7 +19,7 @@ ADVICE = {
     f"port, its --spectre-zmq-port ({Settings.zmq_port} by default)",
     "unresolved": "its host name has no address yet; check --spectre-drafters",
     "connecting": "connected, waiting for the handshake",
-    "leaving": "it is shutting down, so its sequences move",
+    "leaving": "it is drained or shutting down, so its sequences move",
     "unresponsive": "it missed several replies in a row, so it rests until it answers a probe",
     "tokenizer mismatch": "its tokenizer differs from the target's; use a draft model of the same family",
     "version mismatch": "it speaks another protocol version; install the same SPECTRE release on both",

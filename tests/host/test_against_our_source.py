@@ -38,6 +38,7 @@ LIBRARY_TYPES = (
 LIBRARY_NAMES = {
     *("Event", "is_available"),  # torch's device modules
     "architectures",  # Transformers' configs
+    *("add_route", "client", "headers", "stream"),  # Starlette
     "malloc_trim",  # glibc
     *("origin", "path"),  # importlib
     *("convert_ids_to_tokens", "eos_token_id", "is_fast"),  # a Hugging Face tokenizer

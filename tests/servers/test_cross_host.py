@@ -10,6 +10,7 @@ import pytest
 
 from rigs.servers import FORKING, Sglang, assert_whole, eventually
 from rigs.traffic import Traffic
+from spectre.cli import main
 from spectre.link import keys
 
 pytestmark = pytest.mark.server
@@ -89,6 +90,9 @@ def test_curve_across_hosts_through_a_partition(models, replies, network, tmp_pa
             traffic.advance(8)
             assert_whole(drafter)
             ip(f"-n {NAMES['drafter']} link set wire up")
+            # This process is beyond the target's loopback and has no admin key, so link keys must do.
+            for flag in ("--remove-drafter", "--add-drafter"):
+                assert main(["control", target.url, flag, f"{LINK['drafter']}:30009"]) == 0
             traffic.await_drafts()
         target_keys = keys.load_target_keys(tmp_path / "target")
         encoded = [keys.z85.encode(key).decode() for key in (target_keys.drafter_key, target_keys.secret_key)]

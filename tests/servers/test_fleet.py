@@ -7,8 +7,10 @@ import pytest
 
 from rigs.servers import FORKING, LAUNCHER, Sglang, assert_whole, eventually, free_port
 from rigs.traffic import Traffic
+from spectre.cli import main
 
 pytestmark = pytest.mark.server
+ADMIN_KEY = "only-for-operators"
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +24,17 @@ def fleet(models, plain):
             module = LAUNCHER if name == "dp" else FORKING
             return stack.enter_context(Sglang(name, model, models.logs, *flags, module=module))
 
-        targets = start("single", models.target, *flags), start("dp", models.target, *flags, "--dp-size", 2)
+        targets = (
+            start("single", models.target, *flags),
+            start("dp", models.target, *flags, "--dp-size", 2, "--admin-api-key", ADMIN_KEY),
+        )
         drafters = [
             start(f"drafter-{port}", models.draft, "--spectre-role", "draft", "--spectre-zmq-port", port)
             for port in ports
         ]
         for server in (*targets, *drafters):
             server.ready()
-        yield SimpleNamespace(targets=targets, drafters=drafters)
+        yield SimpleNamespace(targets=targets, drafters=drafters, ports=ports)
 
 
 @contextlib.contextmanager
@@ -51,6 +56,27 @@ def terminate(drafter):
     eventually(lambda: "drafter is leaving" in drafter.log)
     drafter.server.process.wait(60)
     drafter.kill()
+
+
+def test_orders_need_the_admin_key_and_reach_every_rank(fleet, replies, capsys):
+    target, address = fleet.targets[1], f"localhost:{fleet.ports[0]}"
+
+    def order(*flags):
+        assert main(["control", target.url, "--admin-api-key", ADMIN_KEY, *flags]) == 0
+        assert "(2 of 2 ranks)" in capsys.readouterr().out
+        return [(s["speculation"], s["mode"], len(s["drafters"])) for s in target.statuses()]
+
+    for key in ([], ["--admin-api-key", "another"]):
+        assert main(["control", target.url, "--speculation", "off", *key]) == 1
+        assert "--admin-api-key" in capsys.readouterr().err
+    with Traffic(target, replies, 4) as traffic:
+        assert order("--mode", "serial", "--remove-drafter", address) == [("on", "serial", 1)] * 2
+        assert order("--speculation", "off", "--mode", "hybrid") == [("off", "hybrid", 1)] * 2
+        traffic.advance(4)
+        relayed = {"Authorization": f"Bearer {ADMIN_KEY}", "X-Forwarded-For": "198.18.0.9"}
+        assert target.post("/spectre/control", {"add_drafters": [address]}, headers=relayed).ok
+        assert order("--speculation", "on") == [("on", "hybrid", 2)] * 2
+        target.await_drafters(2)
 
 
 def test_restarts_under_load_fail_no_request_and_change_no_token(fleet, replies):

@@ -8,6 +8,7 @@ import pytest
 
 from rigs.servers import FORKING, Sglang, eventually, free_port, together
 from rigs.traffic import Traffic, prompt_of
+from spectre.cli import main
 from tests.doubles.mock_drafter import MockDrafter
 from tests.doubles.penalised import PENALTIES, penalised_reply
 
@@ -59,6 +60,19 @@ def test_the_drafter_dies_and_returns(target, replies):
                 traffic.await_drafts()
             target.await_drafters(0)
             traffic.advance(8)
+
+
+def test_orders_keep_the_ranks_in_step(target, replies):
+    target.retune(mode="ordinary")
+    address = f"127.0.0.1:{PORT}"
+    orders = "--speculation off", "--speculation on --mode hybrid", f"--remove-drafter {address}"
+    with mock_for(target, replies), Traffic(target, replies, 4) as traffic:
+        for flags in (*orders, f"--add-drafter {address}"):
+            assert main(["control", target.url, *flags.split()]) == 0
+            traffic.advance(1)
+        traffic.await_drafts()
+    target.retune(width=8)
+    target.await_drafters(0)
 
 
 def test_sampling_and_grammars_agree_across_ranks(plain, target, replies):

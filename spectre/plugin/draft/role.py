@@ -13,6 +13,7 @@ from spectre.draft.service import Service
 from spectre.host import uses_ssm_state
 from spectre.link.endpoints import bind_endpoints
 from spectre.link.keys import load_drafter_keys
+from spectre.link.orders import Order, Refusal
 from spectre.link.transport import Router
 from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
@@ -98,6 +99,15 @@ class DraftRole:
         self._rows.forget_rows()
         self.service.drop_everything()
 
+    def obey(self, order: Order) -> list[str]:
+        """Returns what now holds."""
+        if self.service.leaving and not order.drain:
+            raise Refusal("this drafter is shutting down; start it again instead")
+        self.service.drain(bool(order.drain))
+        return [
+            "the drafter is drained, and serves only its own users" if order.drain else "drafting is resumed"
+        ]
+
     def retune(self, changes: dict[str, Any]) -> None:
         if changes.pop("leaving", False) and not self.service.leaving:
             self.service.leave()
@@ -112,6 +122,7 @@ class DraftRole:
         return {
             "role": "draft",
             "leaving": service.leaving,
+            "drained": service.is_drained,
             "sequences": cache.sequences,
             "kv_tokens": cache.tokens_held,
             "idle_kv_tokens": cache.idle_tokens,

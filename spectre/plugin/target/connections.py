@@ -1,11 +1,14 @@
-"""Keeps a target's sockets in step with the drafters that its flags and DNS name."""
+"""Keeps a target's sockets in step with the drafters that its flags, its operator and DNS name."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
 from spectre.link.endpoints import Directory
-from spectre.link.transport import Dealer, LinkError
+from spectre.link.orders import Refusal
+from spectre.link.transport import MAX_PEERS, Dealer, LinkError
+from spectre.settings import parse_address
 from spectre.target.fleet import Fleet
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,31 @@ class Connections:
         for address, endpoint in wanted.items():
             if address not in self._open:
                 self._connect(address, endpoint)
+
+    def change(self, added: Sequence[str], removed: Sequence[str]) -> list[str]:
+        """Makes every change or none, and returns what now holds."""
+        directory, new = self.directory, [text for text in added if not self._has(text)]
+        for text in removed:
+            self._check_removal(text)
+        if both := set(added) & set(removed):
+            raise Refusal(f"{min(both)} is both added and removed; drop one")
+        if new and len(directory.named()) + len(new) - len(removed) > MAX_PEERS:
+            raise Refusal(f"a target can have {MAX_PEERS} drafters; remove some first")
+        directory.change([*map(parse_address, added)], [*map(parse_address, removed)])
+        self.refresh()
+        outcomes = [f"drafter {text} {'is added' if text in new else 'was there already'}" for text in added]
+        outcomes += [f"drafter {text} is removed" for text in removed]
+        return outcomes if directory.named() else [*outcomes, "no drafter is left"]
+
+    def _has(self, text: str) -> bool:
+        return self.directory.has(parse_address(text))
+
+    def _check_removal(self, text: str) -> None:
+        if name := self.directory.name_behind(parse_address(text)):
+            raise Refusal(f"{text} is an address of {name}; remove that name, or drain this one drafter")
+        if not self._has(text):
+            known = ", ".join(self.directory.named()) or "none"
+            raise Refusal(f"{text} is not a drafter of this target, which has {known}")
 
     def _connect(self, address: str, endpoint: str) -> None:
         try:

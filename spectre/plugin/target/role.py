@@ -13,6 +13,7 @@ import torch
 from spectre.host import get_serving
 from spectre.link.endpoints import Directory
 from spectre.link.keys import load_target_keys
+from spectre.link.orders import Order
 from spectre.link.transport import Dealer
 from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
@@ -61,6 +62,7 @@ class TargetRole:
         self._device = scheduler.device_module
         self._settings = settings
         self._width = self._worker.widest
+        self._has_default_width = self._width == settings.default_width
         # Position and page tables end with the context, and `req.seqlen` may be a round behind.
         self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
         self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
@@ -144,6 +146,22 @@ class TargetRole:
         with self.contained:
             self.coordinator.close(req)
 
+    def obey(self, order: Order) -> list[str]:
+        """Returns what now holds. Only a change of drafters can be refused, so that goes first."""
+        outcomes = []
+        if order.add_drafters or order.remove_drafters:
+            outcomes += self._connections.change(order.add_drafters, order.remove_drafters)
+        if order.mode is not None:
+            if order.mode != self._settings.mode:
+                self._adopt(settings := replace(self._settings, mode=order.mode), self._width_for(settings))
+            outcomes.append(f"the mode is {order.mode}, with a width of up to {self._width}")
+        if order.speculation is not None:
+            self.coordinator.switch(order.speculation)
+            outcomes.append(f"speculation is {'on' if order.speculation else 'off'}")
+        elif not self.coordinator.is_on:
+            outcomes.append("speculation is still off")
+        return outcomes
+
     def retune(self, changes: dict[str, Any]) -> None:
         settings, width = self._settings, int(changes.pop("width", self._width))
         if "mode" in changes:
@@ -154,8 +172,7 @@ class TargetRole:
             settings = replace(settings, no_lookup=not changes.pop("lookup"))
         if changes:
             raise ValueError(f"a target has no setting {next(iter(changes))}")
-        self.coordinator.retune(settings, self._worker.widths.up_to(width))
-        self._settings, self._width = settings, width
+        self._adopt(settings, width)
 
     def status(self) -> dict[str, Any]:
         status = report(self.coordinator)
@@ -171,6 +188,15 @@ class TargetRole:
             "eager_rounds": sum(n for (_, replayed), n in self._forwards.items() if not replayed),
             "link": self.link.counters(),
         }
+
+    def _adopt(self, settings: Settings, width: int) -> None:
+        self.coordinator.retune(settings, self._worker.widths.up_to(width))
+        self._settings, self._width = settings, width
+
+    def _width_for(self, settings: Settings) -> int:
+        """As if the server had started in this mode, but no wider than the buffers that it did start with."""
+        widest = self._worker.widest
+        return min(settings.default_width, widest) if self._has_default_width else widest
 
     def _has_room(self, reqs: list[Any]) -> bool:
         """Requests join only through `introduce`, and grow by at most a width a round."""

@@ -91,8 +91,8 @@ class Remote(Source):
             self._prefill([placement for placement in far if placement.missed > tuning.CATCH_UP_ROWS])
         return {placement.request: drafts.get(placement, NO_DRAFT) for placement in active}
 
-    def census(self, requests: list[Request]) -> Census:
-        outage = self._fleet.outage()
+    def census(self, requests: list[Request], is_on: bool = True) -> Census:
+        outage = self._fleet.outage() if is_on else causes.OFF
         # Most rounds have the batch of the last one, and then nobody is looked at.
         if (self._placements.epoch, outage, requests) != self._counted:
             self._counted = self._placements.epoch, outage, list(requests)
@@ -102,7 +102,7 @@ class Remote(Source):
             self._census = Census(len(traffic) - held_back.total(), held_back, bystanders)
             self._has_takers = any(request.max_length for request in requests)
         # A drafter's state speaks for itself while it lasts, and is no cause once it has passed.
-        return self._census if outage is None or outage in causes.WHILE_RESTING else Census()
+        return self._census if outage in (None, causes.OFF, *causes.WHILE_RESTING) else Census()
 
     def anticipate(self, proposal: Proposal) -> None:
         plan, kind = self._plan, "plain"

@@ -1,0 +1,1 @@
+"""`spectre control`, from the HTTP route to each scheduler."""
