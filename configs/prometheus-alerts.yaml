@@ -4,11 +4,37 @@ groups:
   - name: spectre
     rules:
       - alert: SpectreNoDrafter
-        expr: min by (instance) ({__name__=~"sglang[:_]spectre_usable_drafters"}) == 0
+        expr: |
+          (
+            min by (instance) ({__name__=~"sglang[:_]spectre_usable_drafters"})
+            unless on (instance) ({__name__=~"sglang[:_]spectre_diagnosis", reason="speculation off"} > 0)
+          ) == 0
         for: 2m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} has no usable drafter. `spectre status` says why."
+      - alert: SpectreSlowerThanPlain
+        expr: min by (instance) ({__name__=~"sglang[:_]spectre_gain"}) < 0.95
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is slower than plain decoding. Try `spectre control` with --mode auto or --speculation off."
+      - alert: SpectreNotHelping
+        expr: |
+          max by (instance, reason) (avg_over_time(
+            {__name__=~"sglang[:_]spectre_diagnosis", reason!~"helping|not measured"}[15m])) > 0.5
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Speculation is not helping {{ $labels.instance }}: {{ $labels.reason }}."
+      - alert: SpectreUndraftedTraffic
+        expr: |
+          max by (instance) (sum without (reason) (
+            {__name__=~"sglang[:_]spectre_held_back_share", reason=~"undrafted.*"})) > 0.25
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "Over a quarter of the traffic of {{ $labels.instance }} can get no drafts. `spectre status` says why."
       - alert: SpectreBreakerOpen
         expr: max by (instance, drafter) (avg_over_time({__name__=~"sglang[:_]spectre_breaker_open"}[5m])) > 0.5
         labels: {severity: warning}

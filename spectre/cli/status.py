@@ -1,8 +1,10 @@
-"""`spectre status`: what a running server's SPECTRE is doing, and why it is not helping if it is not."""
+"""`spectre status`: what running servers' SPECTRE is doing, and why it is not helping if it is not."""
 
 import argparse
+import http.client
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rich.console import Console
@@ -10,137 +12,79 @@ from rich.live import Live
 from rich.text import Text
 
 from spectre.bench.endpoint import BenchError, Endpoint
-from spectre.target import causes
-from spectre.target.state_log import ADVICE
+from spectre.cli.status_table import Answer, tabulate
+from spectre.cli.status_text import describe, explain
+from spectre.cli.terminal import printable
+
+__all__ = ["add_arguments", "explain", "run"]
 
 _WATCH_SECONDS = 2.0
-_EXPLANATIONS = {
-    causes.OFF: "spectre control switched it off, and its --speculation on brings it back",
-    causes.NO_DRAFTER: "none can be reached, so drafts can come only from a request's own text",
-    causes.UNMEASURED: "send requests that run for a few rounds, then look again",
-    causes.LOW_ACCEPTANCE: "the drafter seldom guesses right; use a closer model, or let it see more context",
-    causes.TOO_SLOW: "drafts take longer than they save; use a smaller model, or give it less other work",
-    causes.PREFILLING: "requests decode plainly until it has read their prompts; "
-    "--spectre-context-keep shortens those",
-    causes.BATCH_TOO_LARGE: "at this batch size a wider verify costs more than the drafts save",
-    causes.VERIFY_TOO_COSTLY: "on this device and attention backend a wider verify costs more than "
-    "the drafts save, even for one request",
-}
-_UNDRAFTED = {
-    # Only servers of an earlier release give this one.
-    "penalties": "requests with a repetition, frequency or presence penalty get no drafts; if they set none, "
-    "it comes from the checkpoint's generation_config.json, which --sampling-defaults openai ignores",
-    "opted_out": 'requests opt out with "spectre": false in custom_params',
-    "short": "replies of one or two tokens end before a draft could help",
-    causes.DRAFTER_FULL: "the drafter has no room for them; raise its --spectre-kv-share or "
-    "--spectre-max-batch-size, or add a drafter",
-    causes.OVER_MAX_BATCH_SIZE: "more requests run than the target's --spectre-max-batch-size; raise it",
-}
+_ALONE_SECONDS, _FLEET_SECONDS = 120.0, 10.0  # One server that hangs must not hold up the view of the others.
+_MOST_THREADS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Set OPENAI_API_KEY for a server that has --api-key."
+    parser.epilog = "Set OPENAI_API_KEY for servers that have --api-key."
     parser.add_argument(
-        "url",
-        nargs="?",
-        default="http://127.0.0.1:30000",
-        help="a target or a drafter (default: %(default)s)",
+        "urls",
+        nargs="*",
+        metavar="URL",
+        default=["http://127.0.0.1:30000"],
+        help="a target or a drafter, or several for a table (default: http://127.0.0.1:30000)",
     )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--watch", action="store_true", help="refresh until Ctrl-C")
-    output.add_argument("--json", action="store_true", help="print the server's own status, a list by rank")
+    output.add_argument(
+        "--json",
+        action="store_true",
+        help="print the server's own status, a list by rank; for several, a map from URL to that or an error",
+    )
 
 
-def explain(cause: str) -> str:
-    if cause.startswith(causes.UNDRAFTED):
-        return _UNDRAFTED.get(cause.removeprefix(causes.UNDRAFTED), "such requests decode plainly")
-    return _EXPLANATIONS.get(cause) or ADVICE.get(cause, "see the server's log")
+def _fetch(endpoint: Endpoint, timeout: float) -> Answer:
+    try:
+        info: Any = endpoint.call("/server_info", timeout=timeout)
+    except BenchError as error:
+        return printable(error)
+    except (ValueError, http.client.HTTPException) as error:
+        return printable(f"cannot read {endpoint.url}: {error}; give a server's HTTP address")
+    try:
+        statuses = [state["spectre"] for state in info["internal_states"] if state.get("spectre")]
+    except (KeyError, TypeError, AttributeError):
+        statuses = []
+    return statuses or printable(
+        f"{endpoint.url} has no SPECTRE role; start it with --spectre-role target or draft, "
+        "or if it is a router, give its workers' URLs"
+    )
 
 
-def _verdict(status: dict[str, Any]) -> str:
-    diagnosis = status["diagnosis"]
-    if diagnosis == causes.OFF:
-        return f"Speculation is off: {explain(diagnosis)}."
-    if diagnosis == causes.UNMEASURED:
-        return f"Speculation is not measured yet: {explain(diagnosis)}."
-    if diagnosis != causes.HELPING:
-        return f"Speculation is not helping: {diagnosis} ({explain(diagnosis)})."
-    if "last_minute" not in status:  # an older server
-        return f"Speculation is helping: a predicted {status['live']['predicted_gain']:.2f}× plain decoding."
-    gain = status["last_minute"]["gain"]
-    return f"Speculation is helping: about {gain:.2f}× plain decoding in the last minute."
+def _survey(endpoints: list[Endpoint]) -> dict[str, Answer]:
+    if len(endpoints) == 1:
+        return {endpoints[0].url: _fetch(endpoints[0], _ALONE_SECONDS)}
+    with ThreadPoolExecutor(_MOST_THREADS) as pool:
+        answers = pool.map(lambda endpoint: _fetch(endpoint, _FLEET_SECONDS), endpoints)
+        return {endpoint.url: answer for endpoint, answer in zip(endpoints, answers, strict=True)}
 
 
-def _describe_last_minute(recent: dict[str, Any]) -> str:
-    shares = {"with drafts": recent["drafted_share"]} | recent["held_back"]
-    return "  last minute: " + ", ".join(f"{share:.0%} {name}" for name, share in shares.items())
+def _show(answers: dict[str, Answer], is_fleet: bool, as_json: bool = False) -> str:
+    if is_fleet and as_json:
+        return json.dumps(
+            {u: {"error": a} if isinstance(a, str) else a for u, a in answers.items()}, indent=2
+        )
+    if is_fleet:
+        return tabulate(answers)
+    (answer,) = answers.values()
+    if isinstance(answer, str):
+        raise BenchError(answer)
+    return json.dumps(answer, indent=2) if as_json else describe(answer)
 
 
-def _describe_target(status: dict[str, Any]) -> list[str]:
-    live, totals, recent = status["live"], status["totals"], status.get("last_minute")
-    lines = [f"Target in mode {status['mode']}", _verdict(status)]
-    if recent and (recent["drafted_share"] or recent["held_back"]):
-        lines.append(_describe_last_minute(recent))
-    for drafter in status["drafters"]:
-        state = drafter["state"]
-        detail = f"{drafter['sequences']} sequences" if state == "up" else ADVICE.get(state, "")
-        lines.append(f"  drafter {drafter['address']}: {state} ({detail})")
-    lines += [
-        f"  rounds: {_counts(status['rounds'])}",
-        f"  latest: batch {live['batch']}, width {live['width']}, fan-out {live['fanout']}, "
-        f"r {live['r']:.2f}, r* {live['r_star']:.2f}, "
-        f"draft step {live['draft_step_seconds'] * 1e3:.1f} ms, verify {live['verify_seconds'] * 1e3:.1f} ms",
-        f"  drafts: {totals['accepted_tokens']} of {totals['drafted_tokens']} accepted, "
-        f"{totals['timeouts']} timeouts, {totals['breaker_trips']} breaker trips",
-    ]
-    if status["without_drafts"]:
-        lines.append(f"  requests without drafts: {_counts(status['without_drafts'])}")
-    return lines
-
-
-def _describe_drafter(status: dict[str, Any]) -> list[str]:
-    limits, totals = status["limits"], status["totals"]
-    drained = ", drained until spectre control --resume" if status.get("drained") else ""
-    lines = [
-        "Drafter, leaving" if status["leaving"] else f"Drafter{drained}",
-        f"  holds {status['sequences']} of {limits['sequences']} sequences, "
-        f"{status['kv_tokens']} of {limits['kv_tokens']} KV tokens",
-        f"  its own requests are present {status['native_load']:.0%} of the time",
-        f"  {totals['steps']} steps, {totals['valve_openings']} valve openings, "
-        f"{totals['refused_sequences']} refusals, {status['link']['auth_failures']} failed handshakes",
-    ]
-    for target in status["targets"]:
-        detail = target["reason"] or f"{target['sequences']} sequences, {target['steps']} steps"
-        lines.append(f"  target {target['id']}: {target['state']} ({detail})")
-    return lines if status["targets"] else [*lines, "  no target is connected"]
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.items())
-
-
-def describe(statuses: list[dict[str, Any]]) -> str:
-    blocks = []
-    for rank, status in enumerate(statuses):
-        lines = _describe_target(status) if status["role"] == "target" else _describe_drafter(status)
-        lines += [f"  switched off: {sentence}" for sentence in status.get("switched_off", ())]
-        blocks.append((f"Rank {rank}: " if len(statuses) > 1 else "") + "\n".join(lines))
-    return "\n\n".join(blocks)
-
-
-def _fetch(endpoint: Endpoint) -> list[dict[str, Any]]:
-    if statuses := endpoint.spectre_states():
-        return statuses
-    endpoint.call("/server_info")  # If the server cannot be reached, this says why.
-    raise BenchError(f"{endpoint.url} has no SPECTRE role; start it with --spectre-role target or draft")
-
-
-def _watch(endpoint: Endpoint) -> None:
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+def _watch(endpoints: list[Endpoint]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             try:
-                text = describe(_fetch(endpoint))
+                text = _show(_survey(endpoints), is_fleet=len(endpoints) > 1)
             except BenchError as error:
                 text = str(error)
             if console.is_terminal:
@@ -151,13 +95,13 @@ def _watch(endpoint: Endpoint) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    endpoint = Endpoint.at(args.url)
+    endpoints = [Endpoint.at(url) for url in args.urls]
     if not args.watch:
-        statuses = _fetch(endpoint)
-        print(json.dumps(statuses, indent=2) if args.json else describe(statuses))
-        return 0
+        answers = _survey(endpoints)
+        print(_show(answers, is_fleet=len(endpoints) > 1, as_json=args.json))
+        return int(any(isinstance(answer, str) for answer in answers.values()))
     try:
-        _watch(endpoint)
+        _watch(endpoints)
     except KeyboardInterrupt:
         print()
     return 0

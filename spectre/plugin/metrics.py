@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
+
+from spectre.target import causes
 
 # Keys of the status's `totals` and `link`. Each becomes sglang:spectre_<key>_total.
 COUNTERS = {
@@ -54,6 +57,12 @@ _LIVE_GAUGES = {
     "verify_seconds": ("verify_step_seconds", "T_T: one verify."),
     "context_keep": ("context_keep", "The share of long prompts that drafters see."),
 }
+# Keys of the status's `last_minute`, which are also their names. Each is NaN while it is not measured.
+_RECENT_GAUGES = {
+    "gain": "Speed-up over plain decoding in the last minute, from the rounds that ran.",
+    "accepted_length": "Tokens for each request in a round, in the last minute.",
+    "drafted_token_share": "The share of the last minute's tokens whose request had drafts in that round.",
+}
 
 
 class Metrics:
@@ -62,6 +71,8 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._counted: dict[tuple[str, ...], float] = {}
         self._drafters: set[str] = set()
+        # These start at 0, so that an alert's average over time does not start at 1.
+        self._reasons = set(causes.COMMON)
 
     def export(self, status: dict[str, Any]) -> None:
         role, values = status["role"], status["totals"] | status["link"]
@@ -70,8 +81,10 @@ class Metrics:
         self._set("sequences", "Sequences being drafted.", status["sequences"], role=role)
         if role == "target":
             self._export_target(status)
+            self._export_verdict(status["diagnosis"], status["last_minute"])
             return
         self._count("draft_rows", "Rows of draft steps.", values["drafted_tokens"], role=role)
+        self._set("drained", "Whether an operator has drained it.", status["drained"], role=role)
         self._set("kv_tokens", "KV slots held for targets.", status["kv_tokens"], role=role)
         self._set("idle_kv_tokens", "KV slots kept for reuse.", status["idle_kv_tokens"], role=role)
         self._set(
@@ -101,6 +114,18 @@ class Metrics:
                 "breaker_open", "Whether its breaker is open.", drafter.get("breaker_open", 0), **labels
             )
         self._drafters = set(drafters)
+
+    def _export_verdict(self, diagnosis: str, recent: dict[str, Any]) -> None:
+        for name, text in _RECENT_GAUGES.items():
+            self._set(name, text, math.nan if recent[name] is None else recent[name], role="target")
+        self._reasons |= {diagnosis, *recent["held_back"]}
+        for reason in self._reasons:
+            share, labels = recent["held_back"].get(reason, 0.0), {"role": "target", "reason": reason}
+            self._set("diagnosis", "1 for the present diagnosis, else 0.", reason == diagnosis, **labels)
+            if reason != causes.HELPING:
+                self._set(
+                    "held_back_share", "The last minute's traffic that this held back.", share, **labels
+                )
 
     def _count(self, name: str, text: str, total: float, **labels: str) -> None:
         key = (name, *labels.values())

@@ -13,5 +13,10 @@ UNDRAFTED = "undrafted: "  # and then a request's excuse, or one of these two
 DRAFTER_FULL = "drafter_full"
 OVER_MAX_BATCH_SIZE = "max_batch_size"
 
+# The others are requests' excuses, and the states in which a drafter refuses a target.
+COMMON = (
+    *(HELPING, UNMEASURED, OFF, NO_DRAFTER, LOW_ACCEPTANCE, TOO_SLOW, PREFILLING, BATCH_TOO_LARGE),
+    *(VERIFY_TOO_COSTLY, UNDRAFTED + DRAFTER_FULL, UNDRAFTED + OVER_MAX_BATCH_SIZE),
+)
 # Why a drafter's breaker may be open.
 WHILE_RESTING = (TOO_SLOW, PREFILLING, UNMEASURED)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 
 from spectre.target import causes
+from spectre.target.policy import tuning
 from spectre.target.policy.base import Policy
 from spectre.target.round import Verdict
 
@@ -53,6 +54,7 @@ class Tally:
     held_back: Counter[str] = field(default_factory=Counter)
     # The rest could have had drafts. They are counted by what limited the gain of their round.
     served: Counter[str] = field(default_factory=Counter)
+    rounds: int = 0
     drafted: int = 0
     accepted: int = 0
     guesses: int = 0  # a drafter's first drafts and probes
@@ -69,12 +71,17 @@ class Tally:
     def is_priced(self) -> bool:
         return self.priced > self.unpriced
 
+    @property
+    def tokens(self) -> int:
+        return self.rounds + self.accepted
+
     def price(self, traffic: int, served: int, accepted: int, seconds: float, plain_seconds: float) -> None:
         self.priced += traffic
         self.seconds += traffic * seconds
         self.plain_seconds += (traffic + accepted) * plain_seconds
-        self.served_seconds += served * seconds
-        self.served_plain_seconds += (served + accepted) * plain_seconds
+        if served:
+            self.served_seconds += served * seconds
+            self.served_plain_seconds += (served + accepted) * plain_seconds
 
 
 class Recent:
@@ -114,25 +121,30 @@ class Recent:
             accepted -= counts[index] - 1
             guesses -= has_draft and is_guess
             right -= counts[index] > 1 and is_guess
-        self.count_guesses(guesses, right)
-        # Drafts that were planned for and did not come are late, whatever the estimates say.
-        limit = policy.limit
-        is_late = (
-            limit == causes.UNMEASURED and policy.current.width > 1 and not (drafted or proposal.is_plain)
-        )
-        tally.served[causes.TOO_SLOW if is_late else limit] += census.served
-        tally.held_back.update(census.held_back)
+        if not census.is_outage:
+            self.count_guesses(guesses, right)
+            tally.served[_limit(policy, has_drafts=drafted > 0, is_plain=proposal.is_plain)] += census.served
+            tally.held_back.update(census.held_back)
+        tally.rounds += traffic
         tally.drafted += drafted
         tally.accepted += accepted
         if proposal.width > 1 and not policy.plain_steps.is_timed(len(counts)):
             tally.unpriced += traffic
             return
-        # Both from the table, so that a stall is neither gain nor loss.
-        seconds = policy.seconds_of(proposal) + proposal.waited + verdict.exposed
-        tally.price(traffic, census.served, accepted, seconds, policy.verify.seconds(len(counts), 1))
+        # The round's own time, short of a stall, which would have struck plain decoding too.
+        seconds = min(verdict.seconds, tuning.ODD_RATIO * policy.seconds_of(proposal))
+        plain = policy.verify.seconds(len(counts), 1) if proposal.width > 1 else seconds
+        tally.price(traffic, census.served, accepted, seconds + proposal.waited + verdict.exposed, plain)
 
     def _present(self) -> Tally:
         now = self._clock()
         if not self._slices or now - self._slices[-1][0] >= _SLICE_SECONDS:
             self._slices.append((now, Tally()))
         return self._slices[-1][1]
+
+
+def _limit(policy: Policy, has_drafts: bool, is_plain: bool) -> str:
+    """Drafts that were planned for and did not come are late, whatever the estimates say."""
+    limit = policy.limit
+    is_late = limit == causes.UNMEASURED and policy.current.width > 1 and not (has_drafts or is_plain)
+    return causes.TOO_SLOW if is_late else limit

@@ -20,7 +20,7 @@ def diagnose(coordinator: Coordinator) -> str:
     is_missed = outage is not None and outage != causes.UNMEASURED and recent.held_back[outage]
     if outage is not None and (is_missed or outage not in causes.WHILE_RESTING):
         return outage
-    if _may_claim_gain(recent) and _gain(recent) >= tuning.WORTHWHILE_GAIN:
+    if _may_claim_gain(recent) and (_gain(recent) or 0.0) >= tuning.WORTHWHILE_GAIN:
         return causes.HELPING
     return next(iter(_held_back(recent)), causes.UNMEASURED)
 
@@ -30,8 +30,8 @@ def _may_claim_gain(recent: Tally) -> bool:
     return is_evidence and recent.accepted > 0 and recent.is_priced
 
 
-def _gain(recent: Tally) -> float:
-    return recent.plain_seconds / recent.seconds if recent.is_priced else 1.0
+def _gain(recent: Tally) -> float | None:
+    return recent.plain_seconds / recent.seconds if recent.is_priced and recent.seconds else None
 
 
 def _held_back(recent: Tally) -> dict[str, float]:
@@ -58,16 +58,27 @@ def _limits_of_served(recent: Tally) -> Counter[str]:
     return recent.served - Counter({causes.TOO_SLOW: unknown}) + Counter({causes.UNMEASURED: unknown})
 
 
+def _last_minute(recent: Tally) -> dict[str, Any]:
+    """A token had drafts if its request had any in the round that committed it."""
+    return {
+        "gain": _gain(recent),
+        "tokens": recent.tokens,
+        "accepted_length": recent.tokens / recent.rounds if recent.rounds else None,
+        "drafted_token_share": (recent.drafted + recent.accepted) / recent.tokens if recent.tokens else None,
+        "drafted_share": recent.drafted / max(recent.rounds, 1),
+        "held_back": _held_back(recent),
+    }
+
+
 def report(coordinator: Coordinator) -> dict[str, Any]:
-    policy, remote, recent = coordinator.policy, coordinator.remote, coordinator.recent.total()
+    policy, remote = coordinator.policy, coordinator.remote
     width = policy.current.width if coordinator.is_on else 1
-    share = recent.drafted / max(recent.held_back.total() + recent.served.total(), 1)
     return {
         "role": "target",
         "mode": coordinator.mode,
         "speculation": "on" if coordinator.is_on else "off",
         "diagnosis": diagnose(coordinator),
-        "last_minute": {"gain": _gain(recent), "drafted_share": share, "held_back": _held_back(recent)},
+        "last_minute": _last_minute(coordinator.recent.total()),
         "rounds": dict(remote.rounds),
         "sequences": coordinator.fleet.placed,
         "drafters": [

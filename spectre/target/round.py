@@ -27,6 +27,8 @@ class Census(Struct, frozen=True):
     served: int = 0  # requests that could have drafts, if the policy wants them
     held_back: Counter[str] = Counter()  # the other requests, by cause
     bystanders: tuple[int, ...] = ()  # where the batch has what is not traffic
+    # With no drafter up. That speaks for itself while it lasts, and is no cause once it has passed.
+    is_outage: bool = False
 
 
 class Proposal(Struct, frozen=True):

@@ -62,6 +62,8 @@ def metrics():
         "without_drafts": {"short": 0},
         "drafters": [zeros(address="a")],
         "targets": [],
+        "diagnosis": "helping",
+        "last_minute": zeros(held_back={}),
     }
     kinds = {
         k: functools.partial(getattr(prometheus_client, k), registry=registry) for k in ("Counter", "Gauge")

@@ -47,6 +47,21 @@ def test_sglangs_gauges_give_accepted_over_proposed(target, drafter, replies):
     assert 1.3 < gauges["sglang:spec_accept_length"] <= 1 + gauges["sglang:spec_accept_rate"] + 1e-6
 
 
+def test_undrafted_traffic_has_a_gain_and_a_diagnosis_in_status_and_metrics(target, drafter, capsys):
+    def exported(name):
+        families = text_string_to_metric_families(target.get("/metrics").text)
+        found = (s for family in families for s in family.samples if s.name == f"sglang:spectre_{name}")
+        return {sample.labels.get("reason"): sample.value for sample in found if sample.value > 0}
+
+    eventually(lambda: exported("diagnosis") == {"not measured": 1} and not exported("gain"))
+    target.tokens(prompt_of(1), 40, ignore_eos=True, custom_params={"spectre": False})
+    eventually(lambda: exported("diagnosis") == exported("held_back_share") == {"undrafted: opted_out": 1})
+    eventually(lambda: exported("gain") == {None: target.status()["last_minute"]["gain"]})
+    assert exported("accepted_length") == {None: 1} and not exported("drafted_token_share")
+    assert main(["status", target.url, drafter.url]) == 0
+    assert re.search(r"auto +[\d.]+× +1\.00 +0% +1 of 2 up +undrafted: opted_out", capsys.readouterr().out)
+
+
 def test_every_metric_is_documented(target, drafter):
     target.tokens(prompt_of(1), 2)
     eventually(lambda: "sglang:spectre_undrafted_requests_total" in samples(target))
@@ -106,11 +121,15 @@ def test_every_dashboard_and_alert_query_finds_data(shared, target, drafter, rep
     panels = json.loads((ROOT / "configs/grafana-dashboard.json").read_text())["panels"]
     rules = {rule["alert"]: rule["expr"] for rule in yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]}
     target.retune(mode="hybrid", width=4)
+
+    def finds_data(expression):
+        return drafter.tokens([40], 1) and target.tokens([40], 1) and prometheus(expression)
+
     with Traffic(target, replies, 2):
         for spelling in ("colon", "underscore"):
             for expression in (query["expr"] for panel in panels for query in panel["targets"]):
                 filled = expression.replace("$job", f"{spelling}.*").replace("$__rate_interval", "1m")
-                eventually(lambda: drafter.tokens([40], 1) and prometheus(filled), 60)  # noqa: B023
+                eventually(lambda: finds_data(filled), 60)  # noqa: B023
         for expression in rules.values():
             measured = re.sub(r"(==|<|>) [\d.]+\s*$", "", expression)
             assert {name.split("-")[0] for name in prometheus(measured)} == {"colon", "underscore"}

@@ -1,6 +1,6 @@
 """A target and a drafter in memory, with the traffic and the costs that real servers have."""
 
-from spectre.cli.status import describe
+from spectre.cli.status_text import describe
 from spectre.draft.engine import Limits
 from spectre.target.report import report
 from tests.doubles.memory_fleet import World

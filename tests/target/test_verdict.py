@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from spectre.cli.status import describe
+from spectre.cli.status_text import describe
 from spectre.sim.network import Wire
 from spectre.target.report import diagnose
 from tests.target.rig import Pair, limits
@@ -89,6 +89,8 @@ def test_the_gain_reflects_the_share_of_traffic_with_drafts():
     assert pair.diagnosis == "helping"
     assert recent["gain"] == pytest.approx((4 + 3) / 4, rel=0.02)
     assert recent["drafted_share"] == pytest.approx(0.25, abs=0.01)
+    assert recent["accepted_length"] == pytest.approx(7 / 4, rel=0.02)
+    assert recent["drafted_token_share"] == pytest.approx(4 / 7, abs=0.01)
     shares = {"undrafted: penalties": 0.5, "undrafted: opted_out": 0.25}
     assert recent["held_back"] == pytest.approx(shares, abs=0.01)
 
@@ -121,6 +123,9 @@ def test_drafts_for_a_warm_up_do_not_count_for_the_request_beside_it():
     pair.run(50)
     assert pair.status["last_minute"] == {
         "gain": pytest.approx(1.0, abs=0.01),
+        "tokens": 50,
+        "accepted_length": 1.0,
+        "drafted_token_share": 0.0,
         "drafted_share": 0.0,
         "held_back": {"undrafted: opted_out": 1.0},
     }

@@ -99,10 +99,10 @@ class Remote(Source):
             traffic = {i: r for i, r in enumerate(requests) if r.is_traffic and (r.max_length or r.excuse)}
             bystanders = tuple(index for index in range(len(requests)) if index not in traffic)
             held_back = Counter(c for r in traffic.values() if (c := self._placements.obstacle(r, outage)))
-            self._census = Census(len(traffic) - held_back.total(), held_back, bystanders)
+            is_outage = outage not in (None, causes.OFF, *causes.WHILE_RESTING)
+            self._census = Census(len(traffic) - held_back.total(), held_back, bystanders, is_outage)
             self._has_takers = any(request.max_length for request in requests)
-        # A drafter's state speaks for itself while it lasts, and is no cause once it has passed.
-        return self._census if outage in (None, causes.OFF, *causes.WHILE_RESTING) else Census()
+        return self._census
 
     def anticipate(self, proposal: Proposal) -> None:
         plan, kind = self._plan, "plain"
