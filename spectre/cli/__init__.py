@@ -15,6 +15,7 @@ SUBCOMMANDS = {
     "bench": ("spectre.cli.bench", "measure a running server, or launch systems and compare them"),
     "status": ("spectre.cli.status", "show what running servers are doing"),
     "control": ("spectre.cli.control", "change a running target or drafter"),
+    "dashboard": ("spectre.cli.dashboard", "write the Grafana dashboard and the Prometheus alert rules"),
     "keygen": ("spectre.cli.keygen", "make keys for the link between target and drafter"),
 }
 

@@ -47,6 +47,9 @@ def test_engines_take_both_roles_from_an_installed_wheel(models, replies, tmp_pa
     subprocess.run(build, check=True, capture_output=True, cwd=tmp_path)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
+    subprocess.run([sys.executable, "-m", "spectre", "dashboard", tmp_path / "out"], check=True, cwd=site)
+    for name in ("grafana-dashboard.json", "prometheus-alerts.yaml"):
+        assert (tmp_path / "out" / name).read_bytes() == (ROOT / "configs" / name).read_bytes()
     (site / "batch.py").write_text(PROGRAM)
     inputs = [str(models.target), str(models.draft), free_port(), [prompt for prompt, _ in replies[:8]]]
     done = subprocess.run(
