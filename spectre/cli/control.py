@@ -3,6 +3,7 @@
 import argparse
 import http.client
 import json
+import os
 import urllib.error
 import urllib.request
 from typing import Any
@@ -32,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A change lasts until the server restarts. `spectre status URL` shows it."
     parser.add_argument("url", metavar="URL", help="a target or a drafter")
     parser.add_argument(
-        "--admin-api-key", metavar="KEY", help="the server's own, if it has one (default: $OPENAI_API_KEY)"
+        "--admin-api-key",
+        metavar="KEY",
+        help="the server's own, if it has one (default: $SGLANG_ADMIN_API_KEY, or else $OPENAI_API_KEY)",
     )
     target = parser.add_argument_group("for a target")
     target.add_argument("--speculation", choices=("on", "off"), help="off decodes plainly, with no drafts")
@@ -87,7 +90,8 @@ def _field(body: bytes, name: str) -> Any:
 def run(args: argparse.Namespace) -> int:
     order, endpoint = _order_of(args), Endpoint.at(args.url)
     order.check()
-    code, body = _post(endpoint.url, args.admin_api_key or endpoint.api_key, order)
+    key = args.admin_api_key or os.environ.get("SGLANG_ADMIN_API_KEY") or endpoint.api_key
+    code, body = _post(endpoint.url, key, order)
     if code != 200:
         reason = _BY_CODE.get(code) or _field(body, "error") or f"HTTP {code}"
         raise Refusal(f"{endpoint.url} refused: {printable(reason)}")

@@ -108,7 +108,10 @@ _BOTH_SCHEDULERS: Hooks = {
     f"{_SCHEDULER}.get_internal_state": (AFTER, "lifecycle:add_status"),
     f"{_SCHEDULER}.set_internal_state": (AROUND, "lifecycle:retune"),
 }
-_BOTH_TOKENIZERS: Hooks = {"server_args.PortArgs.init_new": (BEFORE, "control.route:install")}
+_BOTH_TOKENIZERS: Hooks = {
+    "server_args.PortArgs.init_new": (BEFORE, "control.route:install"),
+    "utils.common.build_server_info": (AFTER, "control.admin_key:hide"),
+}
 # By SPECTRE's role, then by SGLang's name for the process.
 BY_ROLE: dict[str, dict[str, Hooks]] = {
     "target": {
@@ -450,7 +453,7 @@ MEMBERS = {
     "arg_groups.fields.lora.Lora": "enable_lora",
     "arg_groups.fields.model.Model": "revision trust_remote_code",
     "arg_groups.fields.parallel.Parallel": "tp_group tp_rank tp_size",
-    "arg_groups.fields.serving.Serving": "skip_server_warmup tokenizer_path",
+    "arg_groups.fields.serving.Serving": "admin_api_key skip_server_warmup tokenizer_path",
     "arg_groups.fields.spec.Spec": """
         speculative_algorithm speculative_attention_mode speculative_num_draft_tokens
     """,

@@ -19,6 +19,7 @@ from spectre.host import (
     get_serving,
 )
 from spectre.link.vocabulary import Vocabulary
+from spectre.plugin.control import admin_key
 from spectre.plugin.control.envelope import holds_order
 from spectre.plugin.control.obeying import obey
 from spectre.plugin.draft.role import DraftRole
@@ -109,6 +110,7 @@ def housekeep(*args: Any, **kwargs: Any) -> None:
 
 
 def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
+    admin_key.hide(output.internal_state)
     if (role := _Process.role) is not None:
         with role.contained:
             output.internal_state["spectre"] = {"version": STATUS_VERSION, **role.status()}

@@ -66,6 +66,7 @@ def test_orders_need_the_admin_key_and_reach_every_rank(fleet, replies, capsys):
         assert "(2 of 2 ranks)" in capsys.readouterr().out
         return [(s["speculation"], s["mode"], len(s["drafters"])) for s in target.statuses()]
 
+    assert ADMIN_KEY not in target.get("/server_info").text
     for key in ([], ["--admin-api-key", "another"]):
         assert main(["control", target.url, "--speculation", "off", *key]) == 1
         assert "--admin-api-key" in capsys.readouterr().err

@@ -34,11 +34,11 @@ def add_route() -> Any:
 
 
 async def _control(request: Request) -> JSONResponse:
-    from spectre.host import get_global_state
+    from spectre.host import get_global_state, get_serving
 
     manager = get_global_state().tokenizer_manager
     peer = request.client.host if request.client else ""
-    settings, admin_key = settings_of(manager.server_args), manager.server_args.admin_api_key
+    settings, admin_key = settings_of(manager.server_args), get_serving().admin_api_key
     if settings is None:
         return _refuse(404, peer, "this server has no SPECTRE role")
     if admin_key and not _has_key(request, admin_key):
