@@ -45,7 +45,9 @@ def _fetch(endpoint: Endpoint, timeout: float) -> Answer:
     try:
         info: Any = endpoint.call("/server_info", timeout=timeout)
     except BenchError as error:
-        return printable(error)
+        if "answered HTTP 404" not in str(error):
+            return printable(error)
+        info = None
     except (ValueError, http.client.HTTPException) as error:
         return printable(f"cannot read {endpoint.url}: {error}; give a server's HTTP address")
     try:

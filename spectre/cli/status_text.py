@@ -58,8 +58,10 @@ def _describe_last_minute(recent: dict[str, Any]) -> list[str]:
             f"  last minute: {gain}, accepted length {recent['accepted_length']:.2f}, "
             f"{recent['drafted_token_share']:.0%} of {recent['tokens']} tokens had drafts"
         )
-    if recent.get("held_back"):
-        shares = {"with drafts": recent["drafted_share"]} | recent["held_back"]
+    if held_back := {
+        name: part for name, part in recent.get("held_back", {}).items() if name != causes.UNMEASURED
+    }:
+        shares = {"with drafts": recent["drafted_share"]} | held_back
         lines.append(
             "  requests' rounds: " + ", ".join(f"{part:.0%} {name}" for name, part in shares.items())
         )

@@ -66,7 +66,7 @@ class Hello(msgspec.Struct, frozen=True, tag="hello"):
 
 
 class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
-    """Drafter to target: the answer to a Hello, and unasked when the drafter starts to leave."""
+    """Drafter to target: the answer to a Hello, and unasked when `leaving` changes."""
 
     tokenizer: _Fingerprint
     vocab_size: _Size
