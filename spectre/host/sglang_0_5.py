@@ -66,9 +66,16 @@ IMPORTS = {
 # Our name in IMPORTS -> SGLang's, where the two differ
 RENAMED: dict[str, str] = {}
 # What we write anew for each version, and `spectre.host` hands out too -> its place below spectre.plugin
-OURS = {"ChainSampler": "target.sampler_0_5:ChainSampler"}
+OURS = {
+    "guard_as_admin": "control.guard_0_5:guard_as_admin",
+    "ChainSampler": "target.sampler_0_5:ChainSampler",
+}
 # Our files that run only on this version
-OWN_FILES: tuple[str, ...] = ("plugin/target/sampler_0_5.py", "plugin/target/penalties.py")
+OWN_FILES: tuple[str, ...] = (
+    "plugin/control/guard_0_5.py",
+    "plugin/target/sampler_0_5.py",
+    "plugin/target/penalties.py",
+)
 # Those of MEMBERS that this version lacks, and that a hook of ours sets
 SUPPLIED: dict[str, str] = {}
 # The model runner's member that every attention backend is bound to

@@ -14,6 +14,7 @@ IMPORTS = names(
         "srt.managers.schedule_batch": "ReqKvInfo",
         "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
         "srt.speculative.spec_utils": "generate_token_bitmask",
+        "srt.utils.auth": "auth_level",
         "srt.utils.hf_transformers_utils": "get_tokenizer",
     },
     new={
@@ -24,11 +25,21 @@ IMPORTS = names(
         "srt.runtime_context": "get_schedule",
         "srt.sampling.host_verify_tree": "HostVerifyTree",
         "srt.sampling.verify_rows": "VerifyRows",
+        "srt.utils.auth": "AUTH_LEVELS",
     },
 )
 RENAMED = {"get_alloc_reserve_per_decode": "get_decode_ahead"}
-OURS = {**old.OURS, "ChainSampler": "target.sampler_1_0:ChainSampler"}
-OWN_FILES = ("plugin/target/sampler_1_0.py", "plugin/limits_1_0.py", "plugin/supplied.py")
+OURS = {
+    **old.OURS,
+    "ChainSampler": "target.sampler_1_0:ChainSampler",
+    "guard_as_admin": "control.guard_1_0:guard_as_admin",
+}
+OWN_FILES = (
+    "plugin/target/sampler_1_0.py",
+    "plugin/limits_1_0.py",
+    "plugin/supplied.py",
+    "plugin/control/guard_1_0.py",
+)
 SUPPLIED = dict.fromkeys(
     ("managers.scheduler.Scheduler", "managers.schedule_batch.ScheduleBatch"), "enable_overlap"
 )
@@ -62,10 +73,16 @@ CPU_HOOKS = entries(
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 _TARGET, _DRAFT = old.BY_ROLE["target"], old.BY_ROLE["draft"]
 _BOTH_SCHEDULERS = {"managers.scheduler.Scheduler.init_overlap": (BEFORE, "supplied:say_if_it_overlaps")}
+_HIDING_THE_KEY = ("utils.common.build_server_info",)  # It keeps the admin key out of /server_info itself.
 BY_ROLE = {
-    "draft": {**_DRAFT, "scheduler": {**_DRAFT["scheduler"], **_BOTH_SCHEDULERS}},
+    "draft": {
+        **_DRAFT,
+        "scheduler": {**_DRAFT["scheduler"], **_BOTH_SCHEDULERS},
+        "tokenizer": entries(_DRAFT["tokenizer"], gone=_HIDING_THE_KEY, new={}),
+    },
     "target": {
         **_TARGET,
+        "tokenizer": entries(_TARGET["tokenizer"], gone=_HIDING_THE_KEY, new={}),
         "scheduler": entries(
             _TARGET["scheduler"],
             gone=(

@@ -1,6 +1,9 @@
 """`spectre control` on a busy pair. Traffic checks every token of every request."""
 
+import os
+
 import pytest
+import requests
 
 from rigs.servers import assert_whole, eventually, free_port
 from rigs.traffic import Traffic
@@ -103,9 +106,13 @@ def test_a_refusal_says_why_and_changes_nothing(plain, target, drafter, spectre)
 
 def test_a_stranger_can_add_a_drafter_by_no_route(target):
     before, address = addresses(target), f"127.0.0.1:{free_port()}"
-    reply = target.post(PATH, {"add_drafters": [address]}, headers={"X-Forwarded-For": "198.18.0.9"})
-    assert reply.status_code == 403
-    assert "--admin-api-key or --spectre-keys" in reply.json()["error"]
+    relayed = {"X-Forwarded-For": "198.18.0.9"}
+    reply = requests.post(target.url + PATH, json={"add_drafters": [address]}, headers=relayed, timeout=60)
+    if os.environ.get("SGLANG_ADMIN_API_KEY"):  # On SGLang 1.0 the tests' servers have one.
+        assert reply.status_code == 401
+    else:
+        assert reply.status_code == 403
+        assert "--admin-api-key or --spectre-keys" in reply.json()["error"]
     for seal in ("", "None", "0" * 32, "é"):
         forged = {f'spectre_order {seal} {{"add_drafters":["{address}"]}}': 1}
         assert target.post("/set_internal_state", {"server_args": forged}).json() == [False]

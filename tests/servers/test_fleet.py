@@ -4,6 +4,7 @@ import contextlib
 from types import SimpleNamespace
 
 import pytest
+import requests
 
 from rigs.servers import FORKING, LAUNCHER, Sglang, assert_whole, eventually, free_port
 from rigs.traffic import Traffic
@@ -75,7 +76,8 @@ def test_orders_need_the_admin_key_and_reach_every_rank(fleet, replies, capsys):
         assert order("--speculation", "off", "--mode", "hybrid") == [("off", "hybrid", 1)] * 2
         traffic.advance(4)
         relayed = {"Authorization": f"Bearer {ADMIN_KEY}", "X-Forwarded-For": "198.18.0.9"}
-        assert target.post("/spectre/control", {"add_drafters": [address]}, headers=relayed).ok
+        body = {"add_drafters": [address]}
+        assert requests.post(f"{target.url}/spectre/control", json=body, headers=relayed, timeout=60).ok
         assert order("--speculation", "on") == [("on", "hybrid", 2)] * 2
         target.await_drafters(2)
 

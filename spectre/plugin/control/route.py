@@ -27,9 +27,10 @@ def install(server_args: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def add_route() -> Any:
-    from spectre.host import AuthLevel, app, auth_level
+    from spectre.host import app, guard_as_admin
 
-    app.add_route(PATH, auth_level(AuthLevel.ADMIN_OPTIONAL)(_control), methods=["POST"])
+    guard_as_admin(PATH, _control)
+    app.add_route(PATH, _control, methods=["POST"])
     return app
 
 
