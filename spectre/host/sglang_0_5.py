@@ -445,7 +445,7 @@ MEMBERS = {
         lora_paths max_mamba_cache_size max_running_requests max_total_tokens mem_fraction_static
         moe_runner_backend node_rank port pp_size prefill_attention_backend radix_cache_backend sleep_on_idle
         speculative_adaptive speculative_algorithm speculative_draft_model_path speculative_eagle_topk
-        speculative_num_draft_tokens speculative_num_steps tokenizer_worker_num tp_size
+        speculative_num_draft_tokens speculative_num_steps tp_size
     """,
     "arg_groups.choices": """
         add_attention_backend_choices add_deterministic_attention_backend_choices

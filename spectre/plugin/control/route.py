@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from typing import Any
 
 from starlette.requests import Request
@@ -21,17 +20,14 @@ def install(server_args: Any, *args: Any, **kwargs: Any) -> None:
     if settings_of(server_args) is None:
         return
     envelope.make_seal(server_args)
-    add_route()
-    if server_args.tokenizer_worker_num > 1:
-        os.environ.setdefault("SGLANG_HTTP_SERVER_APP_PATH", "spectre.plugin.control.workers:app")
+    _add_route()
 
 
-def add_route() -> Any:
+def _add_route() -> None:
     from spectre.host import app, guard_as_admin
 
     guard_as_admin(PATH, _control)
     app.add_route(PATH, _control, methods=["POST"])
-    return app
 
 
 async def _control(request: Request) -> JSONResponse:
@@ -57,7 +53,7 @@ async def _control(request: Request) -> JSONResponse:
 
 
 def _has_key(request: Request, admin_key: str) -> bool:
-    """SGLang's middleware has checked it already, except with several tokenizer workers, which get none."""
+    """SGLang's middleware checks it too, but adding a drafter must not depend on how the app was set up."""
     from spectre.host import AuthLevel, decide_request_auth
 
     header = request.headers.get("Authorization", "")
