@@ -7,7 +7,7 @@ from benchmarks.experiment import Cases, Experiment, Inputs
 from benchmarks.runner import main
 from spectre.bench.heats import Cell
 
-SETTINGS = ({}, {"repetition_penalty": 1.05}, {"presence_penalty": 1.5})
+SETTINGS: tuple[dict[str, float], ...] = ({}, {"repetition_penalty": 1.05}, {"presence_penalty": 1.5})
 
 
 def plan(inputs: Inputs) -> list[Cell]:
