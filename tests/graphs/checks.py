@@ -15,6 +15,7 @@ class Judge:
     def __init__(self, folder, slack, is_triton=False):
         import transformers
 
+        torch.set_num_threads(1)  # A second would spin while the servers need its core.
         (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
         self.model = getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32)
         self._slack = slack
