@@ -22,6 +22,7 @@ IMPORTS = names(
         "srt.hf_transformers.tokenizer": "get_tokenizer",
         "srt.managers.req": "ReqKvInfo",
         "srt.managers.scheduler_components.prefill_admission": "CLIP_MAX_NEW_TOKENS",
+        "srt.managers.scheduler_components.state_check": "CheckPhase",
         "srt.runtime_context": "get_schedule",
         "srt.sampling.host_verify_tree": "HostVerifyTree",
         "srt.sampling.verify_rows": "VerifyRows",
@@ -77,7 +78,17 @@ _HIDING_THE_KEY = ("utils.common.build_server_info",)  # It keeps the admin key 
 BY_ROLE = {
     "draft": {
         **_DRAFT,
-        "scheduler": {**_DRAFT["scheduler"], **_BOTH_SCHEDULERS},
+        "scheduler": entries(
+            _DRAFT["scheduler"],
+            gone=("managers.scheduler.Scheduler.flush_cache",),
+            new={
+                **_BOTH_SCHEDULERS,
+                "managers.scheduler_components.invariant_checker.SchedulerInvariantChecker.run": (
+                    BEFORE,
+                    "supplied:forget_before_checks",
+                ),
+            },
+        ),
         "tokenizer": entries(_DRAFT["tokenizer"], gone=_HIDING_THE_KEY, new={}),
     },
     "target": {
@@ -137,6 +148,7 @@ MEMBERS = names(
         "hf_transformers.config._apply_gemma4_attention_overrides": "swa_num_key_value_heads",
         "layers.attention.base_attn_backend.AttentionBackend": "token_to_kv_pool",
         "managers.req.ReqKvInfo": old.MEMBERS["managers.schedule_batch.ReqKvInfo"],
+        "managers.scheduler_components.state_check.CheckPhase": "FLUSH",
         "mem_cache.kv.alloc.runner_ids.RunnerIds": "bind_and_verify_backends",
         "model_executor.model_runner.ModelRunner": "runner_ids sampling_pipeline",
         "sampling.host_verify_tree.HostVerifyTree": "from_host",

@@ -68,3 +68,14 @@ def test_a_grammar_holds_at_every_position(pair):
     with target.accepting_drafts():
         replies = target.generate([prompt_of(seed) for seed in range(8)], 50, regex="[ -~]{40}")
     assert all(re.fullmatch("[ -~]{40}", reply["text"]) for reply in replies)
+
+
+def test_a_flush_takes_the_drafters_kv_and_it_drafts_on(pair, models):
+    (target, drafter), prompt = pair, prompt_of(1, 80)
+    target.retune(mode="ordinary")
+    for _ in range(2):
+        with target.accepting_drafts():
+            assert target.tokens(prompt, 24) == penalised_reply(models.target, prompt, 24)
+        assert drafter.status()["idle_kv_tokens"] > 0
+        drafter.flush()
+        assert drafter.status()["idle_kv_tokens"] == 0
