@@ -31,16 +31,16 @@ from spectre.plan import report
 from spectre.plan.forecast import connect, forecast
 
 TOKENS = 48
-# (concurrency, prompts, tokens). The largest goes first, since its warm-up shows the drafter every prompt.
-_CASES = ((16, 16, 16), (4, 16, TOKENS), (1, 12, TOKENS))
+# (concurrency, prompts). The largest goes first, since its warm-up shows the drafter every prompt.
+_CASES = ((16, 16), (4, 16), (1, 12))
 _SYSTEMS = ("plain", "auto")
 _NOTES = ["Every prompt was in both the target's and the drafter's cache before its trials."]
 
 
 def plan(inputs: Inputs, dataset: str = "gsm8k") -> list[Cell]:
     cells = []
-    for concurrency, prompts, tokens in _CASES:
-        cells += inputs.cells(_SYSTEMS, inputs.workload(dataset, prompts, tokens, concurrency), concurrency)
+    for concurrency, prompts in _CASES:
+        cells += inputs.cells(_SYSTEMS, inputs.workload(dataset, prompts, TOKENS, concurrency), concurrency)
     return cells
 
 
@@ -79,6 +79,7 @@ def _measure(
         found = forecast(servers, lambda limit: workload, Load(), users, console)
         report.print_forecast(found, console)
         plans[pair] = report.as_json(found)
+        results.save()
     jobs = [(cell, results) for cell in _cells_of(pair, dataset, inputs)]
     return run_sweep(jobs, RunningFleet(deployments), CPU_METHOD, console)
 
@@ -101,7 +102,7 @@ def _run(args: argparse.Namespace) -> int:
         left = [cell for cell in _cells_of(pair, dataset, inputs) if not results.has(cell.identity)]
         if args.dry_run:
             console.print("\n".join(f"  {cell}" for cell in left))
-        elif left:
+        elif left or pair not in results.document.get("plans", {}):
             with contextlib.closing(options.fleet_from(args, replace(setup, target=target))) as fleet:
                 failures += _measure(pair, dataset, fleet, inputs, results, console)
     if results.cells:

@@ -9,7 +9,7 @@ from spectre.bench.results import Results
 
 NAME = "prediction"
 GOAL = 0.15
-_HEADER = ["Pair", "Users", "Predicted", "Measured", "Trials", "Error"]
+_HEADER = ["Pair", "Users", "Predicted: sustained", "In trials", "Measured", "Trials", "Error"]
 _HEADER += ["Accepted length: predicted", "Measured", "Same output"]
 
 
@@ -25,12 +25,21 @@ def tables(path: Path) -> str:
             row = by_users.get(predicted["concurrency"])
             if row is None or (ratio := row.ratio_to(row.plain)) is None:
                 continue
-            errors.append(predicted["speedup"] / ratio.mean - 1)
-            speeds = f"{predicted['speedup']:.2f}×", gain(row), str(ratio.trials), f"{errors[-1]:+.0%}"
+            gains = predicted["speedup"], predicted["speedup_in_trials"]
+            errors.append([each / ratio.mean - 1 for each in gains])
+            speeds = (
+                *(f"{each:.2f}×" for each in gains),
+                gain(row),
+                str(ratio.trials),
+                f"{errors[-1][1]:+.0%}",
+            )
             lengths = f"{predicted['accepted_length']:.2f}", figure("accepted_length")(row) or ""
             lines.append([pair, str(predicted["concurrency"]), *speeds, *lengths, same_output(row) or ""])
-    close = sum(abs(error) <= GOAL for error in errors)
-    findings = [f"{close} of {len(errors)} predictions are within {GOAL:.0%} of the measured median."]
+    sustained, in_trials = (sum(abs(error[kind]) <= GOAL for error in errors) for kind in range(2))
+    findings = [
+        f"Within {GOAL:.0%} of the measured median: {in_trials} of {len(errors)} predictions for trials, "
+        f"and {sustained} of those for a sustained load."
+    ]
     findings += [f"{pair}: {plan['verdict']}" for pair, plan in plans.items()]
     listed = "\n".join(f"- {finding}" for finding in findings)
     return "\n\n".join([markdown(Grid("", _HEADER, lines)), measured_on(results), listed])

@@ -74,6 +74,9 @@ class Results:
     def add_heat(self, records: list[dict[str, Any]]) -> None:
         """Runs that took turns share a number, by which their trials are paired."""
         self.cells.extend([record | {"heat": len(self.cells)} for record in records])
+        self.save()
+
+    def save(self) -> None:
         # An interruption must leave the old file or the new one, never half of either.
         partial = self.path.with_name(self.path.name + ".partial")
         partial.write_text(json.dumps(self.document, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -65,7 +65,7 @@ def forecast(
     longest = _longest_reply(drafter, workload.requests)
     in_flight = max(LEAST_IN_FLIGHT, *concurrencies)
     console.print(
-        f"Load: at most {in_flight} requests at once, on one server at a time. "
+        f"Load: at most {in_flight} requests at once on each server. "
         f"{len(workload.requests)} prompts get replies of up to {longest} tokens, and then {PASSES} passes "
         f"time batches of up to {MOST_STEPS} tokens a request.",
         markup=False,
@@ -120,8 +120,9 @@ def _time(
     seen = [pairing.to_drafter(pair.view(each) + half) for each, half in halves]
     timings = []
     with SweepProgress(console, 2, "servers") as progress:
-        for server, contexts in ((pair.target, whole), (pair.drafter, seen)):
-            timer = Timer(server, in_flight, progress.show)
+        target, drafter = (Timer(server, in_flight, progress.show) for server in (pair.target, pair.drafter))
+        for timer, contexts in ((target, whole), (drafter, seen)):
             timings.append(timer.measure(contexts, batches, max(batches) * pair.widths[-1]))
             progress.count_reply()
-    return timings[0], timings[1]
+        slowdowns = target.slowdown_beside(drafter), drafter.slowdown_beside(target)
+    return replace(timings[0], slowdown=slowdowns[0]), replace(timings[1], slowdown=slowdowns[1])

@@ -1,29 +1,24 @@
-"""Runs the real policy on a pair's transcripts and timings."""
+"""A pair's gain, from its transcripts and timings."""
 
 from __future__ import annotations
 
-import itertools
-import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import fmean
 
 from spectre.draft import tuning
 from spectre.draft.engine import Limits
 from spectre.plan.recording import draft_room, drafters_view
+from spectre.plan.replay import Replay
 from spectre.plan.server import Server
 from spectre.plan.timing import Timings
 from spectre.settings import Settings
-from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, Curve, HostTime, Machine, verify_cost
-from spectre.sim.pair import LIMITS, join_pair
+from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, HostTime, Machine, verify_cost
+from spectre.sim.pair import LIMITS
 from spectre.sim.transcripts import Transcript, Transcripts
 
 HOST_TIME = HostTime(target=55e-6, drafter=21e-6)  # from benchmarks.host_time
-_LINK_SECONDS = 1e-4
-_WARM_UP_ROUNDS = 100
-# So that each reply is replayed in several batches, and a large batch still has rounds to average over.
-_REPLAYS, _FEWEST_ROUNDS, _MOST_TOKENS = 3, 200, 12_000
 _RECURRENT_WIDTH = 4
 
 
@@ -37,6 +32,7 @@ class Prediction:
     speedup_with_prefill: float
     plain_tokens_per_second: float  # of one replica's decoding
     speedup_without_drafter: float  # from lookup alone
+    speedup_in_trials: float  # as `spectre bench` measures it, with batches that drain
 
 
 @dataclass(frozen=True)
@@ -90,7 +86,8 @@ def machine_of(pair: Pair, target: Timings, drafter: Timings, batch: int) -> Mac
     readers = batch if pair.drafter.is_cpu else LIMITS.step_rows
     return Machine(
         verify=cache(verify_cost(target.row_curve(), target.context_curve())),
-        step=cache(lambda count: rows(count) + contexts(min(count, readers))),
+        # The target is nearly always at work.
+        step=cache(lambda count: (rows(count) + contexts(min(count, readers))) * drafter.slowdown),
         prefill=drafter.prefill,
         widths=pair.widths,
         interruptible=pair.drafter.is_cpu,
@@ -108,65 +105,32 @@ def _limits(pair: Pair) -> Limits:
     )
 
 
-def _serve(
-    script: Transcripts,
-    machine: Machine,
-    prefill: Curve,
-    limits: Limits | None,
-    batch: int,
-    on_round: Callable[[], None],
-) -> tuple[float, float]:
-    """Seconds of decoding a token, and the accepted length. Each user sends a request as soon as one ends."""
-    settings = Settings("target", context_keep=1)
-    target = join_pair(settings, machine.widths[-1], machine, script, _LINK_SECONDS, limits)
-    shuffler, count = random.Random(0), len(script.renamed)
-    queue = itertools.chain.from_iterable(shuffler.sample(script.renamed, count) for _ in itertools.count())
-
-    def admit(share_written: float = 0.0) -> None:
-        transcript = next(queue)
-        written = int(share_written * (len(transcript.reply) - 1))
-        prompt = transcript.prompt + transcript.reply[:written]
-        target.submit([prompt], len(transcript.reply) - written, prefill(len(prompt)))
-
-    def run_round() -> float:
-        while len(target.running) < batch:
-            admit()
-        began = target.now
-        target.run_round()
-        on_round()
-        return target.now - began
-
-    # As in a server that has run for long, the requests are at every stage of their replies.
-    for index in range(batch):
-        admit(index / batch)
-    for _ in range(_WARM_UP_ROUNDS):
-        run_round()
-    totals, decoded = target.coordinator.totals, sum(len(each.reply) - 1 for each in script.renamed)
-    before, wanted, rounds, seconds = totals.committed_tokens, min(_REPLAYS * decoded, _MOST_TOKENS), 0, 0.0
-    while rounds < _FEWEST_ROUNDS or totals.committed_tokens - before < wanted:
-        rounds, seconds = rounds + 1, seconds + run_round()
-
-    tokens = totals.committed_tokens - before
-    return seconds / tokens, tokens / (rounds * batch)
-
-
 def predict(
     pair: Pair, target: Timings, drafter: Timings, concurrency: int, on_round: Callable[[], None]
 ) -> Prediction:
     batch, script = pair.batch_at(concurrency), Transcripts(pair.transcripts)
     machine = machine_of(pair, target, drafter, batch)
-    drafted, accepted_length = _serve(script, machine, target.prefill, _limits(pair), batch, on_round)
-    alone, _ = _serve(script, machine, target.prefill, None, batch, on_round)
+    replay = Replay(script, machine, target.prefill, _limits(pair), batch, on_round)
+    served = replay.sustained()
+    if (stretch := 1 + (target.slowdown - 1) * served.drafter_duty) > 1:
+        slowed = replace(machine, verify=lambda *shape: machine.verify(*shape) * stretch)
+        replay = Replay(script, slowed, target.prefill, _limits(pair), batch, on_round)
+        served = replay.sustained()
+    drafted, alone = (
+        served.seconds,
+        Replay(script, machine, target.prefill, None, batch, on_round).sustained(),
+    )
     plain, decoded = machine.plain_step(batch) / batch, sum(len(each.reply) - 1 for each in pair.transcripts)
     prefill = sum(target.prefill(len(each.prompt)) for each in pair.transcripts) / decoded
     target_share = pair.target.devices / (pair.target.devices + pair.drafter.devices)
     return Prediction(
         concurrency=concurrency,
         batch=batch,
-        accepted_length=accepted_length,
+        accepted_length=served.accepted_length,
         speedup=plain / drafted,
         speedup_per_device=plain / drafted * target_share,
         speedup_with_prefill=(plain + prefill) / (drafted + prefill),
         plain_tokens_per_second=1 / plain,
-        speedup_without_drafter=plain / alone,
+        speedup_without_drafter=plain / alone.seconds,
+        speedup_in_trials=replay.gain_in_trials(machine.plain_step),
     )

@@ -7,9 +7,12 @@ from real contexts adds that of reading them. Short prefills show rows beyond th
 
 from __future__ import annotations
 
+import contextlib
 import random
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
@@ -22,6 +25,7 @@ PASSES = 3  # Each over every shape in one order, so that a shape's times are fa
 FEWEST_STEPS, MOST_STEPS = 6, 32
 _WINDOW_SECONDS = 0.25  # Steps are timed for about this long, so that the stream's jitter counts for little.
 _SHORT_PROMPT = 2
+_BUSY_ROWS = 8  # One user's verify, or a draft step with its branches
 # Once rows cost this many times the fewest, arithmetic bounds them, and the rest is a line. A slow spell
 # looks the same, so that is trusted only where going on would take long.
 _LINEAR, _LONG_SECONDS = 2.5, 1.0
@@ -37,6 +41,7 @@ class Timings:
     contexts: dict[int, float]  # a decode step from contexts of the workload's mean length
     prefills: dict[int, float]  # a whole request, by its prompt's tokens
     spread: float = 1.0  # a shape's slowest pass over its quickest, as a rule
+    slowdown: float = 1.0  # of its steps while the other server works, as on a shared card or memory bus
 
     @property
     def prefill_seconds_a_token(self) -> float:
@@ -101,7 +106,7 @@ class Timer:
         mean = fmean(map(len, contexts))
         usual = sorted(contexts, key=lambda context: abs(len(context) - mean))
         kinds: dict[str, Callable[[int], float]] = {
-            "rows": lambda size: self._decode([self._prompt(_SHORT_PROMPT) for _ in range(size)]),
+            "rows": self._decode_rows,
             "contexts": lambda size: self._decode(usual[:size]),
             "prefill tokens": self._prefill,
         }
@@ -123,6 +128,34 @@ class Timer:
             reading = max(0.0, seconds - curve(size)) * mean / fmean(map(len, usual[:size]))
             decodes[size] = curve(size) + reading
         return Timings(rows, decodes, prefills, median(max(of) / min(of) for of in times.values()))
+
+    def slowdown_beside(self, other: Timer) -> float:
+        """After both have measured. Each pair of times is close together, so that drift cancels."""
+        self._show(f"timing {self._server.name}, while the other works")
+        ratios = []
+        for _ in range(PASSES):
+            alone = self._decode_rows(_BUSY_ROWS)
+            with other._working():
+                ratios.append(self._decode_rows(_BUSY_ROWS) / alone)
+        return max(1.0, median(ratios))
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        def work() -> None:
+            while not done.is_set():
+                self._decode_rows(_BUSY_ROWS)
+
+        done = threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            working = pool.submit(work)
+            try:
+                yield
+            finally:
+                done.set()
+            working.result()
+
+    def _decode_rows(self, count: int) -> float:
+        return self._decode([self._prompt(_SHORT_PROMPT) for _ in range(min(count, self._most))])
 
     def _climb(self, run: Callable[[str, int], float], batches: list[int], most_rows: int) -> None:
         """The first pass, which finds how many rows are worth timing."""

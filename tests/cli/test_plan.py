@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from spectre.cli import main
-from spectre.plan import prediction, timing
+from spectre.plan import replay, timing
 from tests.doubles.mock_launches import wait_until
 from tests.doubles.mock_plain_server import MockPlainServer, PlainHandler
 from tests.doubles.mock_server import MockServer
@@ -21,8 +21,8 @@ SMALL_RUN = ("--num-prompts", 4, "--max-tokens", 16, "--concurrency", 1)
 @pytest.fixture(autouse=True)
 def _briefly(monkeypatch):
     monkeypatch.setattr(timing, "MOST_STEPS", timing.FEWEST_STEPS)
-    monkeypatch.setattr(prediction, "_WARM_UP_ROUNDS", 4)
-    monkeypatch.setattr(prediction, "_FEWEST_ROUNDS", 4)
+    monkeypatch.setattr(replay, "_WARM_UP_ROUNDS", 4)
+    monkeypatch.setattr(replay, "_FEWEST_ROUNDS", 4)
 
 
 def plan(target, drafter, *flags):

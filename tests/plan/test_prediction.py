@@ -1,6 +1,7 @@
 """Predictions from made-up costs, on the virtual clock, and what is said of them."""
 
 import io
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -47,6 +48,21 @@ def test_the_gain_is_that_of_the_accepted_length_while_rows_are_free_and_ends_wi
 @pytest.mark.parametrize(("acceptance", "drafter"), [(0.0, SMALL), (1.0, LARGE)], ids=["wrong", "slow"])
 def test_a_useless_drafter_gains_nothing(acceptance, drafter):
     assert predicted(pair_of(acceptance), drafter=drafter).speedup == pytest.approx(1, abs=0.1)
+
+
+def test_a_batch_that_drains_waits_for_its_slowest_request():
+    pair = pair_of(0.9)
+    pair = replace(pair, transcripts=[*pair.transcripts[:3], transcripts(0.0)[0]])
+    found = predict(pair, timings(0.2, free_rows=64), SMALL, 4, lambda: None)
+    assert found.speedup > 1.8 and 0.7 < found.speedup_in_trials <= 1
+
+
+def test_servers_that_slow_each_other_gain_less():
+    pair, drafter = pair_of(), timings(0.03)
+    apart = predicted(pair, drafter=drafter).speedup
+    assert predicted(pair, drafter=replace(drafter, slowdown=2)).speedup < 0.9 * apart
+    slowed = predict(pair, replace(LARGE, slowdown=2), drafter, 1, lambda: None).speedup
+    assert apart / 2 < slowed < 0.9 * apart
 
 
 def test_lookup_finds_the_copies_in_the_text():
@@ -112,7 +128,8 @@ def test_each_limit_that_would_cost_drafts_is_named(pair, expected):
 
 def forecast_of(speedups, acceptance=0.8, drafter=SMALL, refusals=(), name="large", whole=None, alone=1):
     predictions = [
-        Prediction(4**n, 4**n, 2, gain, gain / 2, whole or gain, 5, alone) for n, gain in enumerate(speedups)
+        Prediction(4**n, 4**n, 2, gain, gain / 2, whole or gain, 5, alone, gain)
+        for n, gain in enumerate(speedups)
     ]
     return Forecast(
         pair_of(acceptance, described(name)), "made-up", LARGE, drafter, predictions, [*refusals], []

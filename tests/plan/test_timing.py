@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections import defaultdict
 
 import pytest
@@ -50,6 +51,28 @@ def test_a_timed_batch_fits_the_servers_rows_and_half_its_pool(sent):
     found = Timer(server, 16, lambda doing: None).measure(CONTEXTS, [6], 48)
     assert (max(found.rows), max(found.contexts)) == (6, 2)
     assert max(sum(map(len, prompts)) for prompts in sent) <= 5000
+
+
+@pytest.mark.parametrize("shared", [1, 1.5])
+def test_a_server_is_timed_again_while_the_other_works(shared, monkeypatch):
+    is_working = threading.Event()
+
+    def stream_times(server, body):
+        prompts, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
+        if server.name == "other":
+            is_working.set()
+        elif threading.active_count() > threads:
+            assert is_working.wait(10)
+        step = 0.02 * (shared if threading.active_count() > threads else 1)
+        return [{done: done * step for done in range(1, count + 1)} for _ in prompts]
+
+    monkeypatch.setattr(timing, "stream_times", stream_times)
+    threads, timers = threading.active_count(), [Timer(described(n), 16, len) for n in ("mine", "other")]
+    for timer in timers:
+        timer.measure(CONTEXTS, [1], 8)
+    is_working.clear()
+    assert timers[0].slowdown_beside(timers[1]) == pytest.approx(shared)
+    assert is_working.is_set() and threading.active_count() == threads
 
 
 def test_only_steps_of_the_whole_batch_are_timed():
