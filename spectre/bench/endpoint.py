@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # SGLang 1.0 reads it too.
 
 
 class BenchError(RuntimeError):
@@ -24,6 +25,7 @@ class Endpoint:
     context_tokens: int | None = None
     opts_out: bool = False  # of drafts, in every request
     cache_salt: str = ""  # put before each request's own
+    admin_key: str | None = field(default=None, repr=False)
 
     @classmethod
     def at(cls, url: str) -> "Endpoint":
@@ -82,8 +84,7 @@ class Endpoint:
         self._as_admin().call("/flush_cache?timeout=30", {})
 
     def _as_admin(self) -> "Endpoint":
-        """SGLang 1.0 takes its admin key from this variable, and is retuned only with one."""
-        return replace(self, api_key=os.environ.get("SGLANG_ADMIN_API_KEY") or self.api_key)
+        return replace(self, api_key=self.admin_key or os.environ.get(ADMIN_KEY_VARIABLE) or self.api_key)
 
     def server_info(self) -> dict[str, Any]:
         """Empty for a server that is not SGLang."""

@@ -1,13 +1,14 @@
 """Provides a system to measure: from servers that we launch and keep, or from ones already running."""
 
 import contextlib
+import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from spectre.bench.endpoint import BenchError, Endpoint
+from spectre.bench.endpoint import ADMIN_KEY_VARIABLE, BenchError, Endpoint
 from spectre.bench.systems import LLAMA_KINDS, Conditions, Setup, System, drafter_settings, target_settings
 from spectre.bench.throttle import throttled
 from spectre.launch import passthrough
@@ -77,6 +78,10 @@ class LaunchedFleet:
         self.keeps_plain_up = keep_plain_up and not setup.gpus
         self._servers: dict[ServerSpec, Server] = {}
         self._settings: dict[Endpoint, dict[str, Any]] = {}
+        flags = [*setup.target_flags, *setup.draft_flags]
+        # SGLang 1.0 is retuned only with a key.
+        has_key = any(passthrough.value_of(flags, flag) for flag in ("--api-key", "--admin-api-key"))
+        self._variables = {} if has_key else {ADMIN_KEY_VARIABLE: secrets.token_hex()}
 
     def stage_of(self, system: System, conditions: Conditions) -> Stage:
         command = " ".join(self._setup.servers(system, conditions)[0].command)
@@ -94,7 +99,8 @@ class LaunchedFleet:
         unwanted = [spec for spec, s in self._servers.items() if spec not in wanted or not s.is_running()]
         stop_servers([self._servers.pop(spec) for spec in unwanted])
         missing = [spec for spec in wanted if spec not in self._servers]
-        self._servers.update(zip(missing, start_servers(missing, self._log_folder, on_wait), strict=True))
+        started = start_servers(missing, self._log_folder, on_wait, variables=self._variables)
+        self._servers.update(zip(missing, started, strict=True))
 
     @contextlib.contextmanager
     def deploy(self, system: System, conditions: Conditions) -> Iterator[Deployment]:
@@ -128,10 +134,10 @@ class LaunchedFleet:
             endpoint.retune(settings)
         self._settings[endpoint] = settings
 
-    @staticmethod
-    def _endpoint(spec: ServerSpec) -> Endpoint:
+    def _endpoint(self, spec: ServerSpec) -> Endpoint:
         flags = spec.command[spec.command.index("--host") :]
-        return Endpoint(spec.url, spec.name, passthrough.value_of(flags, "--api-key"))
+        admin_key = passthrough.value_of(flags, "--admin-api-key") or self._variables.get(ADMIN_KEY_VARIABLE)
+        return Endpoint(spec.url, spec.name, passthrough.value_of(flags, "--api-key"), admin_key=admin_key)
 
     @staticmethod
     def _check_alive(servers: Sequence[Server]) -> None:

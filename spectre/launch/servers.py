@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,11 +81,18 @@ def check_ports(specs: Iterable[ServerSpec]) -> None:
 class Server:
     """A server in a process group of its own, so Ctrl-C reaches it only through us."""
 
-    def __init__(self, spec: ServerSpec, log_folder: Path) -> None:
+    def __init__(
+        self, spec: ServerSpec, log_folder: Path, variables: Mapping[str, str] | None = None
+    ) -> None:
         self.spec = spec
         log_folder.mkdir(parents=True, exist_ok=True)
         self.log_path = log_folder / f"{spec.name}.log"
-        environment = {**os.environ, "PYTHONUNBUFFERED": "1", **spec.placement.environment()}
+        environment = {
+            **os.environ,
+            "PYTHONUNBUFFERED": "1",
+            **spec.placement.environment(),
+            **(variables or {}),
+        }
         own_cores = os.sched_getaffinity(0)
         # The child inherits this thread's affinity, so it is pinned from its first instruction.
         os.sched_setaffinity(0, spec.placement.cores or own_cores)
@@ -159,6 +166,7 @@ def start_servers(
     log_folder: Path,
     on_wait: Callable[[Sequence[Server]], None] = lambda waiting: None,
     timeout: float = START_TIMEOUT_SECONDS,
+    variables: Mapping[str, str] | None = None,
 ) -> list[Server]:
     """Return once all are ready. If one fails, or on Ctrl-C, none is left running."""
     check_ports(specs)
@@ -169,7 +177,7 @@ def start_servers(
             # Servers that share a GPU size their pools from its free memory, so they take turns.
             if any(set(spec.placement.gpus) & set(other.spec.placement.gpus) for other in servers):
                 _await_ready(servers, on_wait, deadline)
-            servers.append(Server(spec, log_folder))
+            servers.append(Server(spec, log_folder, variables))
         _await_ready(servers, on_wait, deadline)
     except BaseException:
         stop_servers(servers)
