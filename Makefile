@@ -23,7 +23,7 @@ ifdef ARGS
 else
 	$(MAKE) .venv-1.0/.requirements & \
 	$(BIN)/python -m pytest -m "not server" --numprocesses 2 --dist loadfile; status=$$?; wait $$! && exit $$status
-	$(BIN)/python -m pytest -m server
+	$(BIN)/python -m pytest -m "server and not exhaustive"
 	$(MAKE) test-1.0
 endif
 
