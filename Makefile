@@ -49,7 +49,7 @@ $(BIN)/uv:
 .venv-1.0/.requirements: pyproject.toml $(LEFT_OUT) | $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-1.0
 	$(BIN)/uv pip install --quiet --python $(BIN_1_0)/python --excludes $(LEFT_OUT) \
-		--requirements pyproject.toml sglang==1.0.1 dill hypothesis pybind11 pytest
+		--requirements pyproject.toml sglang==1.0.1 dill hypothesis mooncake-transfer-engine-non-cuda pybind11 pytest
 	touch $@
 
 # The first environment's editable install serves this one too, and saves building the extensions again.

@@ -25,8 +25,6 @@ OF_ONE_VERSION = {
     "1.0.1": [
         (f"{TARGET} --cuda-graph-persistence save", "--cuda-graph-persistence"),
         (f"{DRAFT} --checkpoint-prepare-on-startup", "--checkpoint-prepare-on-startup"),
-        (f"{TARGET} --enable-lora --max-lora-rank 8 --lora-target-modules all", "LoRA is untested"),
-        (f"{TARGET} --disaggregation-mode decode", "disaggregation is untested"),
         (f"{TARGET} --inkling2-loop-share-cache", "--inkling2-loop-share-cache"),
         (f"{DRAFT} --training-free-loop '{{}}'", "--training-free-loop"),
     ],

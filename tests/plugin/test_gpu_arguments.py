@@ -9,7 +9,6 @@ import spectre
 from rigs.architectures import build_architecture
 from rigs.servers import free_port
 from rigs.tiny_models import build_tiny_model
-from spectre.host.release import VERSION
 
 
 def resolved(model, role="target", **flags):
@@ -92,16 +91,6 @@ def test_a_backend_that_pads_is_refused_the_compact_layout(models, monkeypatch, 
     assert resolved(models.draft, "draft", attention_backend=backend)._spectre.role == "draft"
 
 
-@pytest.mark.skipif(VERSION == "0.5.23", reason="it has no such limits")
-@pytest.mark.parametrize(
-    ("name", "role"), [("qwen3_next", "target"), ("qwen3_next", "draft"), ("gemma4", "draft")]
-)
-def test_a_model_that_is_untested_on_this_version_is_refused(tmp_path, name, role):
-    with pytest.raises(spectre.SettingsError, match=f"untested in the {role} role on SGLang 1.0"):
-        resolved(build_architecture(tmp_path, name), role)
-
-
-@pytest.mark.skipif(VERSION != "0.5.23", reason="it is refused")
 def test_a_recurrent_model_is_a_narrower_target(tmp_path, monkeypatch):
     from sglang.srt.arg_groups.overrides import resolving_view
 
