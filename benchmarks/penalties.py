@@ -26,7 +26,7 @@ def plan(inputs: Inputs) -> list[Cell]:
 def findings(cases: Cases) -> list[str]:
     lengths = {row["workload"]: row.mean("accepted_length") for rows in cases for row in rows}
     return [
-        f"{name}: {length / without:.2f}× the accepted length without"
+        f"{name}: {length / without:.3f}× the accepted length without"
         for name, length in lengths.items()
         if "," in name and length and (without := lengths.get(name.partition(",")[0]))
     ]
