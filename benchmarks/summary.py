@@ -38,15 +38,20 @@ def ratios_in_summary(results: Results) -> list[str]:
 
 def summarize(results: Results, further: Sequence[Column]) -> str:
     rows = _rows(results)
+    # A case's only row would be compared with itself.
+    compares = any(len(case) > 1 for case in group_by_case(results.cells))
+    ratios: list[Column] = [
+        ("against plain" if all(row.plain for row in rows) else "against its first row", gain),
+        ("trials", lambda row: (ratio := _ratio(row)) and ratio.trials),
+    ]
     columns: list[Column] = [
         ("prompts", lambda row: row["workload"]),
         ("users", lambda row: row["load"]["concurrency"]),
         ("system", lambda row: ", ".join(filter(None, (f"`{row['system']}`", row["variant"])))),
-        ("against plain" if all(row.plain for row in rows) else "against its first row", gain),
-        ("trials", lambda row: (ratio := _ratio(row)) and ratio.trials),
+        *(ratios if compares else []),
         ("accepted length", figure("accepted_length")),
         *further,
-        ("same output", same_output),
+        *([("same output", same_output)] if compares else []),
     ]
     lines = [[str(cell(row) or "") for _, cell in columns] for row in rows]
     table = markdown(Grid("", [name[0].upper() + name[1:] for name, _ in columns], lines))
