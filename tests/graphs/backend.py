@@ -4,23 +4,24 @@ import contextlib
 import time
 
 import torch
-from sglang.srt.model_executor.runner_backend.base_cuda_graph_backend import BaseCudaGraphBackend
+from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 
 from tests.graphs.controls import Controls
 from tests.graphs.recording import Graph
 
 controls = Controls.of_this_server()
 _by_width = {}
+_Interface = FullCudaGraphBackend.__base__  # Its name and module depend on SGLang's version.
 
 
-class RecordedGraphs(BaseCudaGraphBackend):
+class RecordedGraphs(_Interface):
     def __init__(self, runner, **_):
         self._runner, self._width = runner, runner.captured_req_width
         self._graphs = {}
-        self._last_positions = runner.buffers.positions.clone()
         _by_width[self._width] = self
 
     def capture_session(self, stream):
+        self._last_positions = self._runner.buffers.positions.clone()
         return contextlib.nullcontext()
 
     def capture_one(self, shape_key, forward_fn, capture_inputs=None, post_warmup_hook=None):

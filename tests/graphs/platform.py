@@ -114,6 +114,9 @@ def prepare_scheduler():
         capture = type(get_flags().capture)(enable_torch_compile=True)
 
     cuda_graph_setup.get_flags = Compiling
+    # SGLang 1.0 asks no platform which runner a CPU gets.
+    cuda_graph_setup.CPUGraphRunner = decode_cuda_graph_runner.DecodeCudaGraphRunner
+    model_runner.ModelRunner._uses_cpu_graph_attention_backend = lambda runner: True
 
     run_eagerly, recapture = (
         eager_runner.EagerRunner.execute,
