@@ -8,6 +8,7 @@ import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
 from spectre.cpu.platform import CpuPlatform
+from spectre.host.release import VERSION
 from spectre.link import transport
 from tests.graphs.recording import Graph, as_kernel
 
@@ -49,6 +50,8 @@ def create_fa3(runner):
 
     del sys.modules["sgl_kernel"]
     flashattention_backend.flash_attn_with_kvcache = kernel
+    if VERSION != "0.5.23":
+        sys.modules["sgl_fa3"] = sys.modules["sglang.kernels.ops.attention.flash_attention_v3"] = kernels
     with mock.patch.object(flashattention_backend, "get_device_capability", return_value=(9, 0)):
         return flashattention_backend.FlashAttentionBackend(runner)
 
