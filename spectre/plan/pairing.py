@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from dataclasses import dataclass
 
@@ -16,6 +15,8 @@ from spectre.target.translation import FILLER
 
 _IDS_A_CALL = 2048  # A server decodes them on its event loop, so its users wait that long.
 _MOST_IDS = 2**20
+# SGLang 1.0 refuses ids that the model lacks, and gives their limit only in that refusal.
+_ID_LIMIT = re.compile(r"valid range is \[0, (\d+)\)")
 _MARKER = re.compile(r"<\S{3,}>|\[[A-Z_/]{3,}\]")  # such as <think>, which is added but not special
 _Tokens = tuple[dict[str, int], dict[str, int]]  # all of them, and the added ones
 
@@ -73,12 +74,11 @@ def _from_server(server: Server) -> _Tokens:
     tokens: dict[str, int] = {}
     added: dict[str, int] = {}
     for first in range(0, _MOST_IDS, _IDS_A_CALL):
-        shown = _decode(server, first, skips_special=False)
+        ids = range(first, first + _IDS_A_CALL)
+        shown = _decode(server, ids, skips_special=False)
         if not any(shown):
             break
-        for token, text, plain in zip(
-            itertools.count(first), shown, _decode(server, first, skips_special=True)
-        ):
+        for token, text, plain in zip(ids, shown, _decode(server, ids, skips_special=True), strict=False):
             if text != plain or _MARKER.fullmatch(text):
                 tokens[text] = added[text] = token
             elif text:  # Parts of characters all decode alike, so the id keeps them apart.
@@ -88,11 +88,11 @@ def _from_server(server: Server) -> _Tokens:
     return tokens, added
 
 
-def _decode(server: Server, first: int, skips_special: bool) -> list[str]:
-    ids = [[token] for token in range(first, first + _IDS_A_CALL)]
+def _decode(server: Server, ids: range, skips_special: bool) -> list[str]:
+    body = {"tokens": [[token] for token in ids], "skip_special_tokens": skips_special}
     try:
-        return server.endpoint.call("/detokenize", {"tokens": ids, "skip_special_tokens": skips_special})[
-            "text"
-        ]
+        return server.endpoint.call("/detokenize", body)["text"] if ids else []
     except BenchError as error:
+        if (limit := _ID_LIMIT.search(str(error))) and int(limit[1]) < ids.stop:
+            return _decode(server, range(ids.start, int(limit[1])), skips_special)
         raise server.error(f"{error}; run this on a machine that has both models' tokenizer.json") from None

@@ -13,6 +13,8 @@ WORDS = 300
 
 
 class MockPlainServer(MockServer):
+    id_limit = None  # From SGLang 1.0, a server refuses to decode ids that its model lacks.
+
     def __init__(
         self, name="mock", context=1024, wrong_every=4, added=("<eos>",), key=None, word="w", **info
     ):
@@ -42,7 +44,10 @@ class PlainHandler(Handler):
         if self.is_refused():
             return
         self.server.requests.append((self.path, body))
-        if self.path == "/detokenize":
+        limit = self.server.id_limit
+        if self.path == "/detokenize" and limit and max(body["tokens"]) >= [limit]:
+            self.answer({"message": f"an id is too large; valid range is [0, {limit})."}, 400)
+        elif self.path == "/detokenize":
             texts = self.server.texts[: WORDS if body["skip_special_tokens"] else None]
             self.answer({"text": [texts[token] if token < len(texts) else "" for (token,) in body["tokens"]]})
         elif body.get("stream"):

@@ -34,8 +34,10 @@ def test_added_tokens_are_matched_in_the_files(tmp_path):
     assert_matched_by_text(pair_up(*servers), VOCAB_SIZE)
 
 
-def test_added_tokens_are_matched_by_asking_servers_whose_files_are_elsewhere():
+@pytest.mark.parametrize("id_limit", [None, WORDS + 2, 2048, 2049])
+def test_added_tokens_are_matched_by_asking_servers_whose_files_are_elsewhere(id_limit):
     with MockPlainServer(added=["own", "both"]) as one, MockPlainServer(added=["both", "theirs"]) as other:
+        one.id_limit = id_limit
         assert_matched_by_text(pair_up(*(Server.discover("--url", mock.url) for mock in (one, other))), WORDS)
 
 
