@@ -8,6 +8,7 @@ import pytest
 
 
 @pytest.mark.server
+@pytest.mark.exhaustive
 def test_measured_costs_reach_the_simulator(tmp_path):
     def run(*words):
         return subprocess.run([sys.executable, "-m", *map(str, words)], capture_output=True, text=True)

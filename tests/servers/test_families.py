@@ -12,7 +12,7 @@ from tests.servers import pairs
 pytestmark = pytest.mark.server
 
 NAMES = ("gemma3_text", "gemma4", "gpt_oss", "mistral3", "qwen3_vl")
-ALWAYS = ("gemma4-graphs", "gpt_oss-eager", "mistral3-eager")
+ALWAYS = ("gemma4-graphs", "gpt_oss-eager")
 SETUPS = [f"{name}-{way}" for name in NAMES for way in ("eager", "graphs")]
 
 
