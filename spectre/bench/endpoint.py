@@ -76,14 +76,14 @@ class Endpoint:
             return text
 
     def retune(self, settings: dict[str, Any]) -> None:
-        updated = self._as_admin().call("/set_internal_state", {"server_args": settings})
+        updated = self.as_admin().call("/set_internal_state", {"server_args": settings})
         if not all(updated):
             raise BenchError(f"{self.url} refused the settings {settings}")
 
     def flush_cache(self) -> None:
-        self._as_admin().call("/flush_cache?timeout=30", {})
+        self.as_admin().call("/flush_cache?timeout=30", {})
 
-    def _as_admin(self) -> "Endpoint":
+    def as_admin(self) -> "Endpoint":
         return replace(self, api_key=self.admin_key or os.environ.get(ADMIN_KEY_VARIABLE) or self.api_key)
 
     def server_info(self) -> dict[str, Any]:

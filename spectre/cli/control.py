@@ -3,14 +3,14 @@
 import argparse
 import http.client
 import json
-import os
 import urllib.error
 import urllib.request
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from spectre.bench.endpoint import ADMIN_KEY_VARIABLE, Endpoint
+from spectre.bench.endpoint import Endpoint
 from spectre.cli.terminal import printable
 from spectre.link.orders import PATH, Order, Refusal
 from spectre.settings import MODES
@@ -90,7 +90,7 @@ def _field(body: bytes, name: str) -> Any:
 def run(args: argparse.Namespace) -> int:
     order, endpoint = _order_of(args), Endpoint.at(args.url)
     order.check()
-    key = args.admin_api_key or os.environ.get(ADMIN_KEY_VARIABLE) or endpoint.api_key
+    key = replace(endpoint, admin_key=args.admin_api_key).as_admin().api_key
     code, body = _post(endpoint.url, key, order)
     if code != 200:
         reason = _BY_CODE.get(code) or _field(body, "error") or f"HTTP {code}"

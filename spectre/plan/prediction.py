@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 
 from spectre.draft import tuning
@@ -110,16 +110,14 @@ def predict(
 ) -> Prediction:
     batch, script = pair.batch_at(concurrency), Transcripts(pair.transcripts)
     machine = machine_of(pair, target, drafter, batch)
-    replay = Replay(script, machine, target.prefill, _limits(pair), batch, on_round)
+    replay_on = partial(Replay, script, prefill=target.prefill, batch=batch, on_round=on_round)
+    replay = replay_on(machine, limits=_limits(pair))
     served = replay.sustained()
     if (stretch := 1 + (target.slowdown - 1) * served.drafter_duty) > 1:
         slowed = replace(machine, verify=lambda *shape: machine.verify(*shape) * stretch)
-        replay = Replay(script, slowed, target.prefill, _limits(pair), batch, on_round)
+        replay = replay_on(slowed, limits=_limits(pair))
         served = replay.sustained()
-    drafted, alone = (
-        served.seconds,
-        Replay(script, machine, target.prefill, None, batch, on_round).sustained(),
-    )
+    drafted, alone = served.seconds, replay_on(machine, limits=None).sustained().seconds
     plain, decoded = machine.plain_step(batch) / batch, sum(len(each.reply) - 1 for each in pair.transcripts)
     prefill = sum(target.prefill(len(each.prompt)) for each in pair.transcripts) / decoded
     target_share = pair.target.devices / (pair.target.devices + pair.drafter.devices)
@@ -131,6 +129,6 @@ def predict(
         speedup_per_device=plain / drafted * target_share,
         speedup_with_prefill=(plain + prefill) / (drafted + prefill),
         plain_tokens_per_second=1 / plain,
-        speedup_without_drafter=plain / alone.seconds,
+        speedup_without_drafter=plain / alone,
         speedup_in_trials=replay.gain_in_trials(machine.plain_step),
     )
