@@ -47,6 +47,7 @@ class Settings:
     mode: str = "auto"
     context_keep: float | None = None
     no_lookup: bool = False
+    no_self_check: bool = False
     draft_priority: bool = True
     max_draft_priority_steps: int = DEFAULT_PRIORITY_STEPS
     take_turns: bool = False

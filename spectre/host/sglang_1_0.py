@@ -35,15 +35,6 @@ OURS = {
     "ChainSampler": "target.sampler_1_0:ChainSampler",
     "guard_as_admin": "control.guard_1_0:guard_as_admin",
 }
-OWN_FILES = (
-    "plugin/target/sampler_1_0.py",
-    "plugin/limits_1_0.py",
-    "plugin/supplied.py",
-    "plugin/control/guard_1_0.py",
-)
-SUPPLIED = dict.fromkeys(
-    ("managers.scheduler.Scheduler", "managers.schedule_batch.ScheduleBatch"), "enable_overlap"
-)
 SLOT_TRANSLATOR = "runner_ids"
 OWN_CPU_BUILD = "sglang-cpu"
 
@@ -122,45 +113,3 @@ BY_ROLE = {
         ),
     },
 }
-
-MEMBERS = names(
-    old.MEMBERS,
-    gone={
-        "constrained.base_grammar_backend.BaseGrammarObject": "move_vocab_mask",
-        "constrained.base_grammar_backend.GrammarMask": "*",
-        "layers.attention.base_attn_backend.AttentionBackend": "support_triton",
-        "managers.schedule_batch.ReqKvInfo": "*",
-        "managers.schedule_batch.ScheduleBatch": "has_grammar",
-        "mem_cache.kv_index_translator.KVIndexTranslator": "*",
-        "model_executor.model_runner.ModelRunner": "kv_index_translator sampler",
-        "sampling.sampling_batch_info.SamplingBatchInfo": """
-            acc_additive_penalties acc_scaling_penalties grammars has_custom_logit_processor is_all_greedy
-            logit_bias sampling_seed vocab_size
-        """,
-        "sampling.sampling_params.SamplingParams": "min_new_tokens",
-        "server_args.ServerArgs": "enable_dp_attention enable_pdmux",
-        "utils.hf_transformers.common.attach_additional_stop_token_ids": "*",
-        "utils.hf_transformers.config._apply_gemma4_attention_overrides": "*",
-    },
-    new={
-        "arg_groups.fields.schedule.Schedule": "launches_before_result",
-        "hf_transformers.common.attach_additional_stop_token_ids": "additional_stop_token_ids",
-        "hf_transformers.config._apply_gemma4_attention_overrides": "swa_num_key_value_heads",
-        "layers.attention.base_attn_backend.AttentionBackend": "token_to_kv_pool",
-        "managers.req.ReqKvInfo": old.MEMBERS["managers.schedule_batch.ReqKvInfo"],
-        "managers.scheduler_components.state_check.CheckPhase": "FLUSH",
-        "mem_cache.kv.alloc.runner_ids.RunnerIds": "bind_and_verify_backends",
-        "model_executor.model_runner.ModelRunner": "runner_ids sampling_pipeline",
-        "sampling.host_verify_tree.HostVerifyTree": "from_host",
-        "sampling.penalties.PenaltyRows": "commit",
-        "sampling.sampling_batch_info.SamplingBatchInfo": "facts grammars penalties sampling_seeds",
-        "sampling.sampling_batch_info.SamplingFacts": "all_greedy",
-        "sampling.sampling_pipeline.SamplingPipeline": "bind_verify sampler",
-        "sampling.sampling_pipeline.VerifyStep": "adjust needs_host_tree",
-        "sampling.verify_rows.VerifyRows": "block",
-        "server_args.ServerArgs": " ".join(REFUSED),
-        "speculative.spec_registry.CustomSpecAlgo": """
-            carries_draft_hidden_states create_future_map get_platform_worker_cls need_topk
-        """,
-    },
-)

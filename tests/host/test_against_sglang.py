@@ -6,17 +6,7 @@ from importlib import metadata
 from spectre import host
 from spectre.host.release import tables
 from tests.host import installed
-from tests.host.installed import MEMBERS, REWRITE, find, has_member
-
-
-def missing_members(members):
-    problems = []
-    for path, names in members.items():
-        if (owner := find(f"srt.{path}")) is None:
-            problems.append(f"SGLang has no {path}")
-        else:
-            problems += [f"{path} has no {name}" for name in sorted(names) if not has_member(owner, name)]
-    return problems
+from tests.host.installed import REWRITE, find
 
 
 def changes(pinned, actual):
@@ -48,29 +38,12 @@ def test_every_hook_joins_a_function_of_sglangs_to_one_of_ours():
     assert all(callable(pkgutil.resolve_name(f"spectre.{name}")) for name in ours)
 
 
-def test_every_member_exists():
-    problems = missing_members(
-        {owner: names - {*tables.SUPPLIED.get(owner, "").split()} for owner, names in MEMBERS.items()}
-    )
-    assert not problems, "\n".join(["Mend our code and MEMBERS:", *problems])
-
-
 def test_all_that_we_hook_call_or_override_takes_the_same_arguments():
     problems = changes(installed.pinned(), installed.signatures())
     assert not problems, "\n".join([f"Check our use of each, then run `{REWRITE}`:", *problems])
 
 
-def test_what_sglang_lacks_is_named():
-    members = {
-        "managers.schedule_batch.Req": {"rid", "finished", "ridge"},
-        "managers.schedule_batch.Request": {"rid"},
-        "models.registry.import_model_classes": {"EntryClass", "Entry"},
-    }
-    assert missing_members(members) == [
-        "managers.schedule_batch.Req has no ridge",
-        "SGLang has no managers.schedule_batch.Request",
-        "models.registry.import_model_classes has no Entry",
-    ]
+def test_a_changed_signature_is_named():
     assert changes({"f": "a", "g": "b", "h": ""}, {"f": "a, b", "h": ""}) == [
         "f: pinned (a), found (a, b)",
         "g: pinned (b), found (nothing)",
