@@ -20,6 +20,7 @@ CONTEXT = 1024
 FEATURES = (
     *("--chunked-prefill-size", 64, "--tool-call-parser", "qwen", "--reasoning-parser", "qwen3"),
     *("--enable-custom-logit-processor", "--enable-cache-report"),
+    *("--enable-return-hidden-states", "--enable-streaming-session"),
 )
 
 
