@@ -20,6 +20,9 @@ class Target:
     greeted: bool = False
     complaint: str | None = None
     round: int = 0
+    flushes: int = 0
+    # Written by admission
+    evicted_in_vain: bool = False  # for an entry that was then refused, and nothing was reserved since
     # Written by the scheduler
     job: Job | None = None
     steps: int = 0
@@ -36,14 +39,16 @@ class Admission:
         self._cache = cache
         self._targets = targets
         self.evictions = 0
+        # Sequences outgrew the share. Until one ends, the room that was made is for the rest to grow in.
+        self._has_outgrown = False
 
     def admit(self, target: Target, ask: Ask) -> tuple[dict[Sequence, int], Notice]:
         """Returns where the drafts begin for each sequence that can be drafted now, and news of the rest."""
-        self.close(target, ask.closed)
+        self.finish(target, ask.closed)
         starts, notice, seen, is_full, ahead = {}, Notice(), set(), False, 2 * ask.depth
         held, waiting, scopes = target.held.sequences, target.prefilling.waiting, dict(ask.scopes)
         is_quiet, follow, penalties = ahead and not target.job, self._cache.follow, dict(ask.penalties)
-        nearby = min(tuning.CATCH_UP_TOKENS, self._cache.limits.block)
+        lengths, nearby = dict(ask.lengths), min(tuning.CATCH_UP_TOKENS, self._cache.limits.block)
         for number, start, delta, tested in ask.entries:
             if number in seen:
                 continue
@@ -62,14 +67,24 @@ class Admission:
                 starts[sequence] = end
                 continue
             sequence = sequence and self._resume(target, sequence, start)
-            if not sequence and delta and not start and not is_full:
-                if sequence := self._open(target, number, delta, scopes.get(number)):
+            whole, evictions = lengths.get(number, 0), self.evictions
+            # A reservation is tried again and again, and each try must not cost another target a sequence.
+            only_reserves = bool(whole and not (start or delta))
+            may_evict = not (only_reserves and target.evicted_in_vain)
+            may_open = delta or (whole and not self._has_outgrown)
+            if not sequence and may_open and not start and not is_full:
+                if self._find_row(target, may_evict) and (
+                    sequence := self._open(target, number, delta, scopes.get(number), whole)
+                ):
                     start, delta = len(delta), []
                     if number in penalties:
                         self._cache.pool.penalise_row(sequence.row, penalties[number])
-                is_full = not sequence
+                is_full = may_evict and not sequence
             if start > (known := sequence.committed if sequence else 0):
                 notice.missing.append((number, known))
+            elif sequence and only_reserves and self._reserve(target, sequence, whole, may_evict):
+                notice.reserved.append(number)
+                target.evicted_in_vain = False
             elif (
                 sequence and (start or delta) and self._follow(target, sequence, start, delta, tested, ahead)
             ):
@@ -81,10 +96,17 @@ class Admission:
                     notice.prefilling.append(number)
             else:
                 notice.refused.append(number)
+                target.evicted_in_vain |= self.evictions > evictions
                 self.close(target, [number])
                 is_full = is_full and not sequence  # Its row is free for a later entry.
         self._cache.make_room(0)  # Blocks that fell idle late in the ask go before the users' cache too.
         return starts, notice
+
+    def finish(self, target: Target, numbers: Iterable[int], keep: bool = True) -> None:
+        """Closes sequences that their target is done with."""
+        before = self._cache.sequences
+        self.close(target, numbers, keep)
+        self._has_outgrown &= 0 < self._cache.sequences == before
 
     def close(self, target: Target, numbers: Iterable[int], keep: bool = True) -> None:
         held = target.held.sequences
@@ -100,7 +122,7 @@ class Admission:
     def forget(self, target: Target) -> None:
         """Frees all that it has, idle blocks included."""
         with self._cache.pool.batch():
-            self.close(target, target.held.sequences, keep=False)
+            self.finish(target, target.held.sequences, keep=False)
             self._cache.forget(target.held)
 
     def give_way(self) -> bool:
@@ -129,7 +151,10 @@ class Admission:
         if sequence.committed - sequence.fed > cache.limits.block:
             cache.reuse(target.held, sequence)  # first, so that it reserves only the rest
         length = sequence.committed + len(tested) + ahead
-        return length <= sequence.capacity or self._reserve(target, sequence, length)
+        # While all its pieces are in listed blocks, the rest may be too.
+        if not sequence.shared or sequence.committed - sequence.shared > cache.limits.block:
+            length = max(length, sequence.whole)
+        return self._reserve(target, sequence, length)
 
     def _queue(self, target: Target, sequence: Sequence) -> None:
         cache = self._cache
@@ -138,18 +163,25 @@ class Admission:
         cache.catch_up(sequence)
         target.prefilling.put(sequence.number, cache.unfed(sequence))
 
-    def _open(self, target: Target, number: int, prompt: list[int], scope: bytes | None) -> Sequence | None:
+    def _find_row(self, target: Target, may_evict: bool) -> bool:
         if self._cache.sequences >= self._cache.limits.sequences:
             richest = max(self._targets, key=lambda other: len(other.held.sequences))
-            if len(richest.held.sequences) <= len(target.held.sequences) + 1:
-                return None
+            if not may_evict or len(richest.held.sequences) <= len(target.held.sequences) + 1:
+                return False
             self._evict(richest)
-        while (sequence := self._cache.open(target.held, number, prompt, scope)) is None:
+        return True
+
+    def _open(
+        self, target: Target, number: int, prompt: list[int], scope: bytes | None, whole: int
+    ) -> Sequence | None:
+        while (sequence := self._cache.open(target.held, number, prompt, scope, whole)) is None:
             if not self._drop_branches():
                 return None
         return sequence
 
-    def _reserve(self, target: Target, sequence: Sequence, length: int) -> bool:
+    def _reserve(self, target: Target, sequence: Sequence, length: int, may_evict: bool = True) -> bool:
+        if length <= sequence.capacity:
+            return True
         cache, limits, generous = self._cache, self._cache.limits, length + tuning.GENEROUS_TOKENS
         if length > limits.length:
             return False
@@ -159,8 +191,9 @@ class Admission:
         extra = cache.shortfall(sequence, length)
         while cache.tokens_held + extra > limits.tokens:
             if not self._drop_branches():
+                self._has_outgrown |= sequence.capacity > sequence.shared
                 richest = max(self._targets, key=lambda other: other.held.slots)
-                if richest.held.slots <= target.held.slots + extra:
+                if not may_evict or richest.held.slots <= target.held.slots + extra:
                     return False
                 self._evict(richest)
         while not cache.grow(target.held, sequence, length):

@@ -26,6 +26,7 @@ class Sequence:
     tokens: list[int]
     committed: int
     scope: bytes | None  # Without one it shares nothing.
+    whole: int = 0  # the room that its target asked for, when only a first piece may have come
     fed: int = 0
     capacity: int = 0
     shared: int = 0
@@ -68,11 +69,13 @@ class DraftCache:
     def occupancy(self) -> float:
         return min(1.0, max(self.sequences / self.limits.sequences, self.tokens_held / self.limits.tokens))
 
-    def open(self, held: Holding, number: int, prompt: list[int], scope: bytes | None) -> Sequence | None:
+    def open(
+        self, held: Holding, number: int, prompt: list[int], scope: bytes | None, whole: int
+    ) -> Sequence | None:
         """None if there is no row."""
         if (row := self.pool.open_row()) is None:
             return None
-        sequence = held.sequences[number] = Sequence(number, row, prompt.copy(), len(prompt), scope)
+        sequence = held.sequences[number] = Sequence(number, row, prompt.copy(), len(prompt), scope, whole)
         self.sequences += 1
         return sequence
 
@@ -190,8 +193,12 @@ class DraftCache:
             self.pool.free_rows([sequence.row for sequence in sequences])
             self._count(held, -sum(self._prefixes.let_go(s.blocks) for s in sequences if s.blocks))
 
+    def flush(self, held: Holding) -> None:
+        """Frees its idle blocks."""
+        self._prefixes.flush(held.blocks)
+
     def forget(self, held: Holding) -> None:
-        """Frees its idle blocks. Its sequences must have gone first."""
+        """Frees all its blocks. Its sequences must have gone first."""
         self._prefixes.forget(held.blocks)
 
     def _share(self, held: Holding, sequence: Sequence, end: int) -> None:

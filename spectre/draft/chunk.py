@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from spectre.draft import tuning
 from spectre.draft.admission import Target
 from spectre.draft.cache import DraftCache
 from spectre.draft.chain import fair_shares
@@ -21,6 +22,8 @@ class Chunk:
             if numbers := [number for number in counts if number not in target.prefilling.waiting]:
                 self.ready[target] = numbers
         self.tokens = sum(len(tokens) for _, _, tokens in self.parts)
+        # Its time is about in proportion: each token reads the weights, and all the KV before it.
+        self.work = sum(len(tokens) * (tuning.WEIGHTS_AS_CONTEXT + at) for _, at, tokens in self.parts)
 
 
 def _take(cache: DraftCache, target: Target, tokens: int) -> dict[int, int]:

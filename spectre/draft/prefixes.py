@@ -81,6 +81,13 @@ class Prefixes:
         count = min(-(-slots // self._size), len(self._idle))
         self._free([self._idle.popitem(last=False)[0] for _ in range(count)])
 
+    def flush(self, index: Index) -> None:
+        """Frees its idle blocks."""
+        idle = [block for block in index.values() if block in self._idle]
+        for block in idle:
+            del self._idle[block]
+        self._free(idle)
+
     def forget(self, index: Index) -> None:
         """No sequence has its blocks any more."""
         for block in index.values():

@@ -12,9 +12,11 @@ class RecurrentCache(DraftCache):
 
     pool: RecurrentPool
 
-    def open(self, held: Holding, number: int, prompt: list[int], scope: bytes | None) -> Sequence | None:
+    def open(
+        self, held: Holding, number: int, prompt: list[int], scope: bytes | None, whole: int
+    ) -> Sequence | None:
         """It shares nothing: a block's KV is of no use without the state at its end."""
-        return super().open(held, number, prompt, None)
+        return super().open(held, number, prompt, None, whole)
 
     def unfed(self, sequence: Sequence) -> int:
         return super().unfed(sequence) - 1

@@ -16,7 +16,7 @@ from spectre.draft.job import Job
 from spectre.draft.recurrent import CatchUp
 from spectre.draft.seating import Seating
 from spectre.draft.valve import Valve
-from spectre.link.protocol import MAX_BRANCHES, Ask, Message, Notice
+from spectre.link.protocol import MAX_BRANCHES, MAX_BUSY_SECONDS, Ask, Message, Notice
 from spectre.settings import MAX_WIDTH, Settings
 
 # A timer may say 0, which the protocol does not allow.
@@ -241,7 +241,11 @@ class DraftScheduler:
         if chunk.parts:
             # Requests that are decoding wait out one chunk at a time.
             self._may_prefill = not self._seating.seats_now
-            self._sizes.record_ours(chunk.tokens, self._record(self._engine.prefill(chunk.parts)))
+            if seconds := self._sizes.overrun(chunk.work):
+                for target in self._targets:
+                    if target.greeted:
+                        self._send(target, Notice(busy=min(seconds, MAX_BUSY_SECONDS)))
+            self._sizes.record_ours(chunk.tokens, chunk.work, self._record(self._engine.prefill(chunk.parts)))
             self.prefilled_tokens += chunk.tokens
         self._announce(chunk)
 

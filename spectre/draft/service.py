@@ -163,9 +163,12 @@ class Service:
         else:
             if not target.greeted:
                 logger.info("SPECTRE target %d connected", target.peer)
-            target.greeted, target.complaint, target.round = True, None, hello.round
+            target.greeted, target.complaint, target.round = True, None, max(target.round, hello.round)
             with self.cache.pool.batch():
-                self.admission.close(target, target.held.sequences.keys() - hello.sequences)
+                self.admission.finish(target, target.held.sequences.keys() - hello.sequences)
+                if hello.flushes > target.flushes:
+                    target.flushes = hello.flushes
+                    self.cache.flush(target.held)
         self._welcome(target, with_added=translates and hello.known != own.whole)
 
     def _take_ask(self, target: Target, ask: Ask) -> None:
@@ -178,7 +181,7 @@ class Service:
         with self.cache.pool.batch():
             starts, notice = self.admission.admit(target, ask)
         self.faults.refused_sequences += len(notice.refused)
-        if notice.prefilling or notice.missing or notice.refused:
+        if notice.prefilling or notice.missing or notice.refused or notice.reserved:
             self._send(target, notice)
         if ask.depth:
             self.turns.start_job(target, ask, starts)

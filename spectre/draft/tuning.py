@@ -33,6 +33,8 @@ LONE_CHUNK_SECONDS = 0.25
 # Its tokens start low, as the device's speed is unknown. It shrinks only if over by a whole growth.
 SMALLEST_CHUNK, FIRST_CHUNK, LARGEST_CHUNK = 32, 64, 4096
 CHUNK_GROWTH, CHUNK_SHRINKAGE = 1.5, 0.75
+# A token's pass through the weights takes about as long as its attention to this many others.
+WEIGHTS_AS_CONTEXT = 1024
 # A step's weight in the mean step time: low, so that one slow step moves the chunk only a little.
 STEP_WEIGHT = 0.25
 # While targets are served, the server's own prefills are cut likewise, but never to less time than this.

@@ -19,6 +19,7 @@ MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
 MAX_FANOUT = 32
 MAX_BRANCHES = 256
 SCOPE_BYTES = 16
+MAX_BUSY_SECONDS = 60
 
 _VERSION_BYTE = bytes([VERSION])
 
@@ -63,6 +64,7 @@ class Hello(msgspec.Struct, frozen=True, tag="hello"):
     sequences: _Numbers
     base: _Fingerprint | None = None  # It can translate for any drafter that has this base vocabulary.
     known: _Fingerprint | None = None  # the drafter's tokenizer, once it has the added tokens of that
+    flushes: _Number = 0  # When this rises, the drafter frees the idle KV of this target's prompts.
 
 
 class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
@@ -91,6 +93,8 @@ class Ask(msgspec.Struct, frozen=True, tag="ask"):
     scopes: Annotated[list[tuple[_Number, _Scope]], Meta(max_length=MAX_BATCH_SIZE)] = []
     # (sequence, penalties), for the same entries
     penalties: Annotated[list[tuple[_Number, Penalties]], Meta(max_length=MAX_BATCH_SIZE)] = []
+    # (sequence, tokens that it needs room for), for the same entries. One with no tokens only reserves it.
+    lengths: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
 
 
 class Reply(msgspec.Struct, frozen=True, tag="reply"):
@@ -108,13 +112,15 @@ class Reply(msgspec.Struct, frozen=True, tag="reply"):
 
 
 class Notice(msgspec.Struct, frozen=True, tag="notice"):
-    """Drafter to target: sequences whose standing changed."""
+    """Drafter to target: sequences whose standing changed, or a slow forward that begins."""
 
     ready: _Numbers = []
     prefilling: _Numbers = []
     refused: _Numbers = []
     # (sequence, tokens held): send the rest again
     missing: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
+    reserved: _Numbers = []  # There is room: send the tokens.
+    busy: Annotated[float, Meta(ge=0, le=MAX_BUSY_SECONDS)] = 0.0  # seconds in which it will answer nothing
 
 
 Message = Hello | Welcome | Ask | Reply | Notice

@@ -10,7 +10,13 @@ from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
 from spectre.target.policy.costs import Speed, context_band
-from spectre.target.policy.tuning import MAX_DEADLINE_SECONDS, MISSES_TO_OPEN, REST_ROUNDS, REST_SECONDS
+from spectre.target.policy.tuning import (
+    DEADLINE_LATENCIES,
+    MAX_DEADLINE_SECONDS,
+    MISSES_TO_OPEN,
+    REST_ROUNDS,
+    REST_SECONDS,
+)
 from spectre.target.requests import Request
 from spectre.target.translation import Translation
 
@@ -24,6 +30,7 @@ class Placement:
 
     request: Request
     turned_away: str | None = None  # why there was no room for it, until a drafter takes it
+    needs_room: bool = False  # It was refused, so no token is sent until a drafter has reserved room for all.
     retry_round: int = 0
     drafter: "Drafter | None" = None
     number: int = 0  # fresh each time that it is placed
@@ -62,15 +69,15 @@ class Pending:
     sent: float
     expected: float
     deadline: float
-    behind_prefill: bool
+    due: float  # when it is a miss
     for_traffic: bool
+    behind_prefill: bool = False
     missed: bool = False
     reply: Reply | None = None
 
-    @property
-    def due(self) -> float:
-        """When it is a miss. No round waits past the deadline, but a chunk of our own prompt is no fault."""
-        return self.sent + MAX_DEADLINE_SECONDS if self.behind_prefill else self.deadline
+    def excuse(self, until: float) -> None:
+        """No round waits past the deadline, but work on a prompt is no fault."""
+        self.behind_prefill, self.due = True, max(self.due, self.sent + MAX_DEADLINE_SECONDS, until)
 
 
 class Breaker:
@@ -120,13 +127,14 @@ class Drafter:
         self.pending: dict[int, Pending] = {}
         self.awaited: Pending | None = None  # the latest ask, until it is answered
         self._last_arrival = 0.0
+        self._last_round = 0
+        self._busy_until, self._busy_round = 0.0, 0  # or until it answers a later ask than that
         self._excuse, self._excused_until = TOO_SLOW, 0.0
 
     def release(self, placement: Placement) -> None:
         del self.sequences[placement.number]
         self.end_prefills([placement.number])
-        if placement.sent:
-            self.closed.append(placement.number)
+        self.closed.append(placement.number)
 
     def take_closed(self, count: int = MAX_BATCH_SIZE) -> list[int]:
         taken, self.closed = self.closed[:count], self.closed[count:]
@@ -160,7 +168,18 @@ class Drafter:
         if held := self.sequences.keys() & numbers:
             self.prefilling |= held
             for pending in self.pending.values():
-                pending.behind_prefill = True
+                pending.excuse(0.0)
+
+    def expect_silence(self, now: float, seconds: float = 0.0) -> None:
+        """It has a prompt to read, or has announced a chunk of so many seconds.
+
+        Only its own word puts off the earlier asks, or a stream of prompts would hide that it has died.
+        """
+        until = now + DEADLINE_LATENCIES * seconds if seconds else 0.0
+        for pending in self.pending.values():
+            pending.excuse(until)
+        self._busy_until = max(self._busy_until, until, now + MAX_DEADLINE_SECONDS)
+        self._busy_round = self._last_round
 
     def end_prefills(self, numbers: Iterable[int]) -> None:
         self.prefilling.difference_update(numbers)
@@ -170,15 +189,18 @@ class Drafter:
     def record_ask(self, round_: int, now: float, shape: tuple[int, int, int], is_probe: bool) -> Pending:
         """`shape` is its rows, its depth, and the rows of its first step."""
         latency, allowed = self.speed.expect(*shape)
-        # No round waits for a probe.
-        if is_probe or not self.speed.steps:
-            allowed = MAX_DEADLINE_SECONDS
-        elif self.prefilling and any(p.deadline <= now < p.due for p in self.pending.values()):
+        is_busy = bool(self.prefilling) or now < self._busy_until
+        if is_busy and any(p.deadline <= now < p.due for p in self.pending.values()):
             allowed = 0.0  # It is in a long chunk, or has died in one.
+        elif is_probe or not self.speed.steps:  # No round waits for a probe.
+            allowed = MAX_DEADLINE_SECONDS
         deadline = now + min(allowed, MAX_DEADLINE_SECONDS)
         traffic = any(placement.request.is_traffic for placement in self.sequences.values())
-        ask = Pending(shape[1], self.speed.band, now, now + latency, deadline, bool(self.prefilling), traffic)
+        ask = Pending(shape[1], self.speed.band, now, now + latency, deadline, deadline, traffic)
+        if is_busy:
+            ask.excuse(self._busy_until)
         self.awaited = self.pending[round_] = ask
+        self._last_round = round_
         if is_probe:
             self.speed.count_probe()
         if len(self.pending) > _REMEMBERED_ASKS:
@@ -203,6 +225,8 @@ class Drafter:
         if pending is None:
             return False
         self.is_shared = reply.shared
+        if reply.round > self._busy_round:
+            self._busy_until = 0.0
         if not pending.missed:
             self.breaker.record_reply()
         self._learn_speed(pending, reply, arrived)

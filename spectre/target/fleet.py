@@ -9,9 +9,9 @@ from spectre.link.vocabulary import Vocabulary
 from spectre.target.causes import NO_DRAFTER
 from spectre.target.drafter import NO_WELCOME, Breaker, Drafter
 from spectre.target.ledger import Totals
-from spectre.target.placements import SHORTEST_CONTEXT, Placements
+from spectre.target.placements import DRAFT_HEADROOM, SHORTEST_CONTEXT, Placements
 from spectre.target.policy.costs import Speed
-from spectre.target.policy.tuning import HELLO_SECONDS
+from spectre.target.policy.tuning import CATCH_UP_ROWS, HELLO_SECONDS
 from spectre.target.state_log import StateLog
 from spectre.target.translation import FILLER, Translation
 
@@ -27,7 +27,7 @@ class Fleet:
         self._decoder = protocol.Decoder(vocab_size)
         self._foreign_decoder = protocol.Decoder(2**31)  # A translation checks its ids instead.
         self._log = StateLog(clock)
-        self._asks = 0
+        self._asks = self._flushes = 0
         self.placements = Placements()
         self.drafters: dict[int, Drafter] = {}
         self.usable: list[Drafter] = []
@@ -56,7 +56,10 @@ class Fleet:
         opened = drafter.find(entry[0] for entry in entries if not entry[1])
         scopes = [(placement.number, scope) for placement in opened if (scope := placement.request.scope)]
         penalties = [(placement.number, own) for placement in opened if (own := placement.penalties)]
-        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes, penalties)
+        lengths = [(placement.number, placement.length + DRAFT_HEADROOM) for placement in opened]
+        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes, penalties, lengths)
+        if any(len(entry[2]) > CATCH_UP_ROWS for entry in entries):
+            drafter.expect_silence(self.clock())
         self._link.send(drafter.peer, encode(ask))
         return self._asks
 
@@ -91,9 +94,12 @@ class Fleet:
                 self.ask(drafter, [], 0, 1)
 
     def recall(self) -> None:
-        """Takes every sequence back, and tells the drafters to free it."""
+        """Takes every sequence back, and has the drafters free all KV of our prompts."""
+        self._flushes += 1  # Every Hello carries it, so a lost one only delays that.
         for drafter in self.drafters.values():
             self.placements.vacate(drafter)
+            drafter.seen.clear()
+            drafter.next_hello = 0.0
         self.tend()
 
     def forget_speeds(self) -> None:
@@ -112,7 +118,7 @@ class Fleet:
     def _greet(self, drafter: Drafter) -> None:
         own, known = self._vocabulary, drafter.translation.tokenizer if drafter.translation else None
         drafter.owes_welcome = True
-        hello = Hello(own.whole, self._asks, [*drafter.sequences], own.base, known)
+        hello = Hello(own.whole, self._asks, [*drafter.sequences], own.base, known, self._flushes)
         self._link.send(drafter.peer, encode(hello))
 
     def _handle(self, drafter: Drafter, event: Event) -> None:
@@ -140,6 +146,8 @@ class Fleet:
                 # Too late to use, but it shows who is ready, in case that Notice was lost.
                 self.placements.mark(drafter.find(number for number, _, _ in message.drafts), ready=True)
         elif isinstance(message, Notice):
+            if message.busy:
+                drafter.expect_silence(event.arrived, message.busy)
             self.totals.refused_sequences += self.placements.take_notice(drafter, message)
         elif isinstance(message, Welcome):
             drafter.translation, drafter.owes_welcome = self._translation_for(drafter, message), False

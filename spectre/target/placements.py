@@ -57,12 +57,15 @@ class Placements:
         return active if usable else []
 
     def _assign(self, placement: Placement, drafter: Drafter, keep: float) -> None:
-        self._changes += 1
-        self._last_number += 1
-        placement.drafter, placement.number, placement.sent = drafter, self._last_number, 0
+        self._open(placement, drafter)
         if placement.turned_away == causes.OVER_MAX_BATCH_SIZE:
             placement.turned_away = None
         cut(placement, keep, drafter.welcome.max_length)
+
+    def _open(self, placement: Placement, drafter: Drafter) -> None:
+        self._changes += 1
+        self._last_number += 1
+        placement.drafter, placement.number, placement.sent = drafter, self._last_number, 0
         drafter.sequences[placement.number] = placement
 
     def withdraw(self, placement: Placement | None) -> None:
@@ -95,13 +98,19 @@ class Placements:
         for numbers, ready in ((notice.prefilling, False), (notice.ready, True)):
             for placement in drafter.find(numbers):
                 placement.ready, placement.turned_away = ready, None
+        for placement in drafter.find(notice.reserved):
+            placement.needs_room, placement.turned_away = False, None
         for number, length in notice.missing:
             if short := drafter.sequences.get(number):
                 short.ready, short.sent = False, min(short.sent, length)
+                if not length:
+                    # Under the old number, each ask that is still on its way would have it sent once more.
+                    drafter.release(short)
+                    self._open(short, drafter)
         refused = drafter.find(dict.fromkeys(notice.refused))
         for placement in refused:
             placement.retry_round = self._rounds + tuning.RETRY_ROUNDS
-            placement.turned_away = causes.DRAFTER_FULL
+            placement.needs_room, placement.turned_away = True, causes.DRAFTER_FULL
             if drafter.seen.is_kept:  # or it would be offered to the same full drafter for ever
                 drafter.seen.remove(marks_of(placement.request))
             self.withdraw(placement)
@@ -117,6 +126,8 @@ class Placements:
             sent, tokens = placement.sent, placement.request.tokens
             if sent > placement.head and len(tokens) - (start := sent + placement.skip) <= _SHORT_DELTA:
                 delta = tokens[start:]
+            elif placement.needs_room:
+                delta = []
             elif budget:
                 delta = placement.view(sent, budget)
                 budget -= len(delta)

@@ -19,11 +19,11 @@ from tests.doubles.toy_engine import VOCAB
 QUICK = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 DECODER = Decoder(VOCAB)
 EXAMPLES = [
-    Hello("0" * 16, 3, [1, 2], "1" * 16, "2" * 16),
+    Hello("0" * 16, 3, [1, 2], "1" * 16, "2" * 16, 1),
     Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True, "1" * 16, {"<think>": 200}),
-    Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9], [(1, SCOPE)]),
+    Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9], [(1, SCOPE)], lengths=[(1, 99)]),
     Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2, chances=bytes([255, 128, 1, 0])),
-    Notice([1], [2], [3], [(4, 0)]),
+    Notice([1], [2], [3], [(4, 0)], [5], 2.5),
 ]
 
 
@@ -95,7 +95,8 @@ def test_the_largest_ask_fits_a_frame():
     entries = [(big, big, [token] * 20, [token] * MAX_WIDTH)] * (MAX_BATCH_SIZE - 1)
     entries.append((big, 0, [token] * protocol.MAX_FEED_TOKENS, []))
     scopes = [(big, SCOPE)] * MAX_BATCH_SIZE
-    encoded = protocol.encode(Ask(big, entries, MAX_WIDTH, 1, [big] * MAX_BATCH_SIZE, scopes))
+    opening = [(big, protocol.Penalties(0.1, 0.1, 1.1, big))] * MAX_BATCH_SIZE, [(big, big)] * MAX_BATCH_SIZE
+    encoded = protocol.encode(Ask(big, entries, MAX_WIDTH, 1, [big] * MAX_BATCH_SIZE, scopes, *opening))
     assert len(Decoder(2**31 - 1).decode(encoded).entries) == MAX_BATCH_SIZE
 
 

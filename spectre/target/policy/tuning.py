@@ -87,7 +87,7 @@ FIRST_HOLD_WINDOWS = 8  # After compression fails. Each try costs two prefills, 
 
 # Drafters
 LOAD_WEIGHT = 2  # A drafter's other work delays our steps, and its queue delays them again.
-RETRY_ROUNDS = 32  # Every offer to a full drafter sends the prompt again.
+RETRY_ROUNDS = 32  # Between asking a full drafter for room, which costs it its branches.
 HELLO_SECONDS = 1.0  # The longest that a lost close, or a drafter's return, goes unnoticed.
 DEADLINE_LATENCIES, DEADLINE_JITTERS = 2, 4  # So that a healthy reply is almost never a miss.
 SLACK_SECONDS = 0.003  # For waking a thread, which even the shortest step needs.
