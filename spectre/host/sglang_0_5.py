@@ -46,6 +46,7 @@ IMPORTS = {
     "srt.plugins": "load_plugins",
     "srt.plugins.hook_registry": "HookRegistry HookType",
     "srt.runtime_context": "get_exec get_lora get_model get_parallel get_serving get_spec mamba_track_grid",
+    "srt.sampling.sampling_params": "SamplingParams",
     "srt.server_args": "ServerArgs",
     "srt.speculative.base_spec_worker": "BaseSpecWorker",
     "srt.speculative.dflash_info": "DFlashVerifyInput",
@@ -55,7 +56,7 @@ IMPORTS = {
     "srt.speculative.spec_utils": """
         commit_mamba_states_after_verify generate_token_bitmask prepare_mamba_track_for_verify
     """,
-    "srt.utils": "is_pin_memory_available",
+    "srt.utils": "DynamicGradMode is_pin_memory_available require_mlp_sync",
     "srt.utils.auth": "AuthLevel auth_level decide_request_auth",
     "srt.utils.hf_transformers_utils": "get_tokenizer",
 }

@@ -25,8 +25,10 @@ from spectre.plugin.control.obeying import obey
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
+from spectre.plugin.target.graph_budget import log_reserve
 from spectre.plugin.target.plain_features import allow_prefill_only
 from spectre.plugin.target.role import TargetRole
+from spectre.plugin.target.self_check import SKIPPED, check_verifies
 
 logger = logging.getLogger(__name__)
 
@@ -47,21 +49,23 @@ class _Process:
 def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
     settings = settings_of(server_args)
     assert settings is not None
+    tokenizer = _tokenizer_of(scheduler)
     if settings.role == "target":
         # A request that fills the whole pool could not reserve its next round, and SGLang would abort it.
         room = scheduler.max_total_num_tokens - get_alloc_reserve_per_decode() - scheduler.page_size
         scheduler.max_req_len = min(scheduler.max_req_len, room)
         allow_prefill_only()
+        self_check = SKIPPED if settings.no_self_check else check_verifies(scheduler, tokenizer)
     if get_parallel().tp_rank != 0:
         return
-    tokenizer = _tokenizer_of(scheduler)
     tokens = tokenizer.get_vocab()
     # Not every backend has added tokens.
     added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
     vocabulary = Vocabulary.of(tokens, added)
     role: TargetRole | DraftRole
     if settings.role == "target":
-        role = scheduler.draft_worker.role = TargetRole(scheduler, settings, vocabulary)
+        role = scheduler.draft_worker.role = TargetRole(scheduler, settings, vocabulary, self_check)
+        log_reserve(scheduler)
     else:
         role = DraftRole(scheduler, settings, vocabulary, max(tokens.values()) + 1)
     for feature in role.switched_off:

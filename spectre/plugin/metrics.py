@@ -103,6 +103,9 @@ class Metrics:
             )
         for key, (name, text) in _LIVE_GAUGES.items():
             self._set(name, text, status["live"][key], role="target")
+        for outcome in ("passed", "skipped", "failed"):
+            holds, labels = status["self_check"].startswith(outcome), {"role": "target", "outcome": outcome}
+            self._set("self_check", "1 for the outcome of the check at start-up, else 0.", holds, **labels)
         drafters = {drafter["address"]: drafter for drafter in status["drafters"]}
         usable = sum(drafter["state"] == "up" for drafter in drafters.values())
         self._set("usable_drafters", "Drafters that can be asked now.", usable, role="target")

@@ -1,5 +1,7 @@
 """Quick stand-ins for the attention kernels of Triton and FA3. They read the same index buffers."""
 
+from unittest import mock
+
 import torch
 
 
@@ -12,6 +14,11 @@ def _attend(queries, keys, values, scale, window=-1, sinks=None):
     if sinks is not None:
         scores = torch.cat((scores, sinks.float()[:, None, None].expand(-1, len(queries), 1)), dim=2)
     return torch.einsum("hqk,khd->qhd", scores.softmax(dim=2)[..., : len(keys)], values)
+
+
+def without_windows():
+    real = _attend
+    return mock.patch(f"{__name__}._attend", lambda *inputs: real(*inputs[:4], -1, *inputs[5:]))
 
 
 def decode(q, keys, values, out, kv_indptr, kv_indices, _logits, _lse, _splits, _most, scale, *_, **options):

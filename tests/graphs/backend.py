@@ -6,6 +6,7 @@ import time
 import torch
 from sglang.srt.model_executor.runner_backend.full_cuda_graph_backend import FullCudaGraphBackend
 
+from tests.graphs import attention
 from tests.graphs.controls import Controls
 from tests.graphs.recording import Graph
 
@@ -20,6 +21,12 @@ class RecordedGraphs(_Interface):
         self._graphs = {}
         _by_width[self._width] = self
 
+    @property
+    def _mistake(self):
+        """`mistake` is in every graph. `mistakes` has one for each width, and one for compact graphs."""
+        layout = "compact" if self._runner.ragged_verify_mode else str(self._width)
+        return controls.get("mistake") or (controls.get("mistakes") or {}).get(layout)
+
     def capture_session(self, stream):
         self._last_positions = self._runner.buffers.positions.clone()
         return contextlib.nullcontext()
@@ -30,7 +37,7 @@ class RecordedGraphs(_Interface):
             return forward_fn()
 
         position_at_capture = int(self._runner.buffers.positions[0])
-        is_frozen = controls.get("mistake") == "frozen value"
+        is_frozen = self._mistake == "frozen value"
         self._graphs[shape_key] = Graph(with_frozen_value if is_frozen else forward_fn)
         controls.note("capture", self._width, shape_key.size)
 
@@ -41,7 +48,7 @@ class RecordedGraphs(_Interface):
         return contextlib.nullcontext()
 
     def replay(self, shape_key, static_forward_batch, **_):
-        graph, buffers, mistake = self._graphs[shape_key], self._runner.buffers, controls.get("mistake")
+        graph, buffers, mistake = self._graphs[shape_key], self._runner.buffers, self._mistake
         positions = buffers.positions.clone()
         if mistake == "stale buffer":
             buffers.positions.copy_(self._last_positions)
@@ -54,7 +61,8 @@ class RecordedGraphs(_Interface):
         if self._runner.raw_num_token < self._width * static_forward_batch.batch_size:
             controls.note("ragged", self._width, static_forward_batch.batch_size)
         time.sleep(controls.get("replay_seconds") or 0)
-        return graph.replay()
+        with attention.without_windows() if mistake == "no window" else contextlib.nullcontext():
+            return graph.replay()
 
     def cleanup(self):
         self._graphs.clear()

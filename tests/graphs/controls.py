@@ -15,10 +15,10 @@ class Controls:
         self._settings, self._events = Path(folder, "settings.json"), Path(folder, "events")
 
     @classmethod
-    def create(cls, folder):
+    def create(cls, folder, **settings):
         folder.mkdir()
         controls = cls(folder)
-        controls._write({})
+        controls._write(settings)
         controls._events.touch()
         return controls
 

@@ -154,7 +154,8 @@ def test_flashinfers_host_lengths_cost_no_wait_between_rounds_without_drafts(las
     assert futures.fwd_prepare_d2h_stream.synchronize.call_count == waits
 
 
-def test_each_width_gets_a_backend_of_its_own_on_the_shared_workspace():
+def test_each_width_gets_a_backend_of_its_own_on_the_shared_workspace(models):
+    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.model_executor.model_runner_components import attention_backend_setup as setup
     from sglang.srt.runtime_context import get_context, get_spec
 
@@ -176,6 +177,7 @@ def test_each_width_gets_a_backend_of_its_own_on_the_shared_workspace():
         register_algorithm()
     runner = mock.Mock(attn_backend=SimpleNamespace(reads=8), device="cpu")
     runner.decode_cuda_graph_runner = Graphs(runner)
+    runner.model_config = ModelConfig(str(models.target))
     with (
         get_context().override_server_args(speculative_algorithm="SPECTRE", speculative_num_draft_tokens=8),
         mock.patch.object(setup, "_build_resolved_backend", build),

@@ -28,6 +28,7 @@ def target(device):
     from spectre.plugin.target import role as target_role
 
     widths = mock.Mock(switched_off=[], is_ragged=False, up_to=lambda _: [1, 4], widest_at=lambda _: 4)
+    widths.longest_sequence = 999
     scheduler = SimpleNamespace(
         draft_worker=SimpleNamespace(widest=4, widths=widths),
         device_module=device,
@@ -37,7 +38,7 @@ def target(device):
     )
     with mock.patch.object(target_role, "get_serving"):
         role = target_role.TargetRole(
-            scheduler, Settings("target", zmq_port=free_port()), Vocabulary("0" * 16)
+            scheduler, Settings("target", zmq_port=free_port()), Vocabulary("0" * 16), "passed"
         )
     with role.link:
         yield role

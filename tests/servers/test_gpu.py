@@ -36,19 +36,21 @@ def models(tmp_path_factory):
 @contextlib.contextmanager
 def serving(models, target_flags, draft_flags, **environment):
     link = ("--spectre-zmq-port", free_port())
-    with Sglang("drafter", models.draft, models.logs, *link, "--spectre-role=draft", *draft_flags) as drafter:
+    logs = models.logs / f"pair-{link[1]}"
+    logs.mkdir()
+    with Sglang("drafter", models.draft, logs, *link, "--spectre-role=draft", *draft_flags) as drafter:
         if not target_flags:
             drafter.ready()
         with Sglang(
             "target",
             models.target,
-            models.logs,
+            logs,
             *link,
             "--spectre-role=target",
             *target_flags,
             env=environment,
         ) as target:
-            target.ready()
+            assert target.ready().status()["self_check"] == "passed", target.log[-4000:]
             with drafter.ready().slowed():
                 merge_in_graphs(drafter, link[1], models.draft_judge, streams=6, sequences=4, tokens=48)
             yield target, drafter
@@ -84,11 +86,11 @@ def test_the_backends_that_are_not_the_default_on_large_cards(models, backend):
         check_every_width(target, drafter, models.judge, streams=32)
 
 
-def test_a_length_for_each_request(models):
+def test_padding_where_the_default_is_a_length_for_each_request(models):
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs a card whose default backend is FA3 or TRT-LLM")
     flags = (*QUICK, "--cuda-graph-max-bs-decode", 32)
-    with serving(models, flags, flags, SGLANG_RAGGED_VERIFY_MODE="compact") as (target, drafter):
+    with serving(models, flags, flags, SGLANG_RAGGED_VERIFY_MODE="static") as (target, drafter):
         check_every_width(target, drafter, models.judge, streams=32)
 
 

@@ -29,18 +29,17 @@ def pair(models, tmp_path_factory):
     folder, link = tmp_path_factory.mktemp("graphs"), free_port()
     flags = ("--spectre-zmq-port", link, "--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", *SIZES)
 
-    def launch(role, model, *more, backend="triton", **environment):
+    def launch(role, model, *more, backend="triton"):
         name, controls = f"graph-{role}-{backend}", Controls.create(folder / f"{role}-{backend}")
         more += (f"--spectre-role={role}", f"--attention-backend={backend}")
-        options = {"env": controls.environment | environment, "module": "tests.graphs.server"}
-        server = Sglang(name, model, models.logs, *flags, *more, **options)
+        server = Sglang(name, model, models.logs, *flags, *more, **controls.options)
         server.graphs = controls
         return server
 
     with (
         launch("target", models.target) as target,
         launch("draft", models.draft, "--page-size", 4) as drafter,
-        launch("target", models.target, backend="fa3", SGLANG_RAGGED_VERIFY_MODE="compact") as compact,
+        launch("target", models.target, backend="fa3") as compact,
     ):
         judge = Judge(models.target, slack=1e-4)
         servers = {"target": target.ready(), "drafter": drafter.ready(), "compact": compact.ready()}
@@ -67,6 +66,7 @@ def recapture(server, model):
 def test_the_warm_up_is_no_evidence(pair):
     pair.target.await_drafters(1)
     status = pair.target.status()
+    assert status["self_check"] == pair.compact.status()["self_check"] == "passed"
     assert status["totals"]["sequence_rounds"] and status["diagnosis"] == "not measured"
     assert status["last_minute"]["held_back"] == status["without_drafts"] == {}
 
@@ -86,13 +86,13 @@ def test_mixed_traffic_is_exact_and_every_forward_is_a_replay(pair, mode, width)
 
 
 @pytest.mark.parametrize(("mode", "width"), [("auto", 8), ("parallel", 8), ("hybrid", 3)])
-def test_the_compact_layout_replays_a_length_for_each_request(pair, mode, width):
+def test_fa3_replays_a_length_for_each_request_by_default(pair, mode, width):
     target = pair.compact
     before = target.graphs.events()
     with target.graphs.set(**LARGE_MODEL if mode == "auto" else {}):
         serve_from_graphs(target, pair.drafter, pair.judge, streams=8, tokens=12, mode=mode, width=width)
     events = target.graphs.events() - before
-    assert by_width(target.graphs.events(), "capture") == {1: len(SIZES), 8: len(SIZES)}
+    assert by_width(target.graphs.events(), "capture") == {1: 4, 4: 4, 8: 3}
     assert not by_width(events, "eager")
     if mode != "auto":
         assert by_width(events, "ragged"), "no verify ran in fewer rows than the widest would have"

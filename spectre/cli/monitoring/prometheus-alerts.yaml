@@ -64,6 +64,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A peer of {{ $labels.instance }} has no key or a wrong one."
+      - alert: SpectreSelfCheckFailed
+        expr: max by (instance) ({__name__=~"sglang[:_]spectre_self_check", outcome="failed"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A verify of {{ $labels.instance }} differs from its plain decoding, and is switched off. `spectre status` says which."
       - alert: SpectreInternalError
         expr: sum by (instance) (increase({__name__=~"sglang[:_]spectre_internal_errors_total"}[10m])) > 0
         labels: {severity: warning}

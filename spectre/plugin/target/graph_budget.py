@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 from spectre.host import (
     get_default_attn_backend,
     model_config_of,
-    ragged_verify_compact_enabled,
     resolving_view,
     use_mla_backend,
 )
 from spectre.plugin.flags import settings_of
 from spectre.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 # SGLang's own allowance for each row of its largest graph: logits and activations.
 _MB_PER_ROW = 2
@@ -31,8 +33,7 @@ def widest_of(args: Any, settings: Settings) -> int:
 
 def captured_widths(widest: int, settings: Settings) -> list[int]:
     """Each needs graphs of its own, so `auto` gets only one between plain decoding and its cap."""
-    has_middle = settings.mode == "auto" and not ragged_verify_compact_enabled()
-    return sorted({1, widest // 2 if has_middle else 1, widest})
+    return sorted({1, widest // 2 if settings.mode == "auto" else 1, widest})
 
 
 def batch_sizes(sizes: list[int], width: int, widths: list[int]) -> list[int]:
@@ -75,7 +76,20 @@ def reserve_for_widths(megabytes: float, server_args: Any) -> float:
         server_args, use_mla_backend(server_args), model
     )
     indices = sum(rows) * model.context_len * _INDEX_BYTES.get(backend, 0)
-    return megabytes + _MB_PER_ROW * (max(rows) - sizes[-1]) + indices / 2**20
+    server_args._spectre_reserve_mb = _MB_PER_ROW * (max(rows) - sizes[-1]) + indices / 2**20
+    return megabytes + server_args._spectre_reserve_mb
+
+
+def log_reserve(scheduler: Any) -> None:
+    """There is none with --mem-fraction-static, which leaves the room for graphs to the operator."""
+    gigabytes = getattr(scheduler.server_args, "_spectre_reserve_mb", 0) / 1024
+    tokens, pool = scheduler.max_total_num_tokens, scheduler.token_to_kv_pool_allocator.get_kvcache()
+    if gigabytes and pool.mem_usage:
+        logger.info(
+            "SPECTRE set aside %.1f GB for verify graphs, which would hold about %d tokens of KV; "
+            "the pool has %d. A lower --max-running-requests sets aside less",
+            *(gigabytes, tokens * gigabytes / pool.mem_usage, tokens),
+        )
 
 
 def _target_settings(server_args: Any) -> Settings | None:

@@ -13,7 +13,7 @@ import torch
 from spectre.host import get_serving
 from spectre.link.endpoints import Directory
 from spectre.link.keys import load_target_keys
-from spectre.link.orders import Order
+from spectre.link.orders import Order, Refusal
 from spectre.link.transport import Dealer
 from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
@@ -57,19 +57,22 @@ class _InFlight:
 class TargetRole:
     """Under overlap `req.output_ids` is a round behind, so the core keeps its own history."""
 
-    def __init__(self, scheduler: Any, settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, scheduler: Any, settings: Settings, vocabulary: Vocabulary, self_check: str) -> None:
         self._worker = scheduler.draft_worker
+        self._self_check = self_check
         self._device = scheduler.device_module
         self._settings = settings
         self._width = self._worker.widest
         self._has_default_width = self._width == settings.default_width
-        # Position and page tables end with the context, and `req.seqlen` may be a round behind.
-        self._last_wide_length = scheduler.model_config.context_len - 2 * self._width
+        # `req.seqlen` may be a round behind.
+        self._last_wide_length = self._worker.widths.longest_sequence - 2 * self._width
         self.link = Dealer(load_target_keys(settings.keys) if settings.keys else None)
         self._vocab_size = scheduler.model_config.vocab_size
         fleet = Fleet(self.link, time.monotonic, vocabulary, self._vocab_size)
         widths = self._worker.widths
         self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
+        self._can_verify = widths.usable != [1]
+        self.coordinator.switch(self._can_verify)
         self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
         self.switched_off = widths.switched_off
         self.contained = Containment(self._recover, "the running requests go on without drafts")
@@ -147,7 +150,9 @@ class TargetRole:
             self.coordinator.close(req)
 
     def obey(self, order: Order) -> list[str]:
-        """Returns what now holds. Only a change of drafters can be refused, so that goes first."""
+        """Returns what now holds. What can be refused goes first."""
+        if order.speculation and not self._can_verify:
+            raise Refusal("no verify passed this server's self-check; try another --attention-backend")
         outcomes = []
         if order.add_drafters or order.remove_drafters:
             outcomes += self._connections.change(order.add_drafters, order.remove_drafters)
@@ -183,6 +188,7 @@ class TargetRole:
         ]
         return status | {
             "without_drafts": dict(self._without_drafts),
+            "self_check": self._self_check,
             "switched_off": self.switched_off,
             "replays": {str(width): n for (width, replayed), n in self._forwards.items() if replayed},
             "eager_rounds": sum(n for (_, replayed), n in self._forwards.items() if not replayed),

@@ -8,15 +8,19 @@ import gc
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from spectre.host import (
     EagerRunner,
     SpeculativeAlgorithm,
     build_attention_backends,
+    envs,
     get_spec,
     ragged_verify_compact_enabled,
 )
 from spectre.host.release import tables
 from spectre.plugin.target import adapters
+from spectre.plugin.target.backends import has_one_width, must_pad, unverified_chunk
 
 _FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
 _NO_SPECULATION = dict.fromkeys(
@@ -38,13 +42,18 @@ class Widths:
     def __init__(self, model_runner: Any, widths: list[int]) -> None:
         self._runner = model_runner
         self._widest = widths[-1]
-        is_free = not self._has_graphs and getattr(model_runner.attn_backend, "verifies_any_width", False)
         # Then the server's own backend runs every verify.
-        self._takes_any: bool = is_free or ragged_verify_compact_enabled()
-        # SGLang works out multimodal positions, and each row's adapter, for one width only.
-        pads = model_runner.model_config.model_is_mrope or model_runner.lora_manager is not None
-        self.is_ragged = self._takes_any and not pads
-        self._narrow = [] if is_free else widths[:-1]
+        self._is_free = not self._has_graphs and getattr(
+            model_runner.attn_backend, "verifies_any_width", False
+        )
+        self.is_ragged: bool = (self._is_free or ragged_verify_compact_enabled()) and not must_pad(
+            model_runner
+        )
+        self._narrow = [] if self._is_free else [1] if has_one_width(model_runner) else widths[:-1]
+        self.failed: set[int] = set()  # in the self-check
+        self._chunk = unverified_chunk(model_runner)
+        # Position and page tables end with the context.
+        self.longest_sequence: int = self._chunk or model_runner.model_config.context_len
         # The (owner, name) of all that a width has for itself, and by width their values
         self._places = [(model_runner, "attn_backend"), (model_runner, "decode_cuda_graph_runner")]
         self._places += adapters.graph_records(model_runner.lora_manager)
@@ -52,22 +61,41 @@ class Widths:
         self._largest_batches: dict[int, int] = {}
         self._build_narrow()
 
+    @property
+    def usable(self) -> list[int]:
+        narrow = _FREE_WIDTHS if self._takes_any else self._narrow
+        return sorted({w for w in (*narrow, self._widest) if w <= self._widest} - self.failed)
+
     def up_to(self, widest: int) -> list[int]:
+        """If all of these failed, the narrowest verify that did not stands in."""
         if not 1 < widest <= self._widest or not (self._takes_any or widest in (*self._narrow, self._widest)):
             raise ValueError(f"this server cannot verify at width {widest}")
-        return [w for w in (_FREE_WIDTHS if self._takes_any else self._narrow) if w < widest] + [widest]
+        widths = sorted({w for w in (*self.usable, widest) if w <= widest} - self.failed)
+        return widths if widths[1:] else self.usable[:2]
 
     def widest_at(self, batch: int) -> int:
         """A width without a graph for this batch is out, unless plain decoding has none either."""
         captured = [width for width, largest in self._largest_batches.items() if batch <= largest]
         return max(captured, default=self._widest)
 
+    def holding(self, width: int) -> int:
+        """The width whose backend and graphs run this one. Compact graphs take any chains up to their own."""
+        return next((narrow for narrow in self._narrow if narrow >= width), self._widest)
+
     def rows_to_run(self, batch: int, rows: int) -> int:
-        """Ragged graphs are captured for some numbers of rows, whatever the batch."""
+        """The compact graphs in use were captured for some numbers of rows, whatever the batch."""
         graphs = self._runner.decode_cuda_graph_runner
         if not self._has_graphs or batch > graphs.max_bs:
             return rows
         return graphs.capture_num_tokens[bisect.bisect_left(graphs.capture_num_tokens, rows)]
+
+    def pad(self) -> None:
+        """Gives up the compact layout, and captures padded graphs in place of its own."""
+        self.is_ragged = False
+        envs.SGLANG_RAGGED_VERIFY_MODE.set("static")
+        if self._has_graphs:
+            with torch.no_grad():
+                self._runner.init_decode_cuda_graph()
 
     @property
     def switched_off(self) -> list[str]:
@@ -75,13 +103,16 @@ class Widths:
             f"width {width} above batch {largest}, where it has no graph"
             for width, largest in self._largest_batches.items()
             if largest < self._largest_batches[1]
-        ]
+        ] + [
+            f"drafts in a batch with a request of {self._chunk} tokens or more, "
+            "since this backend verifies without the model's chunked attention"
+        ] * bool(self._chunk)
 
     @contextlib.contextmanager
     def using(self, width: int) -> Iterator[None]:
         """Only for the round: prefill graphs were captured with the server's own backend."""
         own = self._read()
-        self._write(self._states.get(width, own))
+        self._write(self._states.get(self.holding(width), own))
         try:
             yield
         finally:
@@ -94,6 +125,10 @@ class Widths:
         gc.collect()
         yield
         self._build_narrow()
+
+    @property
+    def _takes_any(self) -> bool:
+        return self._is_free or self.is_ragged
 
     @property
     def _has_graphs(self) -> bool:

@@ -20,6 +20,7 @@ from spectre.host import (
 )
 from spectre.plugin.flags import settings_of
 from spectre.plugin.target import adapters, recurrent
+from spectre.plugin.target.backends import prefer_compact, refuse_unverifiable
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
 from spectre.plugin.target.ragged import pack, prepare_ragged
@@ -45,6 +46,7 @@ class SpectreWorker(BaseSpecWorker):
         self._group = get_parallel().tp_group
         self._uploads = Uploads(self._runner.device)
         check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
+        refuse_unverifiable(self._runner)
         adapters.keep_expert_buffers(self._runner.lora_manager)
         self._is_recurrent = uses_ssm_state(self._runner.model_config)
         self.widest: int = get_spec().speculative_num_draft_tokens
@@ -52,6 +54,9 @@ class SpectreWorker(BaseSpecWorker):
         # SGLang's gauges read these two.
         self.speculative_num_draft_tokens = self.widest
         self.speculative_num_steps = self.widest - 1
+
+    def init_attention_backends(self) -> None:
+        prefer_compact(self._runner)
 
     def init_cuda_graphs(self) -> None:
         assert self._settings is not None
@@ -61,15 +66,19 @@ class SpectreWorker(BaseSpecWorker):
     def forward_batch_generation(
         self, batch: Any, on_publish: Callable[[torch.Tensor], None] | None = None, **_: Any
     ) -> GenerationBatchResult:
-        result = self._run_round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
+        result = self._serve_round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
 
+    def run_round(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
+        with self.widths.using(width := candidates.shape[1]):
+            return self._verify(batch, candidates) if width > 1 else self._decode(batch, candidates)
+
     def _prefill(self, batch: Any) -> GenerationBatchResult:
         if self.role is not None:
             self.role.before_prefill(batch)
-        self._sampler.open(batch)
+        self.sampler.open(batch)
         result = self._target_worker.forward_batch_generation(batch)
         if self._group.world_size > 1:
             self._group.broadcast(result.next_token_ids, src=0)
@@ -79,13 +88,13 @@ class SpectreWorker(BaseSpecWorker):
         result.next_draft_input = Carry(result.next_token_ids.to(torch.int64), batch.seq_lens_cpu)
         return result
 
-    def _run_round(self, batch: Any) -> GenerationBatchResult:
+    def _serve_round(self, batch: Any) -> GenerationBatchResult:
         if batch.spec_info.arrivals:
             self._adopt(batch)
         candidates = self._agree_on_candidates(batch)
         width = candidates.shape[1]
         self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
-        result = self._verify(batch, candidates) if width > 1 else self._decode(batch, candidates)
+        result = self.run_round(batch, candidates)
         if self.role is not None:
             self.role.after_verify(result)
         result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
@@ -96,7 +105,7 @@ class SpectreWorker(BaseSpecWorker):
         """Some may have ended with their first token."""
         arrivals = set(batch.spec_info.arrivals)
         reqs = [req for req in batch.reqs if req in arrivals]
-        self._sampler.adopt(reqs)
+        self.sampler.adopt(reqs)
         if self.role is not None:
             self.role.introduce(reqs)
 
@@ -110,16 +119,17 @@ class SpectreWorker(BaseSpecWorker):
         if self.widths.is_ragged:
             needed = int(np.count_nonzero(candidates != NO_DRAFT))
             rows = self.widths.rows_to_run(len(candidates), needed)
-            packing = pack(candidates, rows - needed, self.widest)
-            packing = prepare_ragged(batch, packing, rows, self.widest, self._uploads)
+            widest = self.widths.holding(candidates.shape[1])
+            packing = prepare_ragged(
+                batch, pack(candidates, rows - needed, widest), rows, widest, self._uploads
+            )
             drafts = packing.drafts.view(candidates.shape)
             result = self._forward(batch, candidates, batch.spec_info.positions, drafts, packing.spread)
         else:
             tokens, drafts = self._uploads.to_device(lay_out(candidates)).unbind()
             result = self._forward(batch, candidates, prepare_verify(batch, tokens), drafts)
         if self._is_recurrent:
-            with self.widths.using(width := candidates.shape[1]):
-                recurrent.commit_states(self._target_worker, batch, result.accept_lens, width)
+            recurrent.commit_states(self._target_worker, batch, result.accept_lens, candidates.shape[1])
         result.new_seq_lens = batch.seq_lens + result.accept_lens
         bonus = result.next_token_ids.view(candidates.shape).gather(1, result.accept_lens[:, None] - 1)
         result.next_draft_input = Carry(bonus.view(-1))
@@ -134,28 +144,27 @@ class SpectreWorker(BaseSpecWorker):
         spread: torch.Tensor | None = None,
     ) -> GenerationBatchResult:
         """`spread` gives each candidate's row of a ragged forward, so that what follows sees one width."""
-        shape, width, fed = candidates.shape, candidates.shape[1], batch.input_ids
+        shape, fed = candidates.shape, batch.input_ids
         if self._is_recurrent:
             recurrent.plan_snapshots(batch)
-        with self.widths.using(width):
-            result = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        result = self._target_worker.forward_batch_generation(batch, is_verify=True)
         output = result.logits_output
         if spread is not None:
             output.next_token_logits = output.next_token_logits.index_select(0, spread)
             positions = positions.index_select(0, spread)
         chains = (fed if spread is None else fed.index_select(0, spread)).view(shape)
-        sampled = self._sampler.sample(batch, output, candidates, chains, positions)
+        sampled = self.sampler.sample(batch, output, candidates, chains, positions)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
         result.next_token_ids = sampled.view(-1)
         result.accept_lens = torch.ones_like(batch.seq_lens) if drafts is None else count_run(sampled, drafts)
-        self._sampler.commit(batch, chains, sampled, result.accept_lens)
+        self.sampler.commit(batch, chains, sampled, result.accept_lens)
         # Made on the forward stream and read on others, so they must outlive this call.
         result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, fed]
         return result
 
     @functools.cached_property
-    def _sampler(self) -> Any:
+    def sampler(self) -> Any:
         """Made at the first forward, so that its tables belong to the forward's stream."""
         return ChainSampler(self._runner, self._uploads)
 

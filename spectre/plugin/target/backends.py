@@ -1,0 +1,82 @@
+"""What each attention backend can verify, and where its verify is known to differ from its decode step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from spectre.host import envs, get_exec, get_spec, require_mlp_sync, uses_ssm_state
+from spectre.settings import SettingsError
+
+
+def refuse_unverifiable(runner: Any) -> None:
+    """Once the model is loaded. The self-check would miss these: most take a long context or an image."""
+    model, kernel = runner.model_config, get_exec().kernel
+    layers = [layer for layer in runner.model.modules() if hasattr(layer, "xai_temperature_len")]
+    grows_colder = any(layer.xai_temperature_len > 0 for layer in layers)
+    verifies, decodes = _backend_of(get_spec().speculative_attention_mode), _backend_of("decode")
+    other_model = "choose another --model-path"
+    faults = {
+        # Only SGLang's own sampling step records a token in their tables, so even plain rounds are wrong.
+        f"a model with n-gram embeddings; {other_model}": model.use_ngram_embedding or model.use_engram,
+        f"a model whose window always holds the prompt; {other_model}": runner.prefill_aware_swa,
+        # Without a graph, a verify would be given the images again.
+        f"a multimodal model that runs through Transformers; {other_model}": type(
+            runner.model
+        ).__name__.startswith("TransformersMultiModal"),
+        # Not every backend applies these.
+        f"this model's attention scaling with {verifies} while {decodes} decodes; "
+        "add --speculative-attention-mode decode": verifies != decodes
+        and (grows_colder or any(layer.logit_cap for layer in layers)),
+        "this model's attention temperature under --enable-deterministic-inference; remove that flag": (
+            grows_colder and get_exec().deterministic.enable_deterministic_inference
+        ),
+        "several widths in a megakernel; remove --enable-nvidia-megakernel and --enable-amd-monokernel": (
+            kernel.enable_nvidia_megakernel or kernel.enable_amd_monokernel
+        ),
+    }
+    for fault, applies in faults.items():
+        if applies:
+            raise SettingsError(f"a target cannot verify {fault}")
+
+
+def prefer_compact(runner: Any) -> None:
+    """Before graphs are captured. SGLang takes the layout from the environment, and so may the operator."""
+    backend, layout = runner.attn_backend, envs.SGLANG_RAGGED_VERIFY_MODE
+    parts = backend, getattr(backend, "prefill_backend", None), getattr(backend, "decode_backend", None)
+    obstacles = (
+        must_pad(runner),
+        get_exec().overlap.enable_two_batch_overlap,
+        get_exec().graph.disable_cuda_graph_padding,
+        # An eager verify's rows would be padded for the ranks' exchange, and its layout would not.
+        require_mlp_sync(),
+        # For MLA it would copy the layout to the host in every round.
+        _backend_of(get_spec().speculative_attention_mode) == "flashinfer",
+        # TRT-LLM's kernel for cards other than the largest Blackwells
+        any(getattr(part, "is_xqa_impl", False) for part in parts),
+    )
+    if backend.supports_ragged_verify_graph and not layout.is_set() and not any(obstacles):
+        layout.set("compact")
+
+
+def must_pad(runner: Any) -> bool:
+    """SGLang works out recurrent states, multimodal positions and each row's adapter for one width only."""
+    model = runner.model_config
+    return uses_ssm_state(model) or model.model_is_mrope or runner.lora_manager is not None
+
+
+def has_one_width(runner: Any) -> bool:
+    """FlashInfer's Gated DeltaNet kernel spaces a narrower verify's states otherwise than they are read."""
+    flags = get_exec().mamba
+    kernel = flags.linear_attn_verify_backend or flags.linear_attn_decode_backend or flags.linear_attn_backend
+    return uses_ssm_state(runner.model_config) and kernel == "flashinfer"
+
+
+def unverified_chunk(runner: Any) -> int | None:
+    """FlashAttention decodes Llama 4 in chunks, but its verify graphs attend to the whole context."""
+    model, names = runner.model_config, {_backend_of("prefill"), _backend_of("decode")}
+    return model.attention_chunk_size if model.is_local_attention_model and names & {"fa3", "fa4"} else None
+
+
+def _backend_of(phase: str) -> str:
+    flags = get_exec().kernel
+    return getattr(flags, f"{phase}_attention_backend") or flags.attention_backend

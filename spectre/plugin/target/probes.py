@@ -1,0 +1,154 @@
+"""Runs a few fixed texts through the worker's own rounds, before the scheduler's loop, for their logits."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from spectre.host import Req, SamplingParams, ScheduleBatch, get_alloc_reserve_per_decode
+from spectre.plugin.target.carry import Carry
+from spectre.plugin.target.verify import NO_DRAFT
+
+# Real text, since a model is far noisier on random tokens. Each has the length of its prompt.
+_TEXTS = (
+    (
+        21,
+        "The ferry left the harbour an hour late, because fog lay over the channel and the pilot was ill. ",
+    ),
+    (5, "To find the area of a triangle, multiply its base by its height and divide the product by two. "),
+    (12, "def median(values):\n    ordered = sorted(values)\n    middle = len(ordered) // 2\n"),
+)
+_MOST_PROMPT_TOKENS = 2048  # SGLang always leaves memory for a forward of this size.
+
+
+class Step(NamedTuple):
+    """One round. Each request has some right drafts and then some wrong ones."""
+
+    width: int
+    right: Sequence[int]
+    wrong: Sequence[int]
+
+
+class Row(NamedTuple):
+    """The logits after one token that the round kept."""
+
+    request: int
+    position: int
+    step: int
+    is_last_of_width: bool
+    logits: torch.Tensor
+
+
+class Probes:
+    """It stands in for the sampler too. The texts decide what is accepted, so a near tie changes nothing."""
+
+    def __init__(self, scheduler: Any, tokenizer: Any, reply_tokens: int) -> None:
+        self._scheduler, self._worker = scheduler, scheduler.draft_worker
+        self._starts = _prompt_lengths(scheduler, reply_tokens + get_alloc_reserve_per_decode())
+        self._texts = []
+        for start, (_, text) in zip(self._starts, _TEXTS, strict=False):
+            tokens = itertools.cycle(tokenizer.encode(text))
+            self._texts.append(list(itertools.islice(tokens, start + reply_tokens + self._worker.widest)))
+        self._samples = self._logits = torch.empty(0)
+
+    @property
+    def count(self) -> int:
+        return len(self._texts)
+
+    def run(self, steps: Sequence[Step], prefilled: int = 0) -> list[Row]:
+        """`prefilled` more tokens of each text count as its prompt."""
+        scheduler, rows = self._scheduler, []
+        self._worker.sampler = self
+        try:
+            batch = self._prefill([start + prefilled for start in self._starts])
+            for index, step in enumerate(steps):
+                rows += self._run_round(batch, step, index)
+            return rows
+        finally:
+            del self._worker.sampler
+            scheduler.tp_worker.model_runner.shared_read_done_event = None
+            # Nothing else is in the pools yet, and a forward that failed may have left them in any state.
+            scheduler.req_to_token_pool.clear()
+            scheduler.token_to_kv_pool_allocator.clear()
+
+    def sample(self, _batch: Any, output: Any, *_: Any) -> torch.Tensor:
+        self._logits = output.next_token_logits.to("cpu", torch.float32, copy=True)
+        return self._samples
+
+    def commit(self, *_: Any) -> None:
+        """Probes have no penalties."""
+
+    def _prefill(self, lengths: list[int]) -> Any:
+        scheduler, reqs = self._scheduler, []
+        for index, (text, length) in enumerate(zip(self._texts, lengths, strict=True)):
+            params = SamplingParams(temperature=0, max_new_tokens=len(text))
+            req = Req(f"spectre-probe-{index}", "", array("q", text[:length]), params)
+            req.full_untruncated_fill_ids, req.extend_end = req.origin_input_ids, length
+            req.logprob_start_len = -1
+            reqs.append(req)
+        batch = ScheduleBatch(
+            reqs=reqs,
+            req_to_token_pool=scheduler.req_to_token_pool,
+            token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator,
+            tree_cache=scheduler.tree_cache,
+            model_config=scheduler.model_config,
+            device=scheduler.device,
+            spec_algorithm=scheduler.spec_algorithm,
+        )
+        batch.prepare_for_extend()
+        batch.input_ids, batch.prefill_input_ids_cpu = batch.prefill_input_ids_cpu.to(batch.device), None
+        scheduler.tp_worker.forward_batch_generation(copy.copy(batch), is_verify=True)
+        following = [text[length] for text, length in zip(self._texts, lengths, strict=True)]
+        batch.spec_info = Carry(torch.tensor(following, device=batch.device), batch.seq_lens_cpu)
+        return batch
+
+    def _run_round(self, batch: Any, step: Step, index: int) -> list[Row]:
+        lengths, width = batch.seq_lens.tolist(), step.width
+        chains = np.array([text[at : at + width + 1] for text, at in zip(self._texts, lengths, strict=True)])
+        self._samples = torch.tensor(chains[:, 1:], device=batch.device)
+        candidates = chains[:, :-1].copy()
+        for chain, right, wrong in zip(candidates, step.right, step.wrong, strict=False):
+            chain[1 + right :] = abs(chain[1 + right :] - 1)
+            chain[1 + right + wrong :] = NO_DRAFT
+        batch.prepare_for_decode()
+        # As in the scheduler, what a forward changes in the batch is thrown away.
+        result = self._worker.run_round(copy.copy(batch), candidates)
+        batch.spec_info, batch.seq_lens = result.next_draft_input, result.new_seq_lens
+        self._pass_on_lengths(batch)
+        logits = self._logits.view(len(lengths), width, -1)
+        return [
+            Row(request, length + offset, index, 0 < offset == width - 1, logits[request, offset])
+            for request, (length, right) in enumerate(zip(lengths, step.right, strict=False))
+            for offset in range(1 + right)
+        ]
+
+    def _pass_on_lengths(self, batch: Any) -> None:
+        lengths, scheduler = batch.seq_lens.cpu(), self._scheduler
+        for req, length in zip(batch.reqs, lengths.tolist(), strict=True):
+            req.kv.kv_committed_len = length
+        batch.seq_lens_cpu, batch.seq_lens_sum = lengths, int(lengths.sum())
+        # Under overlap, a backend that can do without the host's lengths gets none after a verify.
+        does_without = scheduler.enable_overlap and not scheduler.future_map.needs_cpu_seq_lens
+        if does_without and batch.spec_info.lengths is None:
+            batch.seq_lens_cpu = batch.seq_lens_sum = None
+
+
+def _prompt_lengths(scheduler: Any, growth: int) -> list[int]:
+    """Of as many as the server has room for. The first passes the model's window, if one prefill can."""
+    longest = min(scheduler.max_req_len, scheduler.draft_worker.widths.longest_sequence) - growth
+    pool, ahead = scheduler.token_to_kv_pool_allocator.available_size(), growth + scheduler.page_size
+    lengths = [min(length, longest) for length, _ in _TEXTS][: scheduler.max_running_requests]
+    while lengths and (longest < 1 or sum(lengths) + len(lengths) * ahead > pool):
+        lengths.pop()
+    chunk = max(scheduler.chunked_prefill_size or 0, 0) or _MOST_PROMPT_TOKENS
+    room = min(chunk, _MOST_PROMPT_TOKENS, pool - len(lengths) * ahead) - sum(lengths[1:])
+    window = scheduler.tp_worker.model_runner.sliding_window_size or 0
+    if lengths and (past_window := min(2 * window, room, longest)) > max(window, lengths[0]):
+        lengths[0] = past_window
+    return lengths
