@@ -58,7 +58,7 @@ class Admission:
             if (
                 sequence
                 and is_quiet
-                and sequence.shared < start == sequence.committed <= sequence.fed
+                and sequence.shared < start == sequence.committed <= sequence.computed
                 and end <= start + nearby
                 and end + ahead <= sequence.capacity
                 and number not in waiting
@@ -88,7 +88,7 @@ class Admission:
             elif (
                 sequence and (start or delta) and self._follow(target, sequence, start, delta, tested, ahead)
             ):
-                is_near = sequence.shared <= sequence.fed >= end - tuning.CATCH_UP_TOKENS
+                is_near = sequence.shared <= sequence.computed >= end - tuning.CATCH_UP_TOKENS
                 if ahead and is_near and number not in waiting:
                     starts[sequence] = end
                 else:
@@ -148,7 +148,7 @@ class Admission:
         """Returns whether it has room for these tokens, and for `ahead` more."""
         cache = self._cache
         cache.follow(sequence, start, delta, tested)
-        if sequence.committed - sequence.fed > cache.limits.block:
+        if sequence.committed - sequence.computed > cache.limits.block:
             cache.reuse(target.held, sequence)  # first, so that it reserves only the rest
         length = sequence.committed + len(tested) + ahead
         # While all its pieces are in listed blocks, the rest may be too.
@@ -161,7 +161,7 @@ class Admission:
         cache.rewind(sequence, sequence.committed)
         cache.publish(target.held, sequence)
         cache.catch_up(sequence)
-        target.prefilling.put(sequence.number, cache.unfed(sequence))
+        target.prefilling.put(sequence.number, cache.uncomputed(sequence))
 
     def _find_row(self, target: Target, may_evict: bool) -> bool:
         if self._cache.sequences >= self._cache.limits.sequences:

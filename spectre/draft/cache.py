@@ -16,9 +16,9 @@ _KEPT_CHANCES = 2 * MAX_WIDTH  # for the drafts under test, and a look-ahead pas
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """`tokens[:committed]` came from the target and the rest are drafts. `tokens[:fed]` have KV.
+    """`tokens[:committed]` came from the target and the rest are drafts. `tokens[:computed]` have KV.
 
-    `tokens[:shared]` lie in `blocks`. They end before the last committed token, which a step may feed again.
+    `tokens[:shared]` lie in `blocks`. They end before the last committed token, which a step may run again.
     """
 
     number: int
@@ -27,7 +27,7 @@ class Sequence:
     committed: int
     scope: bytes | None  # Without one it shares nothing.
     whole: int = 0  # the room that its target asked for, when only a first piece may have come
-    fed: int = 0
+    computed: int = 0
     capacity: int = 0
     shared: int = 0
     blocks: list[Block] = field(default_factory=list)
@@ -88,20 +88,20 @@ class DraftCache:
         self._publish(held, sequence, sequence.committed - 1)
 
     def catch_up(self, sequence: Sequence) -> Block | None:
-        """Counts what others have fed into its blocks as fed. Returns the first that still lacks KV."""
+        """Counts the KV that others have computed in its blocks. Returns the first that still lacks KV."""
         size = self.limits.block
-        while sequence.fed < sequence.shared:
-            index, done = divmod(sequence.fed, size)
+        while sequence.computed < sequence.shared:
+            index, done = divmod(sequence.computed, size)
             block = sequence.blocks[index]
-            sequence.fed += block.fed - done
-            self.reused_tokens += block.fed - done
-            if block.fed < size:
+            sequence.computed += block.computed - done
+            self.reused_tokens += block.computed - done
+            if block.computed < size:
                 return block
         return None
 
-    def unfed(self, sequence: Sequence) -> int:
+    def uncomputed(self, sequence: Sequence) -> int:
         """The tokens that its prefill has left."""
-        return sequence.committed - sequence.fed
+        return sequence.committed - sequence.computed
 
     def shortfall(self, sequence: Sequence, length: int) -> int:
         return _round_up(length, self.limits.block) - sequence.capacity
@@ -134,29 +134,29 @@ class DraftCache:
                     break
                 same += 1
             tokens[start:], sequence.chances = path, b""
-            if sequence.fed > same:
-                sequence.fed = same
+            if sequence.computed > same:
+                sequence.computed = same
 
     def rewind(self, sequence: Sequence, length: int) -> None:
         if (extra := len(sequence.tokens) - length) > 0:
             del sequence.tokens[length:]
             sequence.chances = sequence.chances[:-extra]
-        if sequence.fed > length:
-            sequence.fed = length
+        if sequence.computed > length:
+            sequence.computed = length
 
     def extend(self, sequences: list[Sequence], lanes: list[list[int]], chances: bytes) -> None:
-        """Appends what steps have drafted, a lane to each. They fed every token but the last."""
+        """Appends what steps have drafted, a lane to each. Every token but the last has KV."""
         end = 0
         for sequence, lane in zip(sequences, lanes, strict=False):
             start, end = end, end + len(lane)
             sequence.tokens += lane
             sequence.chances = sequence.chances[-_KEPT_CHANCES:] + chances[start:end]
-            sequence.fed = len(sequence.tokens) - 1
+            sequence.computed = len(sequence.tokens) - 1
 
-    def feed(self, sequence: Sequence, end: int) -> tuple[int, int, list[int]]:
-        """Counts `tokens[:end]` as fed, and returns the new ones as a chunk."""
-        start, sequence.fed = sequence.fed, end
-        self._mark_fed(sequence, start)
+    def advance(self, sequence: Sequence, end: int) -> tuple[int, int, list[int]]:
+        """Counts `tokens[:end]` as computed, and returns the new ones as a chunk."""
+        start, sequence.computed = sequence.computed, end
+        self._mark_computed(sequence, start)
         return sequence.row, start, sequence.tokens[start:end]
 
     def affordable_forks(self, lengths: list[int], own: int) -> int:
@@ -183,7 +183,7 @@ class DraftCache:
 
     def keep(self, held: Holding, sequence: Sequence) -> None:
         """Just before its release: lists its committed KV, with which a chat's next turn begins."""
-        self._publish(held, sequence, min(sequence.fed, sequence.committed))
+        self._publish(held, sequence, min(sequence.computed, sequence.committed))
 
     def release(self, held: Holding, numbers: list[int]) -> None:
         """Their branches must have gone first."""
@@ -202,7 +202,7 @@ class DraftCache:
         self._prefixes.forget(held.blocks)
 
     def _share(self, held: Holding, sequence: Sequence, end: int) -> None:
-        start, fed = sequence.shared, sequence.fed
+        start, computed = sequence.shared, sequence.computed
         if sequence.scope is None:
             return
         parent = sequence.blocks[-1] if start else sequence.scope
@@ -214,10 +214,10 @@ class DraftCache:
         replaced = min(sequence.shared, sequence.capacity) - start
         self._count(held, self._prefixes.use(found) - replaced)
         sequence.capacity = max(sequence.capacity, sequence.shared)
-        # What it fed itself still counts, as far as these blocks have it too.
+        # What it computed itself still counts, as far as these blocks have it too.
         for index, block in enumerate(found):
-            if block.fed < self.limits.block:
-                sequence.fed = min(fed, start + index * self.limits.block + block.fed)
+            if block.computed < self.limits.block:
+                sequence.computed = min(computed, start + index * self.limits.block + block.computed)
                 break
         self.catch_up(sequence)
 
@@ -232,12 +232,12 @@ class DraftCache:
             held.blocks, parent, sequence.tokens, range(start, end), handles
         )
         sequence.shared += count * self.limits.block
-        self._mark_fed(sequence, start)
+        self._mark_computed(sequence, start)
 
-    def _mark_fed(self, sequence: Sequence, start: int) -> None:
+    def _mark_computed(self, sequence: Sequence, start: int) -> None:
         size = self.limits.block
-        for first in range(start - start % size, min(sequence.fed, sequence.shared), size):
-            sequence.blocks[first // size].fed = min(sequence.fed - first, size)
+        for first in range(start - start % size, min(sequence.computed, sequence.shared), size):
+            sequence.blocks[first // size].computed = min(sequence.computed - first, size)
 
     def _count(self, held: Holding, slots: int) -> None:
         held.slots += slots

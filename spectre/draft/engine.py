@@ -43,7 +43,7 @@ class Timing(NamedTuple):
     """One of the server's own batches."""
 
     prompt_tokens: int  # 0 for a decode
-    rows: int  # of ours, that it carried
+    rows: int  # of ours, that were mixed in
     seconds: float
 
 
@@ -101,21 +101,21 @@ class Engine(Protocol):
         """Launches a chain of at most MAX_WIDTH steps, and reads nothing on the host until its end.
 
         The first step runs `feeds`, and only it gives `top` tokens. While `goes_on(steps launched)`, another
-        runs the feeds at the indices `lanes`, each one position further and fed its own last best token.
+        runs the feeds at the indices `lanes`, each one position further with its own last best token.
         """
 
     def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
         """Computes KV for each (row, start, tokens), and returns the seconds that took on the device."""
 
 
-class Carrier(Protocol):
+class Mixer(Protocol):
     """The server's own decode batches, each of which can take one step of a chain into its forward."""
 
-    seats: int  # rows that such a batch leaves for us, or 0 if it can take none
+    seats: int  # tokens that such a batch leaves for us, or 0 if it can take none
     decodes: bool  # whether a request is decoding, so that such a batch can come next
     prefills: bool  # whether a request waits for its prefill
     is_mid_prompt: bool  # whether such a prefill is taking several batches
-    carried: int  # steps of the chain that have been launched
+    steps_run: int  # of the chain, by such batches
 
     def take_timings(self) -> list[Timing]:
         """Of the batches that have ended since the last call."""
@@ -126,7 +126,7 @@ class Carrier(Protocol):
     def board(
         self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
     ) -> None:
-        """Readies a chain like `Engine.decode`'s, unlaunched. Its first step also feeds `chunks`."""
+        """Readies a chain like `Engine.decode`'s, unlaunched. Its first step also computes `chunks`."""
 
     def alight(self) -> list[Step]:
         """Ends the chain and waits for it. If no batch has taken its first step, that runs alone."""

@@ -10,7 +10,7 @@ import numpy as np
 from spectre.draft import tuning
 from spectre.draft.cache import DraftCache, Holding, Sequence
 from spectre.draft.engine import Feeds, Step
-from spectre.draft.outcomes import first_doubts, likeliest, other_outcomes
+from spectre.draft.outcomes import first_ranked, likeliest, other_outcomes
 from spectre.link.protocol import MAX_BRANCHES, Ask, Reply
 from spectre.settings import MAX_WIDTH
 
@@ -18,7 +18,7 @@ from spectre.settings import MAX_WIDTH
 class _Plan:
     """The columns of a job's sequences as they stood at one time. `cursor` of the `feeds` are done."""
 
-    def __init__(self, starts: dict[Sequence, int], depth: int, doubts: list[int] | None) -> None:
+    def __init__(self, starts: dict[Sequence, int], depth: int, ranked_from: list[int] | None) -> None:
         self.sequences: list[Sequence] = []  # that need more drafts than they have
         self.last_feeds: list[int] = []  # of each in the first column
         self.feeds = self.first_feeds = Feeds([], [], [])
@@ -30,15 +30,15 @@ class _Plan:
         self.is_fresh = True  # No sequence had drafts past its start, so the columns are the whole reply.
         rows, positions, tokens = self.feeds
         for lane, (sequence, start) in enumerate(starts.items()):
-            known, fed = sequence.tokens, sequence.fed
-            # Feeding the drafts under test again yields the distribution at each, in the same step.
-            length = start if doubts else len(known)
+            known, computed = sequence.tokens, sequence.computed
+            # Running the drafts under test again yields the distribution at each, in the same step.
+            length = start if ranked_from else len(known)
             if length != start:
                 self.is_fresh = False
                 if length >= start + depth:
                     continue
-            latest = (doubts[lane] if doubts else length) - 1
-            if (first := fed if fed < latest else latest) == length - 1:
+            latest = (ranked_from[lane] if ranked_from else length) - 1
+            if (first := computed if computed < latest else latest) == length - 1:
                 rows.append(sequence.row)
                 positions.append(first)
                 tokens.append(known[first])
@@ -53,9 +53,9 @@ class _Plan:
             self.columns_left = depth - ahead
 
     def take(self, best: list[int], chances: list[float]) -> None:
-        column, odds = self._taken
+        column, probs = self._taken
         column += best
-        odds += chances
+        probs += chances
         self.cursor += len(best)
         rows, positions, _ = self.feeds
         if self.cursor < len(rows):
@@ -63,9 +63,9 @@ class _Plan:
         self._taken, self.cursor = ([], []), 0
         if not self.columns and len(rows) > len(self.last_feeds):
             rows, positions, column = ([of[i] for i in self.last_feeds] for of in (rows, positions, column))
-            odds = [odds[i] for i in self.last_feeds]
+            probs = [probs[i] for i in self.last_feeds]
         self.columns.append(column)
-        self._chances.append(odds)
+        self._chances.append(probs)
         self.columns_left -= 1
         self.feeds = Feeds(rows, [position + 1 for position in positions], column)
 
@@ -82,7 +82,7 @@ class _Plan:
         if self.cursor and not self.columns:
             # A long catch-up takes several steps, and would never end if each new ask restarted it.
             for sequence, last in zip(self.sequences, self.last_feeds, strict=True):
-                cache.feed(sequence, self.feeds.positions[min(last, self.cursor)])
+                cache.advance(sequence, self.feeds.positions[min(last, self.cursor)])
                 if last >= self.cursor:
                     break
         return lanes, chances
@@ -110,8 +110,8 @@ class Job:
         """Made when first needed, so that any number of drops in a row cost one."""
         if self._planned is None:
             rows = min(self._cache.limits.step_rows, MAX_BRANCHES)
-            doubts = first_doubts(self._starts, rows) if self._fanout > 1 else None
-            self._planned = _Plan(self._starts, self._depth, doubts)
+            ranked_from = first_ranked(self._starts, rows) if self._fanout > 1 else None
+            self._planned = _Plan(self._starts, self._depth, ranked_from)
         return self._planned
 
     @property
@@ -134,9 +134,9 @@ class Job:
 
     @property
     def behind(self) -> list[Sequence]:
-        """Those that need several feeds in the first column. Call `replan` after feeding them elsewhere."""
+        """Those that need several feeds in the first column. Call `replan` after computing them elsewhere."""
         plan = self._plan
-        return [] if plan.columns else [s for s in plan.sequences if s.fed < len(s.tokens) - 1]
+        return [] if plan.columns else [s for s in plan.sequences if s.computed < len(s.tokens) - 1]
 
     def replan(self) -> None:
         self._unplan()
@@ -221,8 +221,8 @@ class Job:
         ranked = np.flatnonzero(positions >= np.array([s.committed for s in plan.sequences])[lanes])
         lanes, guesses = lanes[ranked], _table(tokens, np.int64)[ranked]
         firsts = np.searchsorted(lanes, lanes)
-        odds = other_outcomes(expected[ranked], firsts, guesses, _table(chances, np.float64)[ranked])
-        rows, places = likeliest(odds, len(lasts) * (self._fanout - 1))
+        probs = other_outcomes(expected[ranked], firsts, guesses, _table(chances, np.float64)[ranked])
+        rows, places = likeliest(probs, len(lasts) * (self._fanout - 1))
         parts = lanes[rows], positions[ranked[rows]], guesses[rows, places]
         self._outcomes = list(zip(*(part.tolist() for part in parts), strict=True))
         # Older drafts past the start make way for the new chain.

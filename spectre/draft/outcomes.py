@@ -8,31 +8,31 @@ from spectre.draft import tuning
 from spectre.draft.cache import Sequence
 
 
-def first_doubts(starts: dict[Sequence, int], rows: int) -> list[int]:
+def first_ranked(starts: dict[Sequence, int], rows: int) -> list[int]:
     """For each sequence, the first position at which to rank outcomes.
 
-    A draft under test must be fed again for that, so the surest are trusted until the feeds fit in `rows`.
+    A draft under test must run again for that, so the surest are trusted until the feeds fit in `rows`.
     """
-    # From there on a sequence must be fed in any case.
-    doubts = [s.fed + 1 if s.fed < end else end for s, end in starts.items()]
-    spare = rows - len(doubts) - sum(starts.values()) + sum(doubts)
-    counts = [doubt - s.committed for s, doubt in zip(starts, doubts, strict=True)]
+    # From there on a sequence must run in any case.
+    ranked_from = [s.computed + 1 if s.computed < end else end for s, end in starts.items()]
+    spare = rows - len(ranked_from) - sum(starts.values()) + sum(ranked_from)
+    counts = [first - s.committed for s, first in zip(starts, ranked_from, strict=True)]
     if sum([count for count in counts if count > 0]) <= spare:
         return [sequence.committed for sequence in starts]
     if spare <= 0:
-        return doubts
+        return ranked_from
     width = max(counts)
     chances = b"".join(
         [
-            s.chances_of(s.committed, doubt).rjust(width, b"\xff")
-            for s, doubt in zip(starts, doubts, strict=True)
+            s.chances_of(s.committed, first).rjust(width, b"\xff")
+            for s, first in zip(starts, ranked_from, strict=True)
         ]
     )
-    # To doubt a draft is to feed those after it too, so they go first.
+    # To rank at a draft is to run those after it too, so they go first.
     least = np.minimum.accumulate(np.frombuffer(chances, np.uint8).reshape(-1, width), axis=1)
-    chosen = np.argsort(least.T[::-1].ravel(), kind="stable")[:spare] % len(doubts)
-    extra = np.minimum(np.bincount(chosen, minlength=len(doubts)), np.maximum(counts, 0))
-    return list((doubts - extra).tolist())
+    chosen = np.argsort(least.T[::-1].ravel(), kind="stable")[:spare] % len(ranked_from)
+    extra = np.minimum(np.bincount(chosen, minlength=len(ranked_from)), np.maximum(counts, 0))
+    return list((ranked_from - extra).tolist())
 
 
 def other_outcomes(

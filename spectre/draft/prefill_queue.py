@@ -25,7 +25,7 @@ class PrefillQueue:
         self.tokens -= self.waiting.pop(number, 0)
 
     def take(self, tokens: int, claim: Callable[[int], int | None]) -> dict[int, int]:
-        """How many tokens to feed each sequence, at most `tokens` in all. Those that then have all leave.
+        """How many tokens each sequence gets, at most `tokens` in all. Those that then have all leave.
 
         `claim` gives the tokens that a sequence has left by now, or None if it must sit this chunk out.
         """

@@ -21,7 +21,7 @@ class Block:
     index: Index
     key: Key
     handle: int  # the pool's
-    fed: int  # of its tokens
+    computed: int  # of its tokens
     users: int = 1
 
 
@@ -72,8 +72,8 @@ class Prefixes:
             block.users -= 1
             if not block.users:
                 unused.append(block)
-        self._idle.update((block, None) for block in unused if block.fed == self._size)
-        self._free([block for block in unused if block.fed < self._size])
+        self._idle.update((block, None) for block in unused if block.computed == self._size)
+        self._free([block for block in unused if block.computed < self._size])
         return len(unused) * self._size
 
     def drop_idle(self, slots: int) -> None:

@@ -1,4 +1,4 @@
-"""The drafter's end of the link: greets targets, takes their asks, and sends what comes of them."""
+"""The drafter's loop: reads its targets' messages, runs what the scheduler picks, and sends the results."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from dataclasses import dataclass
 
 from spectre.draft import tuning
 from spectre.draft.admission import Admission, Target
+from spectre.draft.batch import Batch
 from spectre.draft.cache import DraftCache
-from spectre.draft.engine import Carrier, Engine, Limits
+from spectre.draft.engine import Engine, Limits, Mixer, Step
 from spectre.draft.inbox import Inbox
 from spectre.draft.recurrent import RecurrentCache
 from spectre.draft.scheduler import DraftScheduler
 from spectre.link import protocol
 from spectre.link.events import Event, Link
-from spectre.link.protocol import Ask, Hello, Reply, Welcome
+from spectre.link.protocol import MAX_BUSY_SECONDS, Ask, Hello, Notice, Reply, Welcome
 from spectre.link.vocabulary import Vocabulary
-from spectre.settings import Settings
+from spectre.settings import MAX_WIDTH, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +43,9 @@ class Service:
         clock: Callable[[], float],
         vocabulary: Vocabulary,
         vocab_size: int,
-        carrier: Carrier | None = None,
+        mixer: Mixer | None = None,
     ) -> None:
+        self._engine, self._mixer = engine, mixer
         self._link = link
         self._inbox = Inbox(link)
         self._clock = clock
@@ -54,7 +56,7 @@ class Service:
         targets = self.targets.values()
         self.cache = (RecurrentCache if limits.is_recurrent else DraftCache)(engine.pool, limits)
         self.admission = Admission(self.cache, targets)
-        self.turns = DraftScheduler(settings, engine, carrier, self.cache, targets, self._inbox, self._send)
+        self.turns = DraftScheduler(settings, self.cache, targets, self._inbox)
         self.faults = Faults()
         self.leaving = self.is_drained = False
 
@@ -62,13 +64,47 @@ class Service:
         for _ in self.turn(native_present):
             pass
 
-    def turn(self, native_present: bool) -> Iterator[None]:
-        """One turn of draft work, with a pause after each chain or chunk."""
-        return self.turns.turn(self._clock(), native_present, self.read)
+    def turn(self, local_present: bool) -> Iterator[None]:
+        """Steps until nothing is queued, a batch is mixed or the valve opens, with a pause after each."""
+        turns, mixer = self.turns, self._mixer
+        turns.begin_turn(self._clock(), local_present, mixer)
+        first, seconds_left = turns.lone_steps, tuning.READ_SECONDS
+        if turns.mixed and mixer:
+            fits = turns.fits_next_batch(turns.mixed, mixer.steps_run)
+            if not fits or (mixer.steps_run and (self._inbox.collect() or self._inbox)):
+                self._finish_mixed()
+        steps_left = turns.valve.burst - (turns.lone_steps - first)
+        while steps_left > 0 and not turns.mixed:
+            seconds_left -= self.read(seconds_left)
+            before = turns.steps
+            if not self.step(steps_left):
+                break
+            steps_left -= max(1, turns.steps - before)
+            yield
+        turns.end_turn(turns.lone_steps - first, bool(mixer and mixer.prefills))
+
+    def step(self, most_steps: int = MAX_WIDTH) -> bool:
+        """Schedules a batch, runs it, and sends its results. Returns whether the turn may go on."""
+        if (batch := self.turns.schedule(most_steps)) is None:
+            return False
+        if batch.is_mixed and self._mixer:
+            self._mixer.board(batch.feeds, batch.top, batch.lanes, batch.chunks)
+            return True
+        for target in self.targets.values():
+            if batch.busy_seconds and target.greeted:
+                self._send(target, Notice(busy=min(batch.busy_seconds, MAX_BUSY_SECONDS)))
+
+        def goes_on(launched: int) -> bool:
+            return launched < batch.steps and not self._inbox.collect()
+
+        steps = self._engine.decode(batch.feeds, batch.top, batch.lanes, goes_on) if batch.feeds.rows else []
+        seconds = self._engine.prefill(batch.chunks) if batch.chunks else 0.0
+        self._finish(batch, steps, seconds)
+        return not batch.ends_turn
 
     def read(self, seconds: float = tuning.READ_SECONDS) -> float:
         """Acts on messages until `seconds` have passed, and returns how many did."""
-        self.turns.end_ride()
+        self._finish_mixed()
         self._collect()
         now = started = self._clock()
         while now - started < seconds and self._inbox.queues:
@@ -78,12 +114,13 @@ class Service:
             if target.last_heard < now - tuning.SILENCE_SECONDS and target.peer not in self._inbox.queues:
                 self.faults.expired_sequences += len(target.held.sequences)
                 self.admission.forget(target)
-            self.turns.end_job(target, if_done=True)
+            if target.job and target.job.is_done:
+                self._end_job(target)
         return now - started
 
     def discard_messages(self) -> None:
         """For while no forward can run."""
-        if self.turns.is_riding:
+        if self.turns.mixed:
             self.drop_everything()
         self._collect()
         for peer in list(self._inbox.queues):
@@ -91,13 +128,15 @@ class Service:
 
     def drop_everything(self) -> None:
         """Targets learn of it from their next ask, and send their sequences again."""
-        self.turns.abandon_ride()
+        self.turns.mixed = None  # Its sequences count tokens as computed that may not be, so all must go.
+        if self._mixer:
+            self._mixer.abandon()
         for target in self.targets.values():
             self._drop(target)
 
     def give_way(self) -> bool:
         """Frees something for the server's own requests. Returns false once nothing is held."""
-        self.turns.end_ride()
+        self._finish_mixed()
         return self.admission.give_way()
 
     def leave(self) -> None:
@@ -106,7 +145,7 @@ class Service:
         self._announce()
 
     def drain(self, is_drained: bool) -> None:
-        """To targets a drained drafter is one that is leaving, so those of any release understand it."""
+        """To targets a drained drafter is one that is leaving."""
         if is_drained != self.is_drained:
             self.is_drained = is_drained
             self._announce()
@@ -114,6 +153,21 @@ class Service:
     @property
     def _is_away(self) -> bool:
         return self.leaving or self.is_drained
+
+    def _finish(self, batch: Batch, steps: list[Step], prefill_seconds: float = 0.0) -> None:
+        for target, message in self.turns.update(batch, steps, prefill_seconds):
+            self._send(target, message)
+
+    def _finish_mixed(self) -> None:
+        """Before anything changes a job or a sequence."""
+        if (batch := self.turns.mixed) and self._mixer:
+            steps = self._mixer.alight()
+            self.turns.merged_steps += self._mixer.steps_run
+            self._finish(batch, steps)
+
+    def _end_job(self, target: Target) -> None:
+        if target.job:
+            self._send(target, self.turns.end_job(target))
 
     def _announce(self) -> None:
         for target in self.targets.values():
@@ -133,7 +187,7 @@ class Service:
                     logger.info("SPECTRE target %d disconnected", peer)
 
     def _drop(self, target: Target) -> None:
-        self.turns.end_job(target)
+        self._end_job(target)
         self.admission.forget(target)
 
     def _handle(self, event: Event) -> None:
@@ -177,7 +231,7 @@ class Service:
             return
         target.round = ask.round
         if ask.depth:
-            self.turns.end_job(target)
+            self._end_job(target)
         with self.cache.pool.batch():
             starts, notice = self.admission.admit(target, ask)
         self.faults.refused_sequences += len(notice.refused)

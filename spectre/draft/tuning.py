@@ -8,7 +8,7 @@ READ_SECONDS = 0.005
 PEER_BYTES = 32 * 2**20
 TOTAL_BYTES = 256 * 2**20
 LEAST_BYTES = 8 * 2**10
-# Targets choose drafters by their native load, which should not swing with every request.
+# Targets choose drafters by their local load, which should not swing with every request.
 LOAD_MEMORY_SECONDS = 15.0
 
 # Sequences may take this share of the server's rows, which leaves some for its own requests.
@@ -16,7 +16,7 @@ ROW_SHARE = 0.75
 # Each allocation costs host time, so slots come in blocks, and ahead of need while the share is half empty.
 BLOCK_TOKENS = 32
 GENEROUS_TOKENS = 96
-# Up to this many tokens without KV are fed as decode rows. A longer gap is a prefill, which nobody awaits.
+# Up to this many tokens without KV run as decode rows. A longer gap is a prefill, which nobody awaits.
 CATCH_UP_TOKENS = 40
 # A recurrent model takes them a step each, so it prefills any more than this.
 CATCH_UP_STEPS = 3
@@ -38,21 +38,21 @@ WEIGHTS_AS_CONTEXT = 1024
 # A step's weight in the mean step time: low, so that one slow step moves the chunk only a little.
 STEP_WEIGHT = 0.25
 # While targets are served, the server's own prefills are cut likewise, but never to less time than this.
-NATIVE_CHUNK_SECONDS = 0.1
+LOCAL_CHUNK_SECONDS = 0.1
 
-# Drafts with priority stop riding in batches that take this many lone steps' time, and resume at the second.
-SLOWEST_RIDE, RESUMED_RIDE = 2.0, 1.5
+# Drafts with priority leave local batches that take this many lone steps' time, and come back at the second.
+SLOWEST_MIX, RESUMED_MIX = 2.0, 1.5
 # Noise only adds time, so the quickest of the last few batches stands for them all.
 TIMED_BATCHES = 3
-# After so many rides, each side runs one forward alone to be timed. That is too seldom to show in a p99.
-RIDES_BETWEEN_TIMINGS = 256
-# Rows are nearly free while they make one of the server's own decode steps at most this much longer.
+# After so many mixed batches, each side runs one forward alone to be timed: too seldom to show in a p99.
+MIXES_BETWEEN_TIMINGS = 256
+# Tokens are nearly free while they make one of the server's own decode steps at most this much longer.
 FREE_STRETCH = 0.15
 # So many always count as free. A step is bound by its weights up to there on any device.
-LEAST_FREE_ROWS = 4
-# Prompts ride if all of them, or two chunks' worth, take at most PROMPT_STEPS that way. Each such row
+LEAST_FREE_TOKENS = 4
+# Prompts are mixed in if all of them, or two chunks' worth, take at most PROMPT_STEPS so. Each such token
 # reads its whole context, so they are few.
-PROMPT_STEPS, MOST_PROMPT_ROWS = 32, 32
+PROMPT_STEPS, MOST_PROMPT_TOKENS = 32, 32
 
 # Branches guess among this many tokens at a position. The rest are too unlikely to be worth a row.
 TOP_TOKENS = 8

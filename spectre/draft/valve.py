@@ -9,14 +9,14 @@ from spectre.settings import DEFAULT_PRIORITY_STEPS, Settings
 
 
 class Valve:
-    """With priority, K draft steps may run in a row before a native batch. Without it, they alternate."""
+    """With priority, K draft steps may run in a row before a local batch. Without it, they alternate."""
 
     def __init__(self, settings: Settings) -> None:
         self.openings = 0
-        self.native_load = 0.0  # the recent share of time with a native request in the server
+        self.native_load = 0.0  # the recent share of time with a local request in the server
         self._observed: float | None = None
         self.is_idle = True
-        self._held = 0  # forwards of ours that a native prefill has waited out so far
+        self._held = 0  # forwards of ours that a local prefill has waited out so far
         self.retune(settings)
 
     def retune(self, settings: Settings) -> None:
@@ -24,13 +24,13 @@ class Valve:
         self._burst = steps if settings.draft_priority else 1
         self._idle_burst = steps
         self.has_priority, self.takes_turns = bool(settings.draft_priority), bool(settings.take_turns)
-        self.longest_burst = 0  # that a native request had to wait out
+        self.longest_burst = 0  # that a local request had to wait out
 
-    def observe(self, now: float, native_present: bool) -> None:
+    def observe(self, now: float, local_present: bool) -> None:
         if self._observed is not None:
             kept = math.exp((self._observed - now) / tuning.LOAD_MEMORY_SECONDS)
             self.native_load = min(1.0, kept * self.native_load + (1 - kept) * (not self.is_idle))
-        self._observed, self.is_idle = now, not native_present
+        self._observed, self.is_idle = now, not local_present
 
     @property
     def burst(self) -> int:
@@ -39,11 +39,11 @@ class Valve:
 
     @property
     def holds_prefill(self) -> bool:
-        """Whether the next native batch should be a decode that carries a step, though a prefill waits."""
+        """Whether the next local batch should be a mixed decode, though a prefill waits."""
         return self._held > 0
 
     def hold_prefill(self, lone_steps: int, is_in_the_way: bool) -> None:
-        """At the end of a turn. A carried step stalls no decoding request, but counts against a prefill."""
+        """At the end of a turn. A mixed step stalls no decoding request, but counts against a prefill."""
         held = self._held + lone_steps + 1
         self._held = held if is_in_the_way and held <= self._burst else 0
         self.openings += is_in_the_way and not self._held

@@ -14,7 +14,7 @@ from spectre.sim.network import VOCABULARY, Network, Node
 
 
 @dataclass
-class NativeRequests:
+class LocalRequests:
     """A drafter's own users, who need so many batches. A decode takes `seconds`."""
 
     batches: int
@@ -27,35 +27,35 @@ class NativeRequests:
     chunks: list[tuple[int, int]] = field(default_factory=list)  # (decodes that went first, tokens)
 
 
-class SimulatedCarrier:
-    """Runs the native batches. A carried step takes the time of the batch and of its extra rows."""
+class SimulatedMixer:
+    """Runs the local batches. A mixed step takes the time of the batch and of its extra rows."""
 
     def __init__(self, node: DrafterNode) -> None:
         self._node = node
         self._timings: list[Timing] = []
         self._decoded = self._held = self._prefilled = self._limit = 0
-        self.seats = self.carried = 0
+        self.seats = self.steps_run = 0
         self.decodes = self.prefills = self.is_mid_prompt = False
         self.abandon()
 
-    def foresee(self, native: NativeRequests | None, step_rows: int) -> None:
-        self.decodes = bool(native and native.batches)
-        self.seats = max(0, step_rows - native.rows) if native else 0
-        self.prefills = bool(native and 0 < native.prompt_every <= self._decoded)
+    def foresee(self, local: LocalRequests | None, step_rows: int) -> None:
+        self.decodes = bool(local and local.batches)
+        self.seats = max(0, step_rows - local.rows) if local else 0
+        self.prefills = bool(local and 0 < local.prompt_every <= self._decoded)
         self.is_mid_prompt = self._prefilled > 0
 
-    def run_batch(self, native: NativeRequests, is_riding: bool, holds_prefill: bool) -> None:
-        native.batches -= 1
+    def run_batch(self, local: LocalRequests, is_mixed: bool, holds_prefill: bool) -> None:
+        local.batches -= 1
         tokens = rows = 0
         if self.prefills and not holds_prefill:
-            tokens = self._take_chunk(native)
+            tokens = self._take_chunk(local)
         else:
             self._decoded, self._held = self._decoded + 1, self._held + self.prefills
-        if is_riding and not tokens:
-            rows, seconds = self._run_step(native.seconds, native.token_seconds)
-            self.carried += 1
+        if is_mixed and not tokens:
+            rows, seconds = self._run_step(local.seconds, local.token_seconds)
+            self.steps_run += 1
         else:
-            seconds = native.seconds + native.token_seconds * tokens
+            seconds = local.seconds + local.token_seconds * tokens
             self._node.now += seconds
         self._timings.append(Timing(tokens, rows, seconds))
 
@@ -69,7 +69,7 @@ class SimulatedCarrier:
     def board(
         self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
     ) -> None:
-        self._next, self.carried = (feeds, top, lanes, chunks), 0
+        self._next, self.steps_run = (feeds, top, lanes, chunks), 0
         self._steps: list[Step] = []
 
     def alight(self) -> list[Step]:
@@ -80,10 +80,10 @@ class SimulatedCarrier:
     def abandon(self) -> None:
         self.board(Feeds([], [], []), 0, [], [])
 
-    def _take_chunk(self, native: NativeRequests) -> int:
-        tokens = min(native.prompt_tokens - self._prefilled, self._limit or native.prompt_tokens)
-        native.chunks.append((self._held, tokens))
-        self._held, self._prefilled = 0, (self._prefilled + tokens) % native.prompt_tokens
+    def _take_chunk(self, local: LocalRequests) -> int:
+        tokens = min(local.prompt_tokens - self._prefilled, self._limit or local.prompt_tokens)
+        local.chunks.append((self._held, tokens))
+        self._held, self._prefilled = 0, (self._prefilled + tokens) % local.prompt_tokens
         if not self._prefilled:
             self._decoded = 0
         return tokens
@@ -105,7 +105,7 @@ class SimulatedCarrier:
 
 
 class DrafterNode(Node):
-    """The server's loop: a turn of draft work, then a native batch, which may carry a step."""
+    """The server's loop: a turn of draft work, then a local batch, which may be mixed."""
 
     def __init__(
         self,
@@ -118,20 +118,20 @@ class DrafterNode(Node):
         super().__init__(network)
         network.drafters.append(self)
         self.engine: Any = make_engine(self)
-        self._carrier, vocab_size = SimulatedCarrier(self), vocab_size or network.vocab_size
+        self._mixer, vocab_size = SimulatedMixer(self), vocab_size or network.vocab_size
         self.service = Service(
-            Settings("draft"), self.engine, limits, self, self.clock, vocabulary, vocab_size, self._carrier
+            Settings("draft"), self.engine, limits, self, self.clock, vocabulary, vocab_size, self._mixer
         )
         self.paused = False
         self.interruptible = True
-        self.native: NativeRequests | None = None
+        self.local: LocalRequests | None = None
         self._pass: Iterator[bool] | None = None
         self._is_next: Callable[[], bool] | None = None
 
     def next_time(self) -> float:
         if self.paused:
             return float("inf")
-        if self._pass or self.service.turns.has_work or (self.native and self.native.batches):
+        if self._pass or self.service.turns.has_work or (self.local and self.local.batches):
             return self.now
         return max(self.now, self.inbox[0][0]) if self.inbox else float("inf")
 
@@ -170,13 +170,13 @@ class DrafterNode(Node):
         return self._is_next is None or self._is_next()
 
     def _run_loop_once(self) -> Iterator[bool]:
-        native, began = self.native, self.now
+        local, began = self.local, self.now
         # With no users of its own to simulate, the valve stays as it was set.
-        present = native.batches > 0 if native else not self.service.turns.valve.is_idle
+        present = local.batches > 0 if local else not self.service.turns.valve.is_idle
         turns = self.service.turns
-        self._carrier.foresee(native, self.service.cache.limits.step_rows)
+        self._mixer.foresee(local, self.service.cache.limits.step_rows)
         for _ in self.service.turn(present):
             yield True
-        if native and present:
-            native.waits.append(self.now - began)
-            self._carrier.run_batch(native, turns.is_riding, turns.valve.holds_prefill)
+        if local and present:
+            local.waits.append(self.now - began)
+            self._mixer.run_batch(local, bool(turns.mixed), turns.valve.holds_prefill)

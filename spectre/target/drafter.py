@@ -75,7 +75,7 @@ class Pending:
     missed: bool = False
     reply: Reply | None = None
 
-    def excuse(self, until: float) -> None:
+    def postpone(self, until: float) -> None:
         """No round waits past the deadline, but work on a prompt is no fault."""
         self.behind_prefill, self.due = True, max(self.due, self.sent + MAX_DEADLINE_SECONDS, until)
 
@@ -129,7 +129,7 @@ class Drafter:
         self._last_arrival = 0.0
         self._last_round = 0
         self._busy_until, self._busy_round = 0.0, 0  # or until it answers a later ask than that
-        self._excuse, self._excused_until = TOO_SLOW, 0.0
+        self._rest_reason, self._reason_ends = TOO_SLOW, 0.0
 
     def release(self, placement: Placement) -> None:
         del self.sequences[placement.number]
@@ -157,8 +157,8 @@ class Drafter:
         return "unresponsive" if self.breaker.is_open else "up"
 
     def why_resting(self, now: float) -> str:
-        """An excuse lasts for one rest, and the time to answer its probe."""
-        return self._excuse if now < self._excused_until else TOO_SLOW
+        """A reason lasts for one rest, and the time to answer its probe."""
+        return self._rest_reason if now < self._reason_ends else TOO_SLOW
 
     def review_contexts(self) -> None:
         if lengths := [p.length for number, p in self.sequences.items() if number not in self.prefilling]:
@@ -168,7 +168,7 @@ class Drafter:
         if held := self.sequences.keys() & numbers:
             self.prefilling |= held
             for pending in self.pending.values():
-                pending.excuse(0.0)
+                pending.postpone(0.0)
 
     def expect_silence(self, now: float, seconds: float = 0.0) -> None:
         """It has a prompt to read, or has announced a chunk of so many seconds.
@@ -177,7 +177,7 @@ class Drafter:
         """
         until = now + DEADLINE_LATENCIES * seconds if seconds else 0.0
         for pending in self.pending.values():
-            pending.excuse(until)
+            pending.postpone(until)
         self._busy_until = max(self._busy_until, until, now + MAX_DEADLINE_SECONDS)
         self._busy_round = self._last_round
 
@@ -198,7 +198,7 @@ class Drafter:
         traffic = any(placement.request.is_traffic for placement in self.sequences.values())
         ask = Pending(shape[1], self.speed.band, now, now + latency, deadline, deadline, traffic)
         if is_busy:
-            ask.excuse(self._busy_until)
+            ask.postpone(self._busy_until)
         self.awaited = self.pending[round_] = ask
         self._last_round = round_
         if is_probe:
@@ -214,9 +214,9 @@ class Drafter:
         pending.missed = True
         if not self.breaker.record_miss(now):
             return False
-        excuse = PREFILLING if pending.behind_prefill else TOO_SLOW
-        self._excuse = excuse if pending.for_traffic else UNMEASURED
-        self._excused_until = now + REST_SECONDS + MAX_DEADLINE_SECONDS
+        reason = PREFILLING if pending.behind_prefill else TOO_SLOW
+        self._rest_reason = reason if pending.for_traffic else UNMEASURED
+        self._reason_ends = now + REST_SECONDS + MAX_DEADLINE_SECONDS
         return True
 
     def record_reply(self, reply: Reply, arrived: float) -> bool:

@@ -41,8 +41,8 @@ def assert_right_kv(service, context):
     owners = {}
     for target in service.targets.values():
         for sequence in target.held.sequences.values():
-            known = min(sequence.fed, sequence.committed)
+            known = min(sequence.computed, sequence.committed)
             assert context(sequence.row, known) == sequence.tokens[:known]
-            assert sequence.fed >= sequence.shared or sequence.number in target.prefilling.waiting
+            assert sequence.computed >= sequence.shared or sequence.number in target.prefilling.waiting
             for block in sequence.blocks:
                 assert owners.setdefault(block, (target, sequence.scope)) == (target, sequence.scope)

@@ -13,7 +13,7 @@ def fork(drafter, target, entries, fanout=4):
     """Runs an ask as far as its forks."""
     target.ask(entries, fanout=fanout)
     drafter.service.read()
-    drafter.service.turns.step()
+    drafter.service.step()
 
 
 def assert_right(entries, reply):
@@ -74,7 +74,7 @@ def test_branches_give_way_before_a_sequence_is_refused_or_evicted(short_of):
     assert drafter.service.admission.evictions == 0
 
 
-def test_branches_give_way_to_native_requests_before_sequences_do():
+def test_branches_give_way_to_local_requests_before_sequences_do():
     drafter, target = scripted()
     admission = drafter.service.admission
     fork(drafter, target, new_entries([1, 2], length=14, tested=3))

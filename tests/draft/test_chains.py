@@ -5,7 +5,7 @@ import pytest
 from spectre.draft.engine import Limits
 from spectre.link.protocol import Notice
 from spectre.settings import MODES, Settings
-from spectre.sim.drafter import NativeRequests
+from spectre.sim.drafter import LocalRequests
 from tests.doubles.memory_fleet import World, new_entries, prompt_of, right_drafts, scripted
 from tests.doubles.toy_engine import reference
 
@@ -112,7 +112,7 @@ def test_a_column_larger_than_a_step_is_shared_fairly():
     light.ask(few, depth=2)
     for _ in range(2):
         drafter.service.read()
-        drafter.service.turns.step()
+        drafter.service.step()
     assert light.heard()[0].drafts == right_drafts(few, 2)
     assert heavy.answers()[0].drafts == right_drafts(many, 2)
     assert drafter.engine.step_sizes == [8] * 8 + [8, 8, 4]
@@ -124,7 +124,7 @@ def test_a_catch_up_longer_than_a_step_survives_newer_asks():
     for _ in range(5):
         target.ask(entries, depth=1)
         drafter.service.read()
-        drafter.service.turns.step()
+        drafter.service.step()
     assert target.heard()[-1].superseded
     assert target.answers()[-1].drafts == right_drafts(entries, 1)
     assert sum(drafter.engine.step_sizes) <= 42
@@ -156,7 +156,7 @@ def test_a_chunk_runs_once_in_eight_steps_even_after_a_long_run_without_one():
     forwards = []
     for _ in range(4):
         drafter.service.read()
-        drafter.service.turns.step()
+        drafter.service.step()
         forwards.append((len(drafter.engine.chunks), len(drafter.engine.step_sizes) - 12))
     assert forwards == [(1, 0), (1, 8), (2, 8), (2, 16)]
 
@@ -178,9 +178,9 @@ def test_the_valve_bounds_the_wait_of_a_simulated_drafters_users(priority, burst
     steps = max(burst, 3)
     valve.retune(Settings("draft", draft_priority=priority, max_draft_priority_steps=steps, take_turns=True))
     target = world.add_target("ordinary", widths=(16,))
-    drafter.now, drafter.native = target.now, NativeRequests(batches=10**6, seconds=0.005)
+    drafter.now, drafter.local = target.now, LocalRequests(batches=10**6, seconds=0.005)
     target.generate(world.prompts(2, length=3), 100)
-    assert burst * 0.002 < max(drafter.native.waits) <= burst * 0.002 * 1.4
+    assert burst * 0.002 < max(drafter.local.waits) <= burst * 0.002 * 1.4
     assert valve.longest_burst == burst == max(map(len, drafter.engine.chains))
     assert valve.openings > 0
     assert target.coordinator.totals.accepted_tokens > 20

@@ -148,7 +148,7 @@ def busy_drafter(count):
     drafter, target, other = scripted(2, sequences=count, length=32, step_rows=8, chunk=8)
     target.ask(new_entries(range(count)), depth=2)
     drafter.service.read()
-    drafter.service.turns.step()
+    drafter.service.step()
     return target, other
 
 

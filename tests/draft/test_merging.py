@@ -8,7 +8,7 @@ import pytest
 from spectre.draft import tuning
 from spectre.link.protocol import Notice, Reply
 from spectre.settings import Settings
-from spectre.sim.drafter import NativeRequests
+from spectre.sim.drafter import LocalRequests
 from tests.doubles.memory_fleet import World, new_entries, right_drafts, scripted
 from tests.doubles.related_asks import RelatedAsks, assert_right_kv
 from tests.draft.test_random_asks import ask_at_random, count_right_drafts
@@ -18,19 +18,19 @@ STEP = 0.002
 
 def share(drafter, settings=None, **users):
     drafter.service.turns.valve.retune(Settings("draft", **settings or {}))
-    drafter.native = NativeRequests(**{"batches": 10**6, "seconds": STEP} | users)
-    return drafter.native
+    drafter.local = LocalRequests(**{"batches": 10**6, "seconds": STEP} | users)
+    return drafter.local
 
 
 def run(drafter, batches=10**4):
     """Until the draft work is done. Returns how many of the users' batches that took."""
-    native, turns = drafter.native, drafter.service.turns
-    began = native.batches
-    while began - native.batches < batches:
+    local, turns = drafter.local, drafter.service.turns
+    began = local.batches
+    while began - local.batches < batches:
         drafter.act()
         if not (turns.has_work or drafter.inbox or drafter._pass):
             break
-    return began - native.batches
+    return began - local.batches
 
 
 def timed(targets=1, **limits):
@@ -42,25 +42,25 @@ def timed(targets=1, **limits):
     return drafter, *targets
 
 
-def test_every_step_of_a_chain_rides_and_no_user_waits():
+def test_every_step_of_a_chain_is_mixed_and_no_user_waits():
     drafter, target = timed()
-    native, entries = share(drafter), new_entries([1, 2], length=5, tested=2)
+    local, entries = share(drafter), new_entries([1, 2], length=5, tested=2)
     target.ask(entries, depth=6)
     run(drafter)
     (reply,) = target.heard()
     assert reply.drafts == right_drafts(entries, 6) and not reply.shared
     assert [timing[:2] for timing in reply.timings] == [(14, 1), (2, 5)]
-    assert drafter.service.turns.merged_steps == 6 and max(native.waits) == 0
+    assert drafter.service.turns.merged_steps == 6 and max(local.waits) == 0
 
 
 def test_taking_turns_merges_nothing_and_says_that_it_is_shared():
     drafter, target = timed()
-    native, entries = share(drafter, {"take_turns": True}), new_entries([1, 2])
+    local, entries = share(drafter, {"take_turns": True}), new_entries([1, 2])
     target.ask(entries, depth=6, fanout=2)
     run(drafter)
     (reply,) = target.heard()
     assert (reply.drafts, reply.shared) == (right_drafts(entries, 6), True)
-    assert drafter.service.turns.merged_steps == 0 and max(native.waits) > 6 * STEP
+    assert drafter.service.turns.merged_steps == 0 and max(local.waits) > 6 * STEP
 
 
 def measure(settings, **users):
@@ -69,9 +69,9 @@ def measure(settings, **users):
     drafter, target = world.add_drafter(), world.add_target("auto", widths=(2, 4, 8))
     target.generate(world.prompts(1), 100)
     drafter.now = max(drafter.now, target.now)
-    native = share(drafter, settings, **users)
+    local = share(drafter, settings, **users)
     speed = sum(target.generate(world.prompts(1, 80), 150) for _ in range(4)) / 4
-    return speed, np.percentile(native.waits or [0], 99) / STEP
+    return speed, np.percentile(local.waits or [0], 99) / STEP
 
 
 def test_with_users_always_present_merging_is_better_for_both_sides():
@@ -81,11 +81,11 @@ def test_with_users_always_present_merging_is_better_for_both_sides():
     assert merged[1] == 0 and in_turns[1] > 3
 
 
-@pytest.mark.parametrize(("priority", "rides"), [(True, False), (False, True)])
-def test_drafts_with_priority_leave_a_batch_that_is_far_slower_than_their_step(priority, rides):
+@pytest.mark.parametrize(("priority", "mixes"), [(True, False), (False, True)])
+def test_drafts_with_priority_leave_a_batch_that_is_far_slower_than_their_step(priority, mixes):
     drafter, target = timed()
-    native, turns = share(drafter, {"draft_priority": priority}, seconds=5 * STEP), drafter.service.turns
-    for number, expected in enumerate((rides, True)):
+    local, turns = share(drafter, {"draft_priority": priority}, seconds=5 * STEP), drafter.service.turns
+    for number, expected in enumerate((mixes, True)):
         for _ in range(tuning.TIMED_BATCHES):
             run(drafter)
         merged, entries = turns.merged_steps, new_entries([number])
@@ -94,11 +94,11 @@ def test_drafts_with_priority_leave_a_batch_that_is_far_slower_than_their_step(p
         (reply,) = target.heard()
         assert reply.drafts == right_drafts(entries, 6)
         assert (turns.merged_steps - merged, reply.shared) == (6 * expected, not expected)
-        native.seconds = STEP
+        local.seconds = STEP
 
 
 @pytest.mark.parametrize(("priority", "sizes", "merged"), [(True, [6] * 2, 0), (False, [3] * 4, 4)])
-def test_drafts_with_priority_do_not_squeeze_into_too_few_seats(priority, sizes, merged):
+def test_drafts_with_priority_do_not_squeeze_into_too_few_spare_tokens(priority, sizes, merged):
     drafter, target = timed(step_rows=8)
     share(drafter, {"draft_priority": priority}, rows=5)
     target.ask(entries := new_entries(range(6)), depth=2)
@@ -120,46 +120,46 @@ def test_branches_get_the_rows_that_cost_the_users_little(row_cost, least, most)
 
 def test_each_side_runs_alone_now_and_then_to_be_timed():
     drafter, target = timed()
-    native = share(drafter)
+    local = share(drafter)
     for number in range(40):
         target.ask(new_entries([number]), depth=16)
         run(drafter)
-    assert sum(wait > 0 for wait in native.waits) == 40 * 16 // tuning.RIDES_BETWEEN_TIMINGS
-    assert max(native.waits) < 1.1 * STEP
+    assert sum(wait > 0 for wait in local.waits) == 40 * 16 // tuning.MIXES_BETWEEN_TIMINGS
+    assert max(local.waits) < 1.1 * STEP
 
 
-def test_a_short_prompt_rides_beside_drafts():
+def test_a_short_prompt_is_mixed_in_beside_drafts():
     drafter, target = timed()
-    native, entries = share(drafter), new_entries([1]) + new_entries([2], length=60)
+    local, entries = share(drafter), new_entries([1]) + new_entries([2], length=60)
     target.ask(entries, depth=4)
     run(drafter)
     _, reply, notice = target.heard()
     assert (reply.drafts, notice) == (right_drafts(entries[:1]), Notice(ready=[2]))
-    assert max(native.waits) == 0 and drafter.service.turns.prefilled_tokens == 60
+    assert max(local.waits) == 0 and drafter.service.turns.prefilled_tokens == 60
     assert_right_kv(drafter.service, drafter.engine.context)
 
 
 @pytest.mark.parametrize(("take_turns", "in_a_row"), [(False, 1), (True, 10)])
 def test_users_wait_out_one_chunk_of_a_long_prompt_at_a_time(take_turns, in_a_row):
     drafter, target = timed(length=10**5)
-    target.ask(new_entries([0], length=500), depth=0)  # Chunks grow beyond what riding could match.
+    target.ask(new_entries([0], length=500), depth=0)  # Chunks grow beyond what mixing could match.
     target.answers()
-    native = share(drafter, {"take_turns": take_turns})
+    local = share(drafter, {"take_turns": take_turns})
     target.ask(new_entries([1], length=30_000), depth=0)
     drafter.engine.prefill_seconds = lambda tokens: 0.02
     run(drafter, batches=2)
-    assert max(native.waits) == pytest.approx(in_a_row * 0.02)
+    assert max(local.waits) == pytest.approx(in_a_row * 0.02)
 
 
 @pytest.mark.parametrize(("priority", "steps"), [(True, 3), (True, 10), (False, 1)])
-def test_a_users_prefill_waits_for_at_most_k_carried_steps(priority, steps):
+def test_a_users_prefill_waits_for_at_most_k_mixed_steps(priority, steps):
     drafter, target = timed()
     settings = {"draft_priority": priority, "max_draft_priority_steps": steps}
-    native, valve = share(drafter, settings, prompt_every=1), drafter.service.turns.valve
+    local, valve = share(drafter, settings, prompt_every=1), drafter.service.turns.valve
     target.ask(entries := new_entries([1]), depth=16)
     run(drafter)
     assert target.heard()[0].drafts == right_drafts(entries, 16)
-    assert max(held for held, _ in native.chunks) == valve.longest_burst == steps and valve.openings
+    assert max(held for held, _ in local.chunks) == valve.longest_burst == steps and valve.openings
 
 
 @pytest.mark.parametrize(
@@ -177,39 +177,39 @@ def test_a_users_long_prefill_is_cut_so_that_drafts_get_past_it(take_turns, hold
     if holds:
         target.ask(new_entries([1]))
     users = {"prompt_every": 5, "prompt_tokens": 2000, "token_seconds": token_seconds}
-    native = share(drafter, {"take_turns": take_turns}, **users)
-    while len(native.chunks) < 30:
+    local = share(drafter, {"take_turns": take_turns}, **users)
+    while len(local.chunks) < 30:
         run(drafter)
     # The first is what shows their cost.
-    assert max(tokens for _, tokens in native.chunks[1:]) * token_seconds == pytest.approx(longest, rel=0.05)
+    assert max(tokens for _, tokens in local.chunks[1:]) * token_seconds == pytest.approx(longest, rel=0.05)
 
 
 def test_a_drafter_is_shared_while_a_users_prompt_takes_several_batches():
     drafter, target = timed()
     target.ask(new_entries([1]))
-    native = share(drafter, prompt_every=1, prompt_tokens=2000, token_seconds=1e-4)
-    while len(native.chunks) < 2:
+    local = share(drafter, prompt_every=1, prompt_tokens=2000, token_seconds=1e-4)
+    while len(local.chunks) < 2:
         run(drafter)
     target.ask(new_entries([2]))
     run(drafter)
     assert target.heard()[-1].shared
 
 
-@pytest.mark.parametrize("carried", [0, 2])
-def test_a_ride_is_finished_alone_when_the_users_leave(carried):
+@pytest.mark.parametrize("steps_run", [0, 2])
+def test_a_mixed_chain_is_finished_alone_when_the_users_leave(steps_run):
     drafter, target = timed()
-    native = share(drafter)
+    local = share(drafter)
     target.ask(entries := new_entries([1, 2], length=3), depth=6)
-    run(drafter, batches=carried)
-    if not carried:
+    run(drafter, batches=steps_run)
+    if not steps_run:
         drafter.act()
-    assert drafter.service.turns.is_riding
-    native.batches = 0
+    assert drafter.service.turns.mixed
+    local.batches = 0
     assert target.answers()[0].drafts == right_drafts(entries, 6)
-    assert drafter.service.turns.merged_steps == carried
+    assert drafter.service.turns.merged_steps == steps_run
 
 
-def test_a_newer_ask_cuts_a_ride_short_and_keeps_its_progress():
+def test_a_newer_ask_cuts_a_mixed_chain_short_and_keeps_its_progress():
     drafter, target = timed()
     share(drafter)
     target.ask(entries := new_entries([1]), depth=8)
@@ -222,10 +222,10 @@ def test_a_newer_ask_cuts_a_ride_short_and_keeps_its_progress():
 
 def shake(draw, drafter):
     """Runs a little, while users come and go and need memory."""
-    native, service = drafter.native, drafter.service
+    local, service = drafter.local, drafter.service
     if draw.random() < 0.1:
-        native.batches, native.rows = draw.choice([0, 3, 40]), draw.choice([1, 1, 3, 14, 16])
-        native.seconds = draw.choice([STEP, STEP, 4 * STEP])
+        local.batches, local.rows = draw.choice([0, 3, 40]), draw.choice([1, 1, 3, 14, 16])
+        local.seconds = draw.choice([STEP, STEP, 4 * STEP])
     for _ in range(draw.randint(0, 8)):
         if drafter.next_time() < float("inf"):
             drafter.act()
@@ -251,7 +251,7 @@ def test_every_draft_is_right_however_users_come_and_go(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_prompts_that_ride_fill_shared_blocks_rightly(seed):
+def test_mixed_prompts_fill_shared_blocks_rightly(seed):
     draw = random.Random(seed)
     drafter, *targets = scripted(2, sequences=8, tokens=1024, step_rows=16, page=(1, 16)[seed % 2], rows=20)
     share(drafter, batches=50)
@@ -262,6 +262,6 @@ def test_prompts_that_ride_fill_shared_blocks_rightly(seed):
         if draw.random() < 0.01 and not drafter._pass:
             service.drop_everything()
         assert cache.tokens_held + cache.idle_tokens == len(drafter.engine.kv)
-        if not service.turns.is_riding:
+        if not service.turns.mixed:
             assert_right_kv(service, drafter.engine.context)
     assert cache.reused_tokens > 200 and service.turns.merged_steps > 20

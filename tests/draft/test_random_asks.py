@@ -56,7 +56,7 @@ def test_every_draft_is_right_and_every_slot_counted(seed, is_recurrent):
         asked[target, target.round] = paths
         for _ in range(draw.randint(0, 4)):
             service.read()
-            service.turns.step(draw.randint(1, 4))
+            service.step(draw.randint(1, 4))
             assert service.cache.tokens_held == len(drafter.engine.kv) <= tokens
             if draw.random() < 0.03:
                 service.admission.give_way()
@@ -81,7 +81,7 @@ def test_sequences_that_share_blocks_have_their_own_kv_and_every_slot_is_counted
         draw.choice(askers).ask()
         for _ in range(draw.randint(0, 5)):
             service.read()
-            service.turns.step(draw.randint(1, 4))
+            service.step(draw.randint(1, 4))
             assert cache.tokens_held + cache.idle_tokens == len(drafter.engine.kv) <= tokens
             assert cache.tokens_held == len({slot for row in drafter.engine.rows.values() for slot in row})
             assert_right_kv(service, drafter.engine.context)

@@ -55,9 +55,9 @@ def test_a_long_gap_costs_two_forwards_and_a_rollback_into_it_only_the_drafts():
     steps = turns.steps
     assert drafts_after(target, len(PROMPT), delta, tested) == reference(PROMPT + delta + tested, 4)
     assert turns.steps == steps + 2 + 4
-    text, fed = PROMPT + delta, turns.prefilled_tokens
+    text, computed = PROMPT + delta, turns.prefilled_tokens
     assert drafts_after(target, len(text), [*tested[:9], 0], []) == reference([*text, *tested[:9], 0], 4)
-    assert turns.prefilled_tokens == fed + 10
+    assert turns.prefilled_tokens == computed + 10
 
 
 def test_taking_back_committed_tokens_is_a_prefill_in_chunks():
@@ -76,7 +76,7 @@ def test_a_target_that_is_always_behind_leaves_steps_for_another():
     for turn in range(8):
         hasty.ask([(0, len(PROMPT), [], prompt_of(turn + 5, tuning.CATCH_UP_STEPS + 5))])
         drafter.service.read()
-        drafter.service.turns.step(1)
+        drafter.service.step(1)
     (reply,) = patient.heard()
     assert reply.drafts == [(0, len(PROMPT), reference(PROMPT, 4))]
 

@@ -82,7 +82,7 @@ def test_the_others_go_on_where_the_one_that_was_prefilling_left():
     target.ask([question(1), question(2)], depth=0, scope=SCOPE)
     drafter.service.read()
     for _ in range(3):
-        drafter.service.turns.step()
+        drafter.service.step()
     target.ask([], depth=0, closed=[1])
     assert target.answers()[-1] == Notice(ready=[2])
     assert drafter.service.turns.prefilled_tokens == 1520
@@ -93,7 +93,7 @@ def test_only_the_finished_blocks_of_an_abandoned_prompt_stay():
     drafter, target = scripted(chunk=50)
     target.ask([question(1)], depth=0, scope=SCOPE)
     drafter.service.read()
-    drafter.service.turns.step()
+    drafter.service.step()
     target.ask([], depth=0, closed=[1])
     target.answers()
     assert drafter.service.cache.idle_tokens == len(drafter.engine.kv) == 32

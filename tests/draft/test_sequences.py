@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from spectre.draft.chain import fair_shares
+from spectre.draft.batch import fair_shares
 from spectre.draft.tuning import SILENCE_SECONDS
 from spectre.link.protocol import Ask, Hello, Notice, Reply, Welcome
 from spectre.settings import Settings
@@ -73,7 +73,7 @@ def test_a_sequence_that_needs_no_prefill_is_ready_though_others_fill_the_chunk(
     for target in targets:
         target.ask(new_entries([1]) + new_entries([2], length=50), depth=0)
     drafter.service.read()
-    drafter.service.turns.step()
+    drafter.service.step()
     assert [target.heard()[-1] for target in targets] == [Notice(ready=[1])] * 3
 
 
@@ -185,7 +185,7 @@ def test_a_target_with_another_tokenizer_gets_no_drafts(tokenizer):
     assert target.answers() == [target.welcome]
 
 
-def test_native_requests_take_from_the_target_with_most_slots():
+def test_local_requests_take_from_the_target_with_most_slots():
     drafter, many, long = scripted(2)
     many.ask(new_entries([1, 2]))
     long.ask(new_entries([1], length=500))
@@ -209,7 +209,7 @@ def test_closing_or_feeding_a_sequence_leaves_the_rest_of_its_job_right(steps, f
     target.ask(entries, fanout=fanout)
     drafter.service.read()
     for _ in range(steps):
-        drafter.service.turns.step(most_steps=1)
+        drafter.service.step(most_steps=1)
     target.ask([(2, 4, [9], [])], depth=0, closed=[1, 77])
     (reply,) = (message for message in target.answers() if isinstance(message, Reply))
     assert reply.drafts == right_drafts(entries[2:])
@@ -272,7 +272,7 @@ def test_sequences_outlast_a_silence_of_two_minutes_and_no_more():
     assert drafter.service.faults.expired_sequences == 2
 
 
-def test_native_load_is_the_recent_share_of_time_with_a_native_request():
+def test_native_load_is_the_recent_share_of_time_with_a_local_request():
     drafter, target = scripted()
     for now, present in ((100, True), (115, False), (145, False)):
         drafter.now = now
@@ -283,7 +283,7 @@ def test_native_load_is_the_recent_share_of_time_with_a_native_request():
 
 
 @pytest.mark.parametrize(("present", "steps", "openings"), [(False, 3, 0), (True, 1, 1)])
-def test_without_priority_only_a_native_request_shortens_a_turn(present, steps, openings):
+def test_without_priority_only_a_local_request_shortens_a_turn(present, steps, openings):
     drafter, target = scripted()
     valve = drafter.service.turns.valve
     valve.retune(Settings("draft", draft_priority=False, max_draft_priority_steps=3))

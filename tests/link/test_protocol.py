@@ -147,7 +147,7 @@ def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script):
         )
         for _ in range(steps):
             drafter.service.read()
-            drafter.service.turns.step()
+            drafter.service.step()
     drafter.post(drafter.now, EventKind.DOWN, target.name)
     drafter.service.read()
     assert not drafter.engine.rows and not drafter.engine.kv

@@ -10,9 +10,10 @@ import torch
 
 from spectre.draft.engine import Limits, Step
 from spectre.plugin import lifecycle
-from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.draft.rows import DraftRows
+from spectre.settings import Settings
 from spectre.sim.drafter import DrafterNode
 from tests.doubles.memory_fleet import OTHER, SCOPE, ScriptedTarget, World, prompt_of
 from tests.doubles.related_asks import RelatedAsks, assert_right_kv
@@ -49,7 +50,7 @@ class Rig:
 
     def __init__(self, page, slots=1024, share=1024):
         self.server = server = real_pools(page, rows=16, slots=slots, context=256)
-        self.allocator, self.needs = server.token_to_kv_pool_allocator, NativeNeeds(server)
+        self.allocator, self.needs = server.token_to_kv_pool_allocator, LocalNeeds(server)
         self.rows = DraftRows(server, self.needs)
         limits = Limits(sequences=8, tokens=share, length=256, step_rows=16, chunk=48, page=page)
         self.node = DrafterNode(World(), lambda node: TokenEngine(node, server, self.rows), limits)
@@ -102,7 +103,7 @@ class Rig:
         return self.server.tree_cache.evictable_size()
 
 
-def native(prompt, new_tokens=1):
+def local(prompt, new_tokens=1):
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -122,7 +123,7 @@ def test_random_related_asks_have_their_own_kv_and_add_up(page, share):
         rig.service.read()
         assert rig.rows.evicted_cache_tokens == evicted or not rig.cache.idle_tokens
         for _ in range(draw.randint(0, 4)):
-            rig.service.turns.step(draw.randint(1, 4))
+            rig.service.step(draw.randint(1, 4))
         assert_right_kv(rig.service, rig.node.engine.context)
         rig.assert_whole()
     for target in targets:
@@ -170,12 +171,12 @@ def test_arriving_requests_get_idle_blocks_before_they_would_evict_the_users_cac
     rig.leave_idle(1, 2)
     cache_prompts(rig.server, 10, 64)
     server = rig.server
-    server.waiting_queue.append(native(50))
+    server.waiting_queue.append(local(50))
     if queue == "chunked":
-        server.chunked_req = native(100)
+        server.chunked_req = local(100)
     else:
         (server.waiting_queue if queue == "waiting" else server.grammar_manager.grammar_queue).append(
-            native(100)
+            local(100)
         )
     rig.take_turn()
     assert 0 <= rig.allocator.available_size() - (150 + 2 * page) < 32
@@ -186,8 +187,8 @@ def test_arriving_requests_get_idle_blocks_before_they_would_evict_the_users_cac
 def test_idle_blocks_stay_while_the_users_have_room():
     rig = Rig(1)
     rig.leave_idle(1, 2)
-    rig.server.waiting_queue.append(native(100, 100))
-    rig.take_turn([native(10, 100)])
+    rig.server.waiting_queue.append(local(100, 100))
+    rig.take_turn([local(10, 100)])
     assert rig.cache.idle_tokens == 384
 
 
@@ -196,10 +197,10 @@ def test_idle_blocks_keep_no_request_waiting_and_go_before_any_sequence():
     rig.leave_idle(1, 2)
     rig.target.ask([(3, 0, prompt_of(3, 200), [])], depth=0, scope=SCOPE)
     rig.target.answers()
-    rig.server.waiting_queue += [native(10, 300), native(10, 300)]
+    rig.server.waiting_queue += [local(10, 300), local(10, 300)]
     rig.take_turn()
     assert rig.allocator.available_size() > 620 and rig.cache.sequences == 1
-    rig.server.waiting_queue[:] = [native(10, 1000)]
+    rig.server.waiting_queue[:] = [local(10, 1000)]
     rig.take_turn()
     assert rig.allocator.available_size() == 1024
 
@@ -253,7 +254,7 @@ def test_an_ask_of_related_prompts_frees_and_allocates_once(page):
 
 def test_a_row_that_goes_in_the_batch_that_made_its_blocks_leaves_them_to_the_other():
     server = real_pools(1)
-    rows = DraftRows(server, NativeNeeds(server))
+    rows = DraftRows(server, LocalNeeds(server))
     with rows.batch():
         first, second = rows.open_row(), rows.open_row()
         assert rows.grow_row(first, 96)
@@ -263,3 +264,14 @@ def test_a_row_that_goes_in_the_batch_that_made_its_blocks_leaves_them_to_the_ot
     assert slots_of(server, second, 64) == rows.blocks.read(blocks).tolist()
     assert server.token_to_kv_pool_allocator.available_size() == 256 - 64
     assert_adds_up(server, rows)
+
+
+@pytest.mark.parametrize("bad", [{"unknown": 1}, {"max_draft_priority_steps": -1}, {"take_turns": "x"}])
+def test_a_drafter_does_not_leave_on_settings_that_it_refuses(bad):
+    role = Rig(page=1).role
+    role._settings = Settings("draft")
+    with pytest.raises(ValueError):
+        role.retune({"leaving": 1, **bad})
+    assert not role.service.leaving
+    role.retune({"leaving": 1})
+    assert role.service.leaving

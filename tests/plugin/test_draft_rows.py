@@ -11,7 +11,7 @@ import torch
 
 from spectre.draft.engine import Limits
 from spectre.host.release import VERSION
-from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.rows import DraftRows
 from spectre.sim.drafter import DrafterNode
 from tests.doubles.memory_fleet import ScriptedTarget, World, new_entries
@@ -69,7 +69,7 @@ def cache_prompts(server, count, length):
 
 
 def rows_in(server):
-    return DraftRows(server, NativeNeeds(server))
+    return DraftRows(server, LocalNeeds(server))
 
 
 def slots_of(server, row, end):

@@ -65,7 +65,7 @@ def test_a_flush_of_the_drafters_cache(drafter, traffic):
         traffic.advance(8)
 
 
-def test_native_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
+def test_local_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
     def turned_away():
         return drafter.total("evicted_sequences") + drafter.total("refused_sequences")
 
@@ -75,7 +75,7 @@ def test_native_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
                 break
         return chunk["output_ids"][:40]
 
-    # Riding drafts let requests decode between prefills, so short ones would leave before the pool was full.
+    # Mixed batches let requests decode between prefills, so short ones would leave before the pool was full.
     prompts, before, tight = (
         [prompt_of(seed, 600) for seed in range(16, 32)],
         turned_away(),

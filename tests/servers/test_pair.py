@@ -131,15 +131,15 @@ def test_the_drafters_own_requests_are_unchanged_and_advance_every_k_steps(
 
 
 @pytest.mark.parametrize(("priority", "least"), [(1, 3), (0, 100)])
-def test_drafts_ride_in_the_users_batches_and_change_nothing(shared, drafter, priority, least):
-    """With priority, a noisy machine may make riding look slow."""
+def test_drafts_are_mixed_into_the_users_batches_and_change_nothing(shared, drafter, priority, least):
+    """With priority, a noisy machine may make mixing look slow."""
     drafter.retune(draft_priority=priority, max_draft_priority_steps=4)
     kinds = *KINDS[:3], BEAMS, *KINDS[3:]
     assert assert_sharing_changes_nothing(drafter, shared.link_port, kinds, longest_prompt=700) >= least
     assert drafter.status()["totals"]["longest_burst"] <= 4
 
 
-def test_a_target_gains_from_drafts_that_ride(target, drafter, replies):
+def test_a_target_gains_from_mixed_batches(target, drafter, replies):
     prompts = [prompt_of(100 + index) for index in range(3)]
     alone = [drafter.tokens(prompt, 150) for prompt in prompts]
     target.retune(mode="ordinary", width=4)

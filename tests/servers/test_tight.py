@@ -60,7 +60,7 @@ def test_retraction_on_both_servers(plain, target, pair):
         assert any(reply["meta_info"]["num_retractions"] for reply in replies)
 
 
-def test_drafts_ride_with_overlap_off_and_change_no_seeded_sample(pair):
+def test_drafts_are_mixed_with_overlap_off_and_change_no_seeded_sample(pair):
     drafter = pair[1]
     drafter.retune(draft_priority=0)
     try:

@@ -40,7 +40,7 @@ class NativeCarrier:
         self._in_flight = int(has_queue(scheduler.device_module))
         # Mixed chunks share their budget with the decoding requests, which could leave a prompt none.
         self._full_chunk = None if scheduler.is_mixed_chunk else scheduler.chunked_prefill_size
-        self.seats = self.carried = 0
+        self.seats = self.steps_run = 0
         self.decodes = self.prefills = self.is_mid_prompt = False
 
     def update(self, running_batch: Any, last_batch: Any) -> None:
@@ -83,7 +83,7 @@ class NativeCarrier:
             extra.rows.extend([row] * len(tokens))
             extra.positions.extend(range(start, start + len(tokens)))
             extra.tokens.extend(tokens)
-        self._chain, self.carried = DeviceChain(self._engine, feeds, top, lanes, extra), 0
+        self._chain, self.steps_run = DeviceChain(self._engine, feeds, top, lanes, extra), 0
 
     def alight(self) -> list[Step]:
         chain, self._chain = self._chain, None
@@ -97,14 +97,14 @@ class NativeCarrier:
         self._chain = None
 
     def forward(self, run: Callable[[Any], Any], forward_batch: Any) -> Any:
-        """Stands in for the model runner's forward of a native batch, on its stream."""
+        """Stands in for the model runner's forward of a local batch, on its stream."""
         chain, device, prompt_tokens = self._chain, self._scheduler.device_module, 0
         if forward_batch.forward_mode.is_decode():
             count, self._was_plain = forward_batch.batch_size, _is_plain(forward_batch)
             self._extra_rows = count - len(forward_batch.rids)
             if chain and self._was_plain and count + chain.next_rows <= self._step_rows:
                 try:
-                    return self._carry(chain, run, forward_batch)
+                    return self._run_mixed(chain, run, forward_batch)
                 except Exception as error:
                     # A decode writes the same KV each time that it runs, so the batch can run again alone.
                     self._chain, self._failure = None, error
@@ -115,7 +115,7 @@ class NativeCarrier:
         self._spans.append((prompt_tokens, 0, start, stamp(device)))
         return output
 
-    def _carry(self, chain: DeviceChain, run: Callable[[Any], Any], forward_batch: Any) -> Any:
+    def _run_mixed(self, chain: DeviceChain, run: Callable[[Any], Any], forward_batch: Any) -> Any:
         scheduler, merged, count = self._scheduler, self._merged, forward_batch.batch_size
         start, rows, ours = stamp(scheduler.device_module), chain.next_rows, chain.next_batch()
         merged.input_ids = torch.cat((forward_batch.input_ids, ours.input_ids))
@@ -131,7 +131,7 @@ class NativeCarrier:
         chain.rank(logits[count:])
         chain.spans.append((start, stamp(scheduler.device_module)))
         self._spans.append((0, rows, *chain.spans[-1]))
-        self.carried += 1
+        self.steps_run += 1
         self._engine.eager_steps += not output.can_run_graph
         output.logits_output = replace(output.logits_output, next_token_logits=logits[:count])
         return output

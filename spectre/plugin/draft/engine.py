@@ -213,13 +213,13 @@ class DraftEngine:
         scheduler = self._scheduler
         if not scheduler.enable_overlap:
             return contextlib.nullcontext()
-        # Graph buffers are shared with the native batch in flight, so queue up behind it.
+        # Graph buffers are shared with the local batch in flight, so queue up behind it.
         scheduler.forward_stream.wait_stream(scheduler.schedule_stream)
         return scheduler.forward_stream_ctx
 
     def _launch(self, batch: ScheduleBatch) -> Any:
         worker = self._scheduler.tp_worker
         result = worker.forward_batch_generation(batch, is_verify=True)
-        # Left set, the next eager native batch would take our finished event for its own fence.
+        # Left set, the next eager local batch would take our finished event for its own fence.
         worker.model_runner.shared_read_done_event = None
         return result

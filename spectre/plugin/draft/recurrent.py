@@ -10,13 +10,13 @@ import torch
 from spectre.draft.states import BLANK, StateCopies
 from spectre.draft.tuning import STATE_COPIES
 from spectre.host import EvictParams
-from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.rows import DraftRows
 
 _MOST_STATES_A_REQUEST = 5  # What SGLang sizes the pool by, with the prefix cache and overlap scheduling
 
 
-class RecurrentNeeds(NativeNeeds):
+class RecurrentNeeds(LocalNeeds):
     """SGLang admits a request without asking whether states are free, and stops if none is."""
 
     def update(self, running_batch: Any, last_batch: Any) -> bool:
@@ -40,7 +40,7 @@ class RecurrentRows(DraftRows):
 
     is_recurrent = True
 
-    def __init__(self, scheduler: Any, needs: NativeNeeds) -> None:
+    def __init__(self, scheduler: Any, needs: LocalNeeds) -> None:
         super().__init__(scheduler, needs)
         self._states = self._pool.mamba_allocator
         table = self._pool.req_to_token

@@ -19,7 +19,7 @@ from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
 from spectre.plugin.draft.carrier import NativeCarrier
 from spectre.plugin.draft.engine import DraftEngine
-from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.recurrent import RecurrentNeeds, RecurrentRows
 from spectre.plugin.draft.rows import DraftRows
 from spectre.settings import Settings
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 60.0
 _NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-size 1 brings them back"
-_RECURRENT = "branches, prefix reuse and riding in the server's own batches, since the model is recurrent"
+_RECURRENT = "branches, prefix reuse and mixed batches, since the model is recurrent"
 
 
 class DraftRole:
@@ -37,7 +37,7 @@ class DraftRole:
         self._settings = settings
         vocab_size = scheduler.model_config.vocab_size
         is_recurrent = uses_ssm_state(scheduler.model_config)
-        self._needs = (RecurrentNeeds if is_recurrent else NativeNeeds)(scheduler)
+        self._needs = (RecurrentNeeds if is_recurrent else LocalNeeds)(scheduler)
         self._rows = (RecurrentRows if is_recurrent else DraftRows)(scheduler, self._needs)
         limits = _limits(scheduler, settings, self._rows)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
@@ -65,7 +65,7 @@ class DraftRole:
     @property
     def holds_prefill(self) -> bool:
         turns = self.service.turns
-        return turns.is_riding and turns.valve.holds_prefill
+        return turns.mixed is not None and turns.valve.holds_prefill
 
     @property
     def block_slots(self) -> int:
@@ -73,17 +73,17 @@ class DraftRole:
         return self._rows.blocks.held
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
-        """Runs a burst of draft work, then makes sure that the next native batch has its memory."""
+        """Runs a burst of draft work, then makes sure that the next local batch has its memory."""
         if self._scheduler.weight_updater.offload_tags:
             # The model's memory is released. Asks go unanswered, which opens the targets' breakers.
             self.service.discard_messages()
             return
         needs = self._needs
-        native_present = needs.update(running_batch, last_batch)
+        local_present = needs.update(running_batch, last_batch)
         with self.contained:
             self.carrier.update(running_batch, last_batch)
-            self.service.run(native_present)
-        needs.reclaim(self.service, native_present)
+            self.service.run(local_present)
+        needs.reclaim(self.service, local_present)
 
     def housekeep(self) -> None:
         failures, now = self.link.counters()["auth_failures"], time.monotonic()
@@ -109,12 +109,13 @@ class DraftRole:
         ]
 
     def retune(self, changes: dict[str, Any]) -> None:
-        if changes.pop("leaving", False) and not self.service.leaving:
-            self.service.leave()
+        leaves = changes.pop("leaving", False)
         if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps", "take_turns"}:
             raise ValueError(f"a drafter has no setting {min(unknown)}")
         self._settings = replace(self._settings, **{name: int(value) for name, value in changes.items()})  # type: ignore[arg-type]
         self.service.turns.valve.retune(self._settings)
+        if leaves and not self.service.leaving:
+            self.service.leave()
 
     def status(self) -> dict[str, Any]:
         service = self.service

@@ -14,7 +14,7 @@ from spectre.draft import tuning
 from spectre.host import EvictParams, ReqKvInfo
 from spectre.link.protocol import Penalties
 from spectre.plugin.draft.blocks import BlockSlots
-from spectre.plugin.draft.native_needs import NativeNeeds
+from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.penalties import DraftPenalties
 from spectre.plugin.uploads import Uploads
 
@@ -28,7 +28,7 @@ class DraftRows:
 
     is_recurrent = False
 
-    def __init__(self, scheduler: Any, needs: NativeNeeds) -> None:
+    def __init__(self, scheduler: Any, needs: LocalNeeds) -> None:
         self._scheduler = scheduler
         self._needs = needs
         self._pool = scheduler.req_to_token_pool

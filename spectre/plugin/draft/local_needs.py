@@ -8,7 +8,7 @@ from spectre.draft.service import Service
 from spectre.host import CLIP_MAX_NEW_TOKENS
 
 
-class NativeNeeds:
+class LocalNeeds:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._running: list[Any] = []
@@ -35,13 +35,13 @@ class NativeNeeds:
         free = scheduler.token_to_kv_pool_allocator.available_size() + scheduler.tree_cache.evictable_size()
         return free - self._tokens
 
-    def reclaim(self, service: Service, native_present: bool) -> None:
-        """Takes back what the next native batch needs. Idle blocks go first, and for its cache's sake too."""
+    def reclaim(self, service: Service, local_present: bool) -> None:
+        """Takes back what the next local batch needs. Idle blocks go first, and for its cache's sake too."""
         cache = service.cache
         while True:
             if cache.idle_tokens:
                 cache.drop_idle(self._shortfall())
-            is_short = native_present and cache.sequences and min(self.spare_rows(), self.spare_tokens()) < 0
+            is_short = local_present and cache.sequences and min(self.spare_rows(), self.spare_tokens()) < 0
             if not (is_short and service.give_way()):
                 return
 
