@@ -11,9 +11,10 @@ _OPTED_OUT = causes.UNDRAFTED + "opted_out"
 
 def causes_in(states: list[dict[str, Any]]) -> list[str]:
     """Each rank's diagnosis, and then what else held its traffic back, the most first."""
-    found = [state["diagnosis"] for state in states if "diagnosis" in state]
-    for state in states:
-        held_back = state.get("last_minute", {}).get("held_back", {})
+    targets = [state for state in states if "diagnosis" in state]
+    found = [state["diagnosis"] for state in targets]
+    for state in targets:
+        held_back = state["last_minute"]["held_back"]
         found += sorted(held_back, key=held_back.get, reverse=True)
     return list(dict.fromkeys(found))
 

@@ -18,8 +18,8 @@ from spectre.settings import MODES
 _TIMEOUT_SECONDS = 60.0  # A scheduler reads orders between forwards, and a prefill may be long.
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _NO_ROUTE = (
-    "it takes no orders: it has no SPECTRE role, runs an earlier release, has several tokenizer workers, "
-    "or is a router; give the URL of the target or drafter itself"
+    "it takes no orders: it has no SPECTRE role, has several tokenizer workers, or is a router; "
+    "give the URL of the target or drafter itself"
 )
 _BY_CODE = {
     401: "the key is missing or wrong; pass --admin-api-key with the server's own, or with its --api-key if "

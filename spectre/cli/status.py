@@ -78,7 +78,12 @@ def _show(answers: dict[str, Answer], is_fleet: bool, as_json: bool = False) -> 
     (answer,) = answers.values()
     if isinstance(answer, str):
         raise BenchError(answer)
-    return json.dumps(answer, indent=2) if as_json else describe(answer)
+    try:
+        return json.dumps(answer, indent=2) if as_json else describe(answer)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise BenchError(
+            "cannot read that server's status; use its own release of spectre, or --json"
+        ) from None
 
 
 def _watch(endpoints: list[Endpoint]) -> None:

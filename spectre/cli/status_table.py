@@ -33,9 +33,9 @@ def tabulate(answers: dict[str, Answer]) -> str:
 
 
 def _target(status: dict[str, Any]) -> tuple[str, ...]:
-    recent, states = status.get("last_minute", {}), [drafter["state"] for drafter in status["drafters"]]
+    recent, states = status["last_minute"], [drafter["state"] for drafter in status["drafters"]]
     figures = {"gain": "{:.2f}×", "accepted_length": "{:.2f}", "drafted_token_share": "{:.0%}"}
-    shown = ("-" if recent.get(key) is None else form.format(recent[key]) for key, form in figures.items())
+    shown = ("-" if recent[key] is None else form.format(recent[key]) for key, form in figures.items())
     return status["mode"], *shown, f"{states.count('up')} of {len(states)} up", status["diagnosis"]
 
 
@@ -46,7 +46,7 @@ def _drafter(status: dict[str, Any]) -> tuple[str, ...]:
         f"{status['sequences']} of {limits['sequences']}",
         f"{status['kv_tokens']} of {limits['kv_tokens']}",
         f"{status['native_load']:.0%}",
-        "leaving" if status["leaving"] else "drained" if status.get("drained") else "up",
+        "leaving" if status["leaving"] else "drained" if status["drained"] else "up",
     )
 
 

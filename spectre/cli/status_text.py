@@ -72,6 +72,8 @@ def _describe_target(status: dict[str, Any]) -> list[str]:
     live, totals = status["live"], status["totals"]
     lines = [f"Target in mode {status['mode']}", _verdict(status)]
     lines += _describe_last_minute(status.get("last_minute", {}))
+    if "self_check" in status:
+        lines.append(f"  self-check: {status['self_check']}")
     for drafter in status["drafters"]:
         state = drafter["state"]
         detail = f"{drafter['sequences']} sequences" if state == "up" else ADVICE.get(state, "")

@@ -1,8 +1,7 @@
-"""`spectre status` and `spectre control` against servers that are old, down or say odd things."""
+"""`spectre status` and `spectre control` against servers that are down or say odd things."""
 
 import contextlib
 import json
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,8 @@ from spectre.cli import main
 from tests.doubles.mock_server import Handler, MockServer
 from tests.target.rig import Pair
 
-RELEASED = json.loads((Path(__file__).parents[1] / "target/first_release_status.json").read_text())
+DRAINED = {"role": "draft", "leaving": False, "drained": True, "targets": [], "native_load": 0.0}
+DRAINED |= {"sequences": 0, "kv_tokens": 0, "limits": {"sequences": 256, "kv_tokens": 4096}}
 ODD = "[bold]\x1b[2J\nforged"
 
 
@@ -45,16 +45,30 @@ def helping():
 
 def test_a_fleet_has_a_row_for_each_rank_and_names_who_did_not_answer(serve, helping, capsys):
     down = f"http://127.0.0.1:{free_port()}"
-    drained = RELEASED["draft"] | {"drained": True}
-    urls = [serve(helping, helping), serve(RELEASED["target"]), serve(drained), serve({"role": "?"}), serve()]
+    urls = [serve(helping, helping), serve(Pair().status), serve(DRAINED), serve({"role": "?"}), serve()]
     assert main(["status", *urls, down]) == 1
     targets, drafters, failures = (block.splitlines() for block in capsys.readouterr().out.split("\n\n"))
     gain = f"{helping['last_minute']['gain']:.2f}×"
     assert [row.split()[:5] for row in targets[1:3]] == [[urls[0][7:], "rank", n, "auto", gain] for n in "01"]
-    assert targets[3].split()[2:5] == ["-"] * 3 and targets[3].endswith("helping")
+    assert targets[3].split()[2:5] == ["-"] * 3 and targets[3].endswith("not measured")
     assert drafters[1].startswith(urls[2][7:]) and drafters[1].endswith("drained")
     for line, cause in zip(failures, ("cannot read", "no SPECTRE role", f"cannot reach {down}"), strict=True):
         assert cause in line
+
+
+def test_a_status_that_cannot_be_read_is_an_error(serve, capsys):
+    assert main(["status", serve({"role": "target"})]) == 1
+    assert "cannot read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("outcome", [None, "passed", "Width 8 gave other tokens, and was switched off."])
+def test_the_self_check_and_what_is_switched_off_have_a_line_each(serve, helping, capsys, outcome):
+    extra = {"self_check": outcome, "switched_off": ["graphs"]} if outcome else {}
+    assert main(["status", serve(helping | extra)]) == 0
+    lines = [
+        line for line in capsys.readouterr().out.splitlines() if line.startswith(("  self", "  switched"))
+    ]
+    assert lines == ([f"  self-check: {outcome}", "  switched off: graphs"] if outcome else [])
 
 
 def test_json_is_a_list_for_one_server_and_a_map_for_several(serve, helping, capsys):

@@ -115,7 +115,7 @@ def test_a_prompt_that_comes_in_pieces_is_found_in_pieces():
 @pytest.mark.parametrize(
     ("first", "second", "asker"),
     [(SCOPE, OTHER, 0), (SCOPE, SCOPE, 1), (SCOPE, None, 0), (None, SCOPE, 0), (None, None, 0)],
-    ids=["another scope", "another target", "no scope", "after no scope", "an older target"],
+    ids=["another scope", "another target", "no scope", "after no scope", "never a scope"],
 )
 def test_nobody_else_gets_a_hit(first, second, asker, close):
     drafter, *targets = scripted(2)

@@ -3,7 +3,6 @@
 cd RELEASE && PYTHONPATH=. python TODAY/tests/released/record.py FOLDER
 """
 
-import base64
 import json
 import os
 import shlex
@@ -13,13 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import msgspec
 import pytest
 import surface
-from spectre.transport import EventKind
 
-from spectre import protocol
-from tests.memory_fleet import TOKENIZER, VOCAB, Limits, Wire, World, reference
 from tests.mock_launches import MockLaunches
 from tests.mock_server import MockServer
 
@@ -43,88 +38,15 @@ PYTHON_CALLS = [
     {"role": "draft", "zmq_addr": "0.0.0.0", "zmq_port": 5555, "insecure": True, "kv_share": 0.3},
     {"role": "draft", "draft_priority": False, "max_draft_priority_steps": 3},
 ]
-PROMPT = [(position**2 + 5) % VOCAB for position in range(48)]
 
 
 def save(name, content):
     Path(name).write_text(json.dumps(content, indent=1) + "\n")
 
 
-def text(frame):
-    return base64.b64encode(frame).decode()
-
-
 def spectre(*words):
     command = [sys.executable, "-m", "spectre", *map(str, words)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def arrivals_at(node):
-    frames, post = [], node.post
-
-    def overhear(when, kind, peer, payload=b""):
-        frames.append(text(payload))
-        post(when, kind, peer, payload)
-
-    node.post = overhear
-    return frames
-
-
-def record_target():
-    """What reached a drafter, which on a lossy wire is less than was sent."""
-    runs = {mode: (mode, 0.0, 3, 16) for mode in ("serial", "ordinary", "parallel", "hybrid")}
-    runs |= {"auto": ("auto", 0.0, 1, 90), "lossy": ("ordinary", 0.2, 2, 40)}
-    recorded = {}
-    for name, (mode, loss, batch, count) in runs.items():
-        world = World(seed=1)
-        recorded[name] = arrivals_at(world.add_drafter(quality=0.7))
-        target = world.add_target(mode)
-        world.wire = Wire(loss=loss)
-        target.generate(world.prompts(batch), count)
-        world.wire = Wire()
-        target.idle(0.1)
-    save("target_frames.json", recorded)
-
-
-def record_drafter():
-    """A perfect drafter's answer at each position of one reply, and one frame of each other kind."""
-    world = World()
-    drafter = world.add_drafter(quality=1.0, limits=Limits(sequences=1, tokens=4096, length=512, step_rows=8))
-    listener = type(drafter).__base__(world)
-    rounds = iter(range(1, 10**6))
-
-    def say(*messages):
-        before = len(drafter.sent)
-        for message in messages:
-            drafter.post(drafter.now, EventKind.MESSAGE, listener.name, protocol.encode(message))
-        while drafter.next_time() < float("inf"):
-            drafter.act()
-        return list(map(text, drafter.sent[before:]))
-
-    def ask(entry, depth=0, fanout=1):
-        return protocol.Ask(next(rounds), [entry], depth, fanout)
-
-    frames = {"prompt": PROMPT}
-    (frames["welcome"],) = say(protocol.Hello(TOKENIZER, 0, []))
-    frames["prefilling"], frames["ready"] = say(ask((1, 0, PROMPT, [])))
-    (frames["refused"],) = say(ask((2, 0, PROMPT * 20, [])))
-    (frames["missing"],) = say(ask((3, 5, [1], [])))
-    frames["superseded"], _ = say(*(ask((1, len(PROMPT), [], []), 4) for _ in range(2)))
-    frames["chains"], frames["branches"] = [], []
-    for position, token in enumerate(reference(PROMPT, 60), len(PROMPT)):
-        frames["chains"] += say(ask((1, position, [token], []), 16))
-        frames["branches"] += say(ask((1, position + 1, [], []), 16, 2))
-    drafter.service.leave()
-    frames["leaving"] = text(drafter.sent[-1])
-    save("drafter_frames.json", frames)
-
-
-def record_schema():
-    messages = msgspec.json.schema(protocol.Decoder(VOCAB)._decoder.type)
-    for definition in messages["$defs"].values():
-        definition.pop("description", None)
-    limits = {"version": protocol.VERSION, "max_frame_bytes": protocol.MAX_FRAME_BYTES}
-    Path("schema.json").write_text(json.dumps(limits | {"messages": messages}) + "\n")
 
 
 def record_surface(release):
@@ -165,9 +87,6 @@ if __name__ == "__main__":
     os.environ["PYTHONPATH"] = str(release)
     folder.mkdir()
     os.chdir(folder)
-    record_schema()
-    record_target()
-    record_drafter()
     spectre("keygen", "keys", "--target", "target", "east")
     Path("keys/README.md").write_text("Throwaway test keys. They are public, so never use them.\n")
     record_surface(release)

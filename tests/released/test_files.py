@@ -17,7 +17,7 @@ from spectre.link.keys import load_drafter_keys, load_target_keys
 from spectre.link.transport import Dealer, Router
 from tests.doubles.mock_server import MockServer
 from tests.link.rig import Inbox, free_port
-from tests.released.wire import RECORDED, recorded
+from tests.released import RECORDED, recorded
 
 KEYS = RECORDED / "keys"
 

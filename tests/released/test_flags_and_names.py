@@ -4,8 +4,7 @@ import shlex
 
 import pytest
 
-from tests.released import surface
-from tests.released.wire import RECORDED, recorded
+from tests.released import RECORDED, recorded, surface
 
 RELEASED = recorded("surface")
 

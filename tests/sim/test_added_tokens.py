@@ -15,7 +15,6 @@ from spectre.target.report import diagnose
 from spectre.target.translation import FILLER, Translation
 from tests.doubles.memory_fleet import ScriptedTarget, ToyTarget, World
 from tests.doubles.toy_engine import VOCAB, ToyEngine, target_model
-from tests.released import wire
 
 LIMITS = Limits(sequences=48, tokens=10**6, length=10**5, step_rows=64)
 BASE = {f"w{token}": token for token in range(70)}
@@ -205,20 +204,6 @@ def test_another_base_is_refused_on_both_sides_and_sees_no_token(ours, theirs, c
     assert diagnose(target.coordinator) == "tokenizer mismatch"
     assert not sent(target, Ask) and not any(welcome.added for welcome in sent(drafter, Welcome))
     assert sum("tokenizer differs" in record.message for record in caplog.records) == 2
-
-
-@pytest.mark.parametrize("is_equal", [True, False])
-def test_a_released_peer_serves_an_equal_tokenizer_and_no_other(is_equal):
-    world = World()
-    drafter = world.add_drafter(1.0, vocabulary=vocabulary_with(OURS if is_equal else THEIRS))
-    target = add_target(world)
-    # That release neither writes nor reads the newer keys.
-    for node in (drafter, target):
-        node.send = lambda peer, frame, send=node.send: send(peer, wire.write(wire.read(frame)))
-    target.post(target.now, EventKind.UP, drafter.name)
-    target.idle(0.1)
-    assert bool(across_added(run(world, target)[1])) == is_equal
-    assert (diagnose(target.coordinator) == "tokenizer mismatch") != is_equal
 
 
 def test_a_target_that_states_no_base_gets_no_drafts_in_ids_that_it_cannot_read():
