@@ -45,15 +45,17 @@ class ScriptedTarget(Node):
         frame = message if isinstance(message, bytes) else protocol.encode(message)
         self.drafter.post(self.drafter.now + after, EventKind.MESSAGE, self.name, frame)
 
-    def hello(self, sequences=(), after=0.0):
-        self.say(protocol.Hello(TOKENIZER, self.round, list(sequences)), after)
+    def hello(self, sequences=(), after=0.0, flushes=0):
+        self.say(protocol.Hello(TOKENIZER, self.round, list(sequences), flushes=flushes), after)
 
-    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0, scope=None):
+    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0, scope=None, lengths=()):
         """`scope` is that of every entry, or a function of its number."""
         self.round += 1
         scopes = [(n, scope(n) if callable(scope) else scope) for n, *_ in entries]
         scopes = [pair for pair in scopes if pair[1]]
-        self.say(protocol.Ask(self.round, entries, depth, fanout, list(closed), scopes), after)
+        self.say(
+            protocol.Ask(self.round, entries, depth, fanout, list(closed), scopes, [], [*lengths]), after
+        )
 
     def disconnect(self):
         self.drafter.post(self.drafter.now, EventKind.DOWN, self.name)

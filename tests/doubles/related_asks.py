@@ -6,7 +6,7 @@ SCOPES = (SCOPE, SCOPE, SCOPE, OTHER, None)
 
 
 class RelatedAsks:
-    """Opens, extends, rewrites and closes one target's sequences, heedless of the answers."""
+    """Reserves, opens, rewrites, closes and flushes one target's sequences, heedless of the answers."""
 
     def __init__(self, draw, target, longest=200):
         self._draw, self._target, self._longest = draw, target, longest
@@ -14,6 +14,11 @@ class RelatedAsks:
 
     def ask(self):
         draw, texts = self._draw, self._texts
+        if draw.random() < 0.03:
+            self._target.hello(texts, flushes=self._target.round)
+        if draw.random() < 0.15 and (number := draw.randrange(5)) not in texts:
+            lengths = [(number, draw.randint(1, self._longest))]
+            self._target.ask([(number, 0, [], [])], depth=0, scope=SCOPES.__getitem__, lengths=lengths)
         closed = [number for number in texts if draw.random() < 0.15]
         self._past = [*self._past, *map(texts.pop, closed)][-4:]
         entries = [self._entry(number) for number in draw.sample(range(5), draw.randint(0, 4))]

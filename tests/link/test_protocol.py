@@ -132,6 +132,7 @@ asks = st.builds(
     st.integers(0, MAX_WIDTH),
     st.integers(1, 32),
     numbers,
+    lengths=st.lists(st.tuples(st.integers(0, 3), small), max_size=4),
 )
 
 
