@@ -70,6 +70,7 @@ ARCHITECTURES = {
     # Ministral 3
     "mistral3": {"model_type": "ministral3", "vocab_size": VOCAB_SIZE + len(_PIXTRAL_TOKENS)},
 }
+_KEPT_IN_FLOAT32 = {"qwen3_5": ("A_log", "linear_attn.norm.weight")}
 
 
 def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
@@ -85,7 +86,7 @@ def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
                 # Slow decay, so that a wrong state shows many tokens later.
                 weight.copy_(drawn - 3)
             elif label.endswith("sinks"):
-                weight.copy_(drawn.bfloat16())  # as SGLang holds them
+                weight.copy_(drawn)
             elif weight.ndim == 1:
                 weight.add_(0.1 * drawn)
             else:
@@ -94,9 +95,21 @@ def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
         # A large tied head would only repeat its input.
         head[EOS_ID + 1 :] *= 0.03 if model.config.tie_word_embeddings else LOGIT_SPREAD
         head[: EOS_ID + 1] = head[VOCAB_SIZE:] = 0
-    model.save_pretrained(folder)
+    _save_in_bfloat16(model, folder, _KEPT_IN_FLOAT32.get(name, ()))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": EOS_ID}))
     return folder
+
+
+def _save_in_bfloat16(model, folder, kept):
+    """As the published checkpoints are. SGLang builds some layers in the type that the config names."""
+    exact = {label: weight.data for label, weight in model.named_parameters() if label.endswith(kept)}
+    model.to(torch.bfloat16)
+    for label, weight in exact.items():
+        model.get_parameter(label).data = weight
+    for part in model.config.sub_configs:
+        if (config := getattr(model.config, part)) is not None:
+            config.dtype = torch.bfloat16
+    model.save_pretrained(folder)
 
 
 def _inputs(weight):

@@ -15,8 +15,9 @@ def skip(*args: Any, **kwargs: Any) -> None:
 
 
 def narrow_weights(model: Any, model_config: Any, *args: Any, **kwargs: Any) -> None:
-    from spectre.cpu import model_tuning
+    from spectre.cpu import model_tuning, precision
 
+    precision.compute_in(model, model_config.dtype)
     model_tuning.narrow_weights(model, getattr(model_config.hf_text_config, "dtype", None))
 
 
