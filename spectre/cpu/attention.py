@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from spectre.cpu.attention_plan import Block
 
@@ -22,19 +22,38 @@ def attend(
 
     A head's sink is the score of one more key, whose value is zero.
     """
-    kernel: Kernel = scaled_dot_product_attention if sinks is None else _attend_with_totals
     if len(plan) == 1 and isinstance(plan[0].tokens, slice):
-        output = _attend_block(kernel, plan[0], queries, keys, values, scale)
-    else:
-        output = queries.new_empty(
-            queries.shape[0], queries.shape[1] * (values.shape[2] + (sinks is not None))
-        )
-        for block in plan:
-            output[block.tokens] = _attend_block(kernel, block, queries[block.tokens], keys, values, scale)
-    if sinks is None:
-        return output
-    attended, totals = output.unflatten(1, (len(sinks), -1)).tensor_split([-1], dim=2)
-    return (attended * (totals - sinks[:, None]).sigmoid()).flatten(1)
+        return _attend_in_parts(plan[0], queries, keys, values, scale, sinks)
+    output = queries.new_empty(queries.shape[0], queries.shape[1] * values.shape[2])
+    for block in plan:
+        output[block.tokens] = _attend_in_parts(block, queries[block.tokens], keys, values, scale, sinks)
+    return output
+
+
+def _attend_in_parts(
+    block: Block,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    scale: float,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Each part of a softmax counts by its share of the denominator."""
+    if sinks is None and not block.spans:
+        return _attend_block(scaled_dot_product_attention, block, queries, keys, values, scale)
+    parts = (
+        _attend_block(_attend_with_totals, part, queries, keys, values, scale)
+        .unflatten(1, (queries.shape[1], -1))
+        .tensor_split([-1], dim=2)
+        for part in (block, *block.spans)
+    )
+    attended, totals = next(parts)
+    for other, other_totals in parts:
+        attended = attended.lerp(other, (other_totals - totals).sigmoid())
+        totals = totals.logaddexp(other_totals)
+    if sinks is not None:
+        attended = attended * (totals - sinks[:, None]).sigmoid()
+    return attended.flatten(1).to(queries.dtype)
 
 
 def _attend_with_totals(
@@ -47,11 +66,14 @@ def _attend_with_totals(
     is_causal: bool = False,
     **_: bool,
 ) -> torch.Tensor:
-    """With one more column: the logarithm of the softmax's denominator."""
+    """In float32, with one more column: the logarithm of the softmax's denominator."""
+    dim = values.shape[-1]
+    if dim != keys.shape[-1]:  # This kernel takes heads of one size.
+        values = pad(values, (0, keys.shape[-1] - dim))
     output, totals = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         queries, keys, values, is_causal=is_causal, attn_mask=mask, scale=scale
     )
-    return torch.cat((output, totals[..., None].to(output.dtype)), dim=-1)
+    return torch.cat((output[..., :dim], totals[..., None]), dim=-1)
 
 
 def _attend_block(

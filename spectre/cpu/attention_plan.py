@@ -1,7 +1,7 @@
 """Turns a batch's slot tables into a few dense attention problems, once per forward."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ _BRANCH_DEPTH = 32
 _FEW_QUERIES = 64
 # Small problems are stacked into one call for as long as their gathered keys stay in cache.
 _STACK_BYTES = 1 << 20
+# A longer context is read in spans of at most this many keys, so that no copy or mask grows with it.
+SPAN = 2048
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Block:
     folded: bool
     mask: torch.Tensor | None
     causal: bool = False
+    # The same queries over the earlier parts of a long context, which all of them see
+    spans: tuple["Block", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,39 @@ def plan_attention(
     rows: Sequence[Row], *, heads_per_kv: int, key_bytes: int, dtype: torch.dtype, window: int | None = None
 ) -> list[Block]:
     """Cover every query once. `window` is how many earlier tokens a query sees; None means all."""
-    long_rows = [row for row in rows if row.queries > _FEW_QUERIES]
-    families = _families([row for row in rows if row.queries <= _FEW_QUERIES])
-    problems = [_merge(family, window) for family in families]
-    return [
-        *(_prefill_block(row, dtype, window) for row in long_rows),
-        *(_stacked_block(stack, heads_per_kv, dtype) for stack in _stacks(problems, key_bytes)),
-    ]
+    prefills = [[row] for row in rows if row.queries > _FEW_QUERIES]
+    blocks, problems = [], []
+    for family in prefills + _families([row for row in rows if row.queries <= _FEW_QUERIES]):
+        first = family[0]
+        past = _common_past(family) if window is None and len(first.slots) > SPAN else 0
+        if past:
+            family = [replace(row, slots=row.slots[past:]) for row in family]
+        if first.queries > _FEW_QUERIES:
+            block = _prefill_block(family[0], dtype, window)
+        elif past:
+            block = _stacked_block([_merge(family, window)], heads_per_kv, dtype)
+        else:
+            problems.append(_merge(family, window))
+            continue
+        spans = (_span(block, first.slots[at : min(at + SPAN, past)], dtype) for at in range(0, past, SPAN))
+        blocks.append(replace(block, spans=tuple(spans)))
+    return [*blocks, *(_stacked_block(stack, heads_per_kv, dtype) for stack in _stacks(problems, key_bytes))]
+
+
+def _common_past(family: list[Row]) -> int:
+    """How many slots all the rows begin with, before any of their queries."""
+    length = min(len(row.slots) - row.queries for row in family)
+    for row in family[1:]:
+        (differences,) = np.nonzero(row.slots[:length] != family[0].slots[:length])
+        length = int(differences[0]) if len(differences) else length
+    return length
+
+
+def _span(block: Block, slots: Indices, dtype: torch.dtype) -> Block:
+    """Its queries all see the same keys, so one row of a mask serves them."""
+    problem = _fill_gaps(_Problem(np.arange(1), np.sort(slots), np.ones((1, len(slots)), np.bool_)))
+    mask = None if problem.visible.all() else _additive(problem.visible, dtype)
+    return replace(block, slots=_selector(problem.slots), folded=True, mask=mask, causal=False)
 
 
 def _families(rows: Sequence[Row]) -> list[list[Row]]:

@@ -1,11 +1,14 @@
 """Planned attention against a reference that handles one query and one head at a time."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spectre.cpu import attention_plan
 from spectre.cpu.attention import attend
 from spectre.cpu.attention_plan import Row, plan_attention
 
@@ -82,18 +85,50 @@ def test_matches_reference(case, heads_per_kv, window, has_sinks):
     assert_matches_reference(make_rows(*CASES[case]), heads_per_kv, window, has_sinks)
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_a_context_read_in_spans_matches_reference(case, has_sinks, monkeypatch):
+    monkeypatch.setattr(attention_plan, "SPAN", 16)
+    assert_matches_reference(make_rows(*CASES[case]), 3, has_sinks=has_sinks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_spans_agree_with_one_pass_in_each_type_and_with_narrower_values(dtype, monkeypatch):
+    generator, rows = torch.Generator().manual_seed(0), make_rows((SCATTERED[:3000], 4))
+    shapes = (4, 4, DIM), (POOL, KV_HEADS, DIM), (POOL, KV_HEADS, DIM // 2)
+    tensors = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+    outputs = []
+    for span in (POOL, 16):
+        monkeypatch.setattr(attention_plan, "SPAN", span)
+        outputs.append(attend(plan_attention(rows, heads_per_kv=2, key_bytes=1, dtype=dtype), *tensors, 2.0))
+    torch.testing.assert_close(*outputs, rtol=0, atol=max(2 * torch.finfo(dtype).eps, 1e-5))
+
+
+@pytest.mark.parametrize("step", [1, 1.1, 3], ids=["contiguous", "with gaps", "scattered"])
+@pytest.mark.parametrize(("branches", "queries"), [(1, 1), (1, 8), (8, 1), (1, 256)])
+def test_no_copy_or_mask_grows_with_the_context(step, branches, queries):
+    slots = (np.arange(68_000) * step).astype(int)
+    rows = make_rows(*((np.append(slots, 300_000 + branch), queries) for branch in range(branches)))
+    (block,) = plan(rows)
+    for part in (block, *block.spans):
+        assert isinstance(part.slots, slice) or len(part.slots) <= attention_plan.SPAN
+        assert part.mask is None or part.mask.numel() <= 1.5 * attention_plan.SPAN
+
+
 @settings(max_examples=40, deadline=None)
 @given(
     st.lists(st.tuples(st.integers(0, 90), st.integers(1, 80), st.integers(1, 80)), min_size=1, max_size=8),
     st.sampled_from([SCATTERED, list(range(POOL))]),
     st.sampled_from([64, 8192, 1 << 20]),
+    st.sampled_from([24, attention_plan.SPAN]),
 )
-def test_any_mix_of_shared_prefixes_matches_reference(shapes, slots, key_bytes):
+def test_any_mix_of_shared_prefixes_matches_reference(shapes, slots, key_bytes, span):
     sequences, free = [], 90
     for shared, own, queries in shapes:
         sequences.append((slots[:shared] + slots[free : free + own], min(queries, own)))
         free += own
-    assert_matches_reference(make_rows(*sequences), key_bytes=key_bytes)
+    with mock.patch.object(attention_plan, "SPAN", span):
+        assert_matches_reference(make_rows(*sequences), key_bytes=key_bytes)
 
 
 @pytest.mark.parametrize("sequences", [CATCH_UP, BRANCHES])
