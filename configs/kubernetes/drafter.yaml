@@ -40,6 +40,9 @@ spec:
             - --spectre-role=draft
             - --spectre-zmq-addr=0.0.0.0
             - --spectre-keys=/keys
+            # The admin key, in a file so that no process list shows it. SGLang ignores --config=FILE.
+            - --config
+            - /keys/admin.yaml
           env:
             - {name: HF_HOME, value: /models}
           ports:

@@ -7,6 +7,12 @@ images:
     newName: sglang-spectre  # Where you pushed the image.
 secretGenerator:
   - name: spectre-drafter-keys
-    files: [spectre-keys/drafter/drafter.secret, spectre-keys/drafter/target.public]
+    files:
+      - spectre-keys/drafter/drafter.secret
+      - spectre-keys/drafter/target.public
+      - spectre-keys/drafter/admin.yaml
   - name: spectre-target-keys
-    files: [spectre-keys/target/target.secret, spectre-keys/target/drafter.public]
+    files:
+      - spectre-keys/target/target.secret
+      - spectre-keys/target/drafter.public
+      - spectre-keys/target/admin.yaml

@@ -19,26 +19,39 @@ spec:
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-            # Any one will do: NVIDIA's GPU Operator, GKE, EKS with eksctl or Karpenter, and AKS.
+            # A card of 80 GB or more, as NVIDIA's GPU Operator, GKE, EKS or AKS names it. Any one will do.
             nodeSelectorTerms:
-              - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
-              - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
-              - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
-              - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-count, operator: Exists}]
-              - matchExpressions: [{key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}]
+              - matchExpressions: [{key: nvidia.com/gpu.memory, operator: Gt, values: ["79000"]}]
+              - matchExpressions:
+                  - key: cloud.google.com/gke-accelerator
+                    operator: In
+                    values: [nvidia-h100-80gb, nvidia-h100-mega-80gb, nvidia-h200-141gb, nvidia-b200]
+              - matchExpressions:
+                  - key: node.kubernetes.io/instance-type
+                    operator: In
+                    values:
+                      - p5.48xlarge
+                      - p5e.48xlarge
+                      - p5en.48xlarge
+                      - Standard_NC40ads_H100_v5
+                      - Standard_ND96isr_H100_v5
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: sglang
           image: sglang-spectre:0.1.0
           args:
-            - --model-path=Qwen/Qwen3-32B
+            # In bfloat16 its weights would leave an 80 GB card almost no room for KV.
+            - --model-path=Qwen/Qwen3-32B-FP8
             - --host=0.0.0.0
             - --port=30000
             - --enable-metrics
             - --speculative-algorithm=SPECTRE
             - --spectre-drafters=spectre-link:30009
             - --spectre-keys=/keys
+            # The admin key, in a file so that no process list shows it. SGLang ignores --config=FILE.
+            - --config
+            - /keys/admin.yaml
           env:
             - {name: HF_HOME, value: /models}
           ports:

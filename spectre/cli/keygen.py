@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from spectre.link.keys import DRAFTER, TARGET, KeyFileError, generate
+from spectre.link.keys import ADMIN_FILE, DRAFTER, TARGET, KeyFileError, generate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"  {args.directory / DRAFTER}  ->  every drafter")
     for name in names:
         print(f"  {args.directory / name}  ->  the target {name!r}")
+    print(f"To give a server an admin key too, pass its folder's {ADMIN_FILE} as --config.")
     if args.directory / DRAFTER / f"{DRAFTER}.secret" not in written:
         print("The drafter keeps its key. Restart it with the updated folder to admit the new targets.")
     return 0

@@ -6,11 +6,13 @@ Each folder is flat, so that it can be a Kubernetes Secret, and holds only its o
     DIR/drafter/NAME.public       one per allowed target
     DIR/NAME/target.secret        that target's key
     DIR/NAME/drafter.public
+    DIR/*/admin.yaml              an --admin-api-key of that folder's own, for SGLang's --config
 """
 
 import json
 import os
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,7 @@ from zmq.utils import z85
 FORMAT_VERSION = 1
 DRAFTER = "drafter"
 TARGET = "target"
+ADMIN_FILE = "admin.yaml"
 _KEY_BYTES = 32
 _MAX_FILE_BYTES = 4096
 _TARGET_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
@@ -81,8 +84,13 @@ def generate(directory: Path, target_names: Sequence[str] = (TARGET,)) -> list[P
         secret_key = files[directory / name / f"{TARGET}.secret"] = _new_secret_key()
         files[directory / name / f"{DRAFTER}.public"] = _public_key_of(drafter_secret)
         files[directory / DRAFTER / f"{name}.public"] = _public_key_of(secret_key)
+    texts = {path: _record(path, key) for path, key in files.items()}
+    for name in (DRAFTER, *target_names):
+        if not os.path.lexists(path := directory / name / ADMIN_FILE):
+            # The prefix keeps YAML from reading a number.
+            texts[path] = f"admin-api-key: spectre-{secrets.token_hex(_KEY_BYTES)}"
 
-    for path in files:
+    for path in texts:
         if os.path.lexists(path):
             raise KeyFileError(
                 f"{path} exists and keys are never overwritten; choose another folder or --target name"
@@ -90,13 +98,12 @@ def generate(directory: Path, target_names: Sequence[str] = (TARGET,)) -> list[P
     written: list[Path] = []
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for path, key in files.items():
+        for path, text in texts.items():
             path.parent.mkdir(mode=0o700, exist_ok=True)
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             written.append(path)
             with open(descriptor, "w") as file:
-                record = {"version": FORMAT_VERSION, "kind": path.suffix[1:], "key": z85.encode(key).decode()}
-                file.write(json.dumps(record) + "\n")
+                file.write(text + "\n")
     except OSError as error:
         # Half a set would block the next attempt.
         for path in written:
@@ -105,6 +112,10 @@ def generate(directory: Path, target_names: Sequence[str] = (TARGET,)) -> list[P
             f"cannot write keys in {directory}: {error.strerror}; choose another folder"
         ) from None
     return written
+
+
+def _record(path: Path, key: bytes) -> str:
+    return json.dumps({"version": FORMAT_VERSION, "kind": path.suffix[1:], "key": z85.encode(key).decode()})
 
 
 def _check_names(names: Sequence[str]) -> None:

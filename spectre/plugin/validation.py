@@ -12,6 +12,7 @@ from spectre.host import envs, model_config_of, resolving_view
 from spectre.host.release import tables
 from spectre.link.endpoints import is_loopback
 from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
+from spectre.plugin.unchecked_key import check_admin_key
 from spectre.settings import MAX_WIDTH, Settings, SettingsError
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ def check_given(args: Any, settings: Settings) -> None:
     """What can be told from the flags alone, before any model is read."""
     _check_features(args, settings)
     _check_width(args)
-    _check_link(settings)
+    _check_link(args, settings)
 
 
 def check_resolved(server_args: Any, settings: Settings) -> None:
@@ -164,7 +165,8 @@ def _check_width(args: Any) -> None:
         raise SettingsError("--speculative-num-draft-tokens must be --speculative-num-steps plus 1; drop one")
 
 
-def _check_link(settings: Settings) -> None:
+def _check_link(args: Any, settings: Settings) -> None:
+    check_admin_key(args)
     try:
         if settings.keys:
             (load_drafter_keys if settings.role == "draft" else load_target_keys)(settings.keys)

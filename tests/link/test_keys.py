@@ -3,6 +3,7 @@ import json
 import shutil
 
 import pytest
+import yaml
 from zmq.utils import z85
 
 from spectre.cli import keygen as keygen_command
@@ -120,7 +121,9 @@ def test_keygen_says_where_folders_go_and_refuses_a_second_run(tmp_path, capsys)
     assert keygen(tmp_path, "--target", "a", "b") == 0
     printed = capsys.readouterr().out
     assert all(str(tmp_path / name) in printed for name in ("drafter", "a", "b"))
-    assert not any(json.loads(text)["key"] in printed for text in contents(tmp_path).values())
+    records = [yaml.safe_load(text) for text in contents(tmp_path).values()]
+    assert not any((record.get("key") or record["admin-api-key"]) in printed for record in records)
+    assert len({record["admin-api-key"] for record in records if "key" not in record}) == 3
     assert keygen(tmp_path, "--target", "a") == 1
     assert "never overwritten" in capsys.readouterr().err
     assert keygen(tmp_path) == 0

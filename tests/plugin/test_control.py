@@ -2,6 +2,9 @@
 
 import pytest
 
+import spectre
+from rigs.servers import free_port
+from spectre.host.release import VERSION
 from spectre.link.orders import Order, Refusal, read_order
 from spectre.plugin.control.permission import check_additions, is_local
 from spectre.settings import Settings
@@ -67,3 +70,16 @@ def test_a_bad_order_gets_one_plain_line(text, reason):
     with pytest.raises(Refusal, match=reason) as refusal:
         read_order(text)
     assert str(refusal.value).isprintable()
+
+
+@pytest.mark.parametrize("role", ["target", "draft"])
+def test_an_admin_key_that_several_workers_would_not_check_is_refused(role):
+    def given(**flags):
+        return spectre.server_args(role, model_path="any", zmq_port=free_port(), **flags)
+
+    assert given(admin_api_key="key").admin_api_key and given(tokenizer_worker_num=2).tokenizer_worker_num
+    if VERSION == "0.5.23":
+        with pytest.raises(spectre.SettingsError, match="drop --tokenizer-worker-num"):
+            given(admin_api_key="key", tokenizer_worker_num=2)
+    else:
+        assert given(admin_api_key="key", tokenizer_worker_num=2).admin_api_key

@@ -11,6 +11,7 @@ import packaging
 import pytest
 import yaml
 
+from rigs.servers import free_port
 from spectre.link import keys
 from spectre.settings import Settings
 from tests.doubles.stand_in_packages import add_package, add_wheel
@@ -65,8 +66,22 @@ def test_pods_go_to_gpu_nodes_and_only_there(side):
     assert {"key": resource, "operator": "Exists", "effect": "NoSchedule"} in spec["tolerations"]
     required = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
     rules = [rule for term in required["nodeSelectorTerms"] for rule in term["matchExpressions"]]
-    assert {"key": "nvidia.com/gpu.present", "operator": "In", "values": ["true"]} in rules
-    assert {rule["operator"] for rule in rules} <= {"In", "Exists"}
+    assert any(rule["key"].startswith(resource) for rule in rules)
+    assert {rule["operator"] for rule in rules} <= {"In", "Exists", "Gt"}
+    # A bare GPU label would put a target on a card too small for its weights.
+    assert side == "drafter" or all(rule.get("values") not in (None, ["true"], ["nvidia"]) for rule in rules)
+
+
+@pytest.mark.parametrize("side", ["target", "drafter"])
+def test_each_server_gets_an_admin_key_from_its_secret_and_not_in_its_arguments(side, tmp_path):
+    from tests.plugin.test_flags import parse
+
+    keys.generate(tmp_path)
+    (container,) = pod(side)["spec"]["containers"]
+    (mount,) = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == "keys"]
+    words = [word.replace(mount, str(tmp_path / side)) for word in container["args"]]
+    key = parse([*words, f"--port={free_port()}", f"--spectre-zmq-port={free_port()}"]).admin_api_key
+    assert key in (tmp_path / side / keys.ADMIN_FILE).read_text() and key not in " ".join(words)
 
 
 @pytest.mark.parametrize("side", ["target", "drafter"])
