@@ -52,9 +52,18 @@ def together(function, items):
 
 
 class Sglang:
-    """Starts at once. `ready` waits for it, so that several can start side by side."""
+    """Starts at once. `ready` waits for it, so that several can start side by side.
 
-    def __init__(self, name, model, logs, *flags, env=None, prefix=(), host="127.0.0.1", module=LAUNCHER):
+    Mocks and proxies speak TCP without keys, so a server with a role waives the link's guard, unless it has
+    keys or `insecure` is false.
+    """
+
+    def __init__(
+        self, name, model, logs, *flags, env=None, prefix=(), host="127.0.0.1", module=LAUNCHER, insecure=True
+    ):
+        given = {word for flag in flags for word in str(flag).split("=")}
+        if insecure and given & {"--spectre-role", "SPECTRE"} and "--spectre-keys" not in given:
+            flags = ("--spectre-insecure=true", *flags)
         spec = launch.sglang_spec(name, str(model), free_port(), Placement(), host=host)
         command = [word for word in spec.command if word != "--disable-overlap-schedule"]
         command[command.index(LAUNCHER)] = module

@@ -1,4 +1,7 @@
-"""From hosts and ports to ZMQ endpoints: where a drafter listens, and where a target finds it."""
+"""From hosts and ports to ZMQ endpoints: where a drafter listens, and where a target finds it.
+
+With neither keys nor the waiver, the link is only an IPC socket in a folder that no other user can enter.
+"""
 
 import contextlib
 import hashlib
@@ -6,14 +9,15 @@ import ipaddress
 import logging
 import os
 import socket
-import stat
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from spectre.link.transport import LinkError
+from spectre.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +26,22 @@ Address = tuple[str, int]
 Resolver = Callable[..., Sequence[tuple[Any, ...]]]
 
 _MAX_SOCKET_PATH_BYTES = 107  # sun_path, less its terminator.
+_NOWHERE = "ipc:///dev/null/nowhere"
+_GREETING_SECONDS = 0.5
+_held_folders: dict[tuple[int, int], int] = {}  # (device, inode) -> a descriptor that stays open
+
+
+def is_same_user_only(settings: Settings) -> bool:
+    return not settings.keys and not settings.insecure
+
+
+def require_private_folder(host: str, port: int) -> None:
+    folder = _ipc_path(_literal_ip(host) or host, port).parent
+    if _hold_private(folder) is None:
+        raise LinkError(
+            f"a link without keys needs {folder} to be a folder that only this user can open; remove it, "
+            "set TMPDIR for both servers, or pass --spectre-keys"
+        )
 
 
 def is_loopback(host: str) -> bool:
@@ -42,9 +62,7 @@ def bind_endpoints(host: str, port: int) -> list[str]:
     endpoints = [f"tcp://{_display(ip, port)}"]
     if is_loopback(ip):
         path = _ipc_path(ip, port)
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700)
-        if _is_private(path.parent):
+        if _hold_private(path.parent):
             endpoints.append(f"ipc://{path}")
         else:
             logger.warning("SPECTRE uses TCP only, as %s is not a folder private to this user", path.parent)
@@ -55,8 +73,16 @@ class Directory:
     """The endpoints of a target's drafters, kept current by a background thread."""
 
     def __init__(
-        self, addresses: Sequence[Address], resolve: Resolver = socket.getaddrinfo, interval: float = 2.0
+        self,
+        addresses: Sequence[Address],
+        resolve: Resolver = socket.getaddrinfo,
+        interval: float = 2.0,
+        *,
+        same_user: bool = False,
     ) -> None:
+        self.same_user = same_user
+        # A drafter's "host:port" -> its state, where something that is not this user's drafter has the port
+        self.strangers: dict[str, str] = {}
         self._addresses = list(dict.fromkeys((host, port) for host, port in addresses))
         self._resolve = resolve
         self._interval = interval
@@ -107,6 +133,7 @@ class Directory:
     def _follow(self) -> None:
         while not self._closed.is_set():
             self._changed.clear()
+            self._publish()
             for name in [address for address in self._addresses if _literal_ip(address[0]) is None]:
                 if self._closed.is_set():
                     return
@@ -115,9 +142,11 @@ class Directory:
                     with self._writing:
                         self._answers[name] = ips
                     self._publish()
+            if self.same_user:
+                states = {display: _stranger_at(*address) for address, display in self._displays().items()}
+                self.strangers = {display: state for display, state in states.items() if state}
             if not self._closed.is_set():
                 self._changed.wait(self._interval)
-            self._publish()
 
     def _publish(self) -> None:
         # Replaced whole, so that readers need no lock.
@@ -132,6 +161,10 @@ class Directory:
         ]
 
     def _list_entries(self) -> dict[str, str]:
+        endpoint_of = _own_endpoint if self.same_user else _connect_endpoint
+        return {display: endpoint_of(*address) for address, display in self._displays().items()}
+
+    def _displays(self) -> dict[Address, str]:
         # Keyed by address, so that a drafter named twice is one entry.
         displays: dict[Address, str] = {}
         for host, port in self._addresses:
@@ -139,7 +172,7 @@ class Directory:
                 displays.setdefault((literal, port), _display(host.strip("[]"), port))
             for ip in self._answers.get((host, port), ()):
                 displays.setdefault((ip, port), _display(ip, port))
-        return {display: _connect_endpoint(*address) for address, display in displays.items()}
+        return displays
 
 
 def _literal_ip(host: str) -> str | None:
@@ -172,11 +205,33 @@ def _display(host: str, port: int) -> str:
 
 
 def _connect_endpoint(ip: str, port: int) -> str:
-    if is_loopback(ip):
-        path = _ipc_path(ip, port)
-        if _is_private(path.parent) and _has_listener(path):
-            return f"ipc://{path}"
+    if is_loopback(ip) and _has_listener(endpoint := _own_endpoint(ip, port)):
+        return endpoint
     return f"tcp://{_display(ip, port)}"
+
+
+def _own_endpoint(ip: str, port: int) -> str:
+    """Where only this user can listen."""
+    path = _ipc_path(ip, port)
+    folder = _hold_private(path.parent)
+    return f"ipc://{folder / path.name}" if folder else _NOWHERE
+
+
+def _stranger_at(ip: str, port: int) -> str | None:
+    """Only to tell the operator why there is no drafter. It sends nothing."""
+    if not is_loopback(ip) or _has_listener(_own_endpoint(ip, port)):
+        return None
+    heard = b""
+    with contextlib.suppress(OSError), socket.create_connection((ip, port), _GREETING_SECONDS) as probe:
+        try:
+            heard = probe.recv(1)
+        except TimeoutError:
+            return "wrong port"
+    # Our own drafter takes its port a moment before its socket.
+    time.sleep(_GREETING_SECONDS if heard else 0)
+    if not heard or _has_listener(_own_endpoint(ip, port)):
+        return None
+    return "not authorised" if heard == b"\xff" else "wrong port"  # So begins ZMQ's greeting.
 
 
 def _ipc_path(ip: str, port: int) -> Path:
@@ -191,20 +246,31 @@ def _ipc_path(ip: str, port: int) -> Path:
     return path if len(bytes(path)) <= _MAX_SOCKET_PATH_BYTES else "/tmp" / name
 
 
-def _is_private(folder: Path) -> bool:
+def _hold_private(folder: Path) -> Path | None:
+    """Makes the folder, and if no other user can enter it, returns a path that will lead to no other.
+
+    A socket is dialled again and again, and by then another user may have replaced a deleted folder.
+    """
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700)
     try:
-        status = folder.lstat()
+        descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
     except OSError:
-        return False
-    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+        return None
+    status, held = os.fstat(descriptor), None
+    if status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+        held = _held_folders.setdefault((status.st_dev, status.st_ino), descriptor)
+    if held != descriptor:
+        os.close(descriptor)
+    return None if held is None else Path(f"/proc/self/fd/{held}")
 
 
-def _has_listener(path: Path) -> bool:
+def _has_listener(endpoint: str) -> bool:
     """A killed drafter leaves its file behind, so only a connection can tell."""
     try:
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
-            probe.connect(str(path))
+            probe.connect(endpoint.removeprefix("ipc://"))
     except BlockingIOError:
         return True  # Its backlog is full: paused, but there.
     except OSError:

@@ -77,22 +77,40 @@ class _Link:
 
 
 class Router(_Link):
-    """The drafter's end. Each connection is a new peer, reported UP just before its first message."""
+    """The drafter's end. Each connection is a new peer, reported UP just before its first message.
+
+    With `same_user` it serves only its IPC socket. It still holds its port, against a second drafter and so
+    that others' targets can tell why they get nothing, but under a key that nobody has.
+    """
 
     def __init__(
         self,
         endpoints: Sequence[str],
         keys: DrafterKeys | None = None,
         *,
+        same_user: bool = False,
         heartbeat_seconds: float = HEARTBEAT_SECONDS,
     ) -> None:
-        self._socket_files = [name.removeprefix("ipc://") for name in endpoints if name.startswith("ipc://")]
+        private = [name for name in endpoints if name.startswith("ipc://")]
+        self._socket_files = [name.removeprefix("ipc://") for name in private]
+        self._locked: _link.Router | None = None
         with _setting_up():
-            _prepare(heartbeat_seconds, encrypted=keys is not None)
+            _prepare(heartbeat_seconds, encrypted=same_user or keys is not None)
+            if same_user:
+                if not private:
+                    raise LinkError("SPECTRE has no private socket to listen on; pass --spectre-keys")
+                ports, endpoints = [name for name in endpoints if name not in private], private
+                self._locked = _link.Router(ports, _link.RouterKeys(os.urandom(32), set()), heartbeat_seconds)
             native_keys = _link.RouterKeys(keys.secret_key, set(keys.target_keys)) if keys else None
             self._native = _link.Router(list(endpoints), native_keys, heartbeat_seconds)
             for path in self._socket_files:
                 os.chmod(path, 0o600)
+
+    def counters(self) -> dict[str, int]:
+        counters = super().counters()
+        if self._locked is not None:
+            counters["auth_failures"] += self._locked.counters()["auth_failures"]
+        return counters
 
     def close(self, linger: float = 0.0) -> None:
         # While we hold the port, no successor can have put its own socket at these paths.
@@ -100,6 +118,8 @@ class Router(_Link):
         for path in paths:
             with contextlib.suppress(OSError):
                 os.unlink(path)
+        if self._locked is not None:
+            self._locked.close(0.0)
         super().close(linger)
 
 

@@ -106,7 +106,9 @@ def test_loopback_uses_ipc_only_while_a_drafter_listens():
     with closing(Directory([("localhost", port)], interval=0.01)) as directory:
         assert directory.current() == {f"localhost:{port}": tcp}
         with Router([tcp, ipc]) as router:
-            wait_until(lambda: directory.current() == {f"localhost:{port}": ipc})
+            wait_until(lambda: directory.current() != {f"localhost:{port}": tcp})
+            (dialled,) = directory.current().values()
+            assert os.path.samefile(dialled.removeprefix("ipc://"), ipc.removeprefix("ipc://"))
             assert router.receive(0.1) == []
             assert not any(router.counters().values())
         wait_until(lambda: directory.current() == {f"localhost:{port}": tcp})

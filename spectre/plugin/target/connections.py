@@ -20,20 +20,24 @@ class Connections:
         self._fleet = fleet
         self._open: dict[str, tuple[str, int]] = {}  # address -> (endpoint, peer)
         self._failed: set[str] = set()
+        self._strangers: dict[str, str] = {}
         self.directory = directory
 
     def refresh(self) -> None:
         wanted = self.directory.current()
         for address, (endpoint, peer) in list(self._open.items()):
             # The same drafter may become reachable over IPC; that is no reason to drop its KV.
-            moved = wanted.get(address) != endpoint and not self._fleet.drafters[peer].sequences
-            if moved or address not in wanted:
+            drafter = self._fleet.drafters[peer]
+            # Nor is the loss of its socket's folder, where TCP cannot take over.
+            stays = drafter.sequences or (drafter.connected and self.directory.same_user)
+            if address not in wanted or (wanted[address] != endpoint and not stays):
                 self._dealer.disconnect(peer)
                 self._fleet.remove(peer)
                 del self._open[address]
         for address, endpoint in wanted.items():
             if address not in self._open:
                 self._connect(address, endpoint)
+        self._report_strangers()
 
     def change(self, added: Sequence[str], removed: Sequence[str]) -> list[str]:
         """Makes every change or none, and returns what now holds."""
@@ -49,6 +53,14 @@ class Connections:
         outcomes = [f"drafter {text} {'is added' if text in new else 'was there already'}" for text in added]
         outcomes += [f"drafter {text} is removed" for text in removed]
         return outcomes if directory.named() else [*outcomes, "no drafter is left"]
+
+    def _report_strangers(self) -> None:
+        """They are never dialled, so no event of the link tells of them."""
+        before, self._strangers = self._strangers, self.directory.strangers
+        for address in self._open.keys() & {*before, *self._strangers}:
+            drafter = self._fleet.drafters[self._open[address][1]]
+            if not drafter.connected:
+                drafter.fault = self._strangers.get(address)
 
     def _has(self, text: str) -> bool:
         return self.directory.has(parse_address(text))
