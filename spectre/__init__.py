@@ -29,6 +29,7 @@ def server_args(
     context_keep: float | None = None,
     no_lookup: bool | None = None,
     no_self_check: bool | None = None,
+    opt_in: bool | None = None,
     draft_priority: bool | None = None,
     max_draft_priority_steps: int | None = None,
     take_turns: bool | None = None,

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 MODES = ("serial", "ordinary", "parallel", "hybrid", "auto")
 ROLES = ("target", "draft")
 
+# SGLang's routers forward only the headers that begin like this one.
+CONSENT_HEADER = "X-Request-Id-Spectre"
+
 MAX_WIDTH = 16
 MAX_BATCH_SIZE = 4096
 DEFAULT_PRIORITY_STEPS = 10
@@ -48,6 +51,7 @@ class Settings:
     context_keep: float | None = None
     no_lookup: bool = False
     no_self_check: bool = False
+    opt_in: bool = False
     draft_priority: bool = True
     max_draft_priority_steps: int = DEFAULT_PRIORITY_STEPS
     take_turns: bool = False

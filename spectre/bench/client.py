@@ -18,6 +18,7 @@ import aiohttp
 
 from spectre.bench.data import Request
 from spectre.bench.endpoint import Endpoint
+from spectre.settings import CONSENT_HEADER
 
 SILENCE_LIMIT_SECONDS = 1800
 _TOPICS = ("tides", "vaccines", "compilers", "volcanoes", "inflation", "bridges", "glaciers", "chess")
@@ -124,8 +125,10 @@ def open_session() -> aiohttp.ClientSession:
 async def _stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: Request, load: Load) -> Reply:
     url, body = endpoint.url + request.path, body_of(endpoint, request, load)
     reply = Reply(request.id, time.perf_counter(), is_sampled=body.get("temperature") != 0)
+    # A router would drop the body's field.
+    headers = {**endpoint.headers, CONSENT_HEADER: "off"} if endpoint.opts_out else endpoint.headers
     try:
-        async with session.post(url, json=body, headers=endpoint.headers) as response:
+        async with session.post(url, json=body, headers=headers) as response:
             if response.status != 200:
                 reply.error = f"HTTP {response.status}: {(await response.text())[:300]}"
                 return reply

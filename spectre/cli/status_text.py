@@ -22,7 +22,8 @@ _UNDRAFTED = {
     # Only servers of an earlier release give this one.
     "penalties": "requests with a repetition, frequency or presence penalty get no drafts; if they set none, "
     "it comes from the checkpoint's generation_config.json, which --sampling-defaults openai ignores",
-    "opted_out": 'requests opt out with "spectre": false in custom_params',
+    "opted_out": "requests opt out, with the X-Request-Id-Spectre header or in custom_params",
+    "not_opted_in": "the target has --spectre-opt-in, and requests lack the header X-Request-Id-Spectre: on",
     "short": "replies of one or two tokens end before a draft could help",
     causes.DRAFTER_FULL: "the drafter has no room for them; raise its --spectre-kv-share or "
     "--spectre-max-batch-size, or add a drafter",

@@ -155,6 +155,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 "lifecycle:take_decode_turn",
             ),
             f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:renew_scopes"),
+            "session.session_controller.Session.create_req": (AFTER, "target.consent:inherit_from_session"),
             "mem_cache.common.release_kv_cache": (BEFORE, "lifecycle:close_request"),
             "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
             "._resolve_spec_v2_tokens": (AFTER, "target.finishing:cut_runs"),
@@ -183,6 +184,15 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
         },
         "tokenizer": {
             **_BOTH_TOKENIZERS,
+            f"{_TOKENIZER}.TokenizerManager.generate_request": (BEFORE, "target.consent:mark_request"),
+            "entrypoints.openai.serving_transcription.OpenAIServingTranscription.handle_websocket": (
+                BEFORE,
+                "target.consent:note_websocket",
+            ),
+            "managers.multi_tokenizer_mixin.write_data_for_multi_tokenizer": (
+                BEFORE,
+                "target.consent:load_in_workers",
+            ),
             f"{_TOKENIZER}.TokenizerManager._calculate_spec_decoding_metrics": (
                 AFTER,
                 "target.stock_metrics:correct_proposed_drafts",

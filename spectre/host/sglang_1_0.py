@@ -86,7 +86,12 @@ BY_ROLE = {
     },
     "target": {
         **_TARGET,
-        "tokenizer": entries(_TARGET["tokenizer"], gone=_HIDING_THE_KEY, new={}),
+        "tokenizer": entries(
+            _TARGET["tokenizer"],
+            # Its workers load plugins themselves.
+            gone=(*_HIDING_THE_KEY, "managers.multi_tokenizer_mixin.write_data_for_multi_tokenizer"),
+            new={},
+        ),
         "scheduler": entries(
             _TARGET["scheduler"],
             gone=(

@@ -36,6 +36,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "context_keep": {"metavar": "P", "help": "Target: the share of a long prompt that drafters see."},
     "no_lookup": {**_SWITCH, "help": "Target: no drafts from a request's own text."},
     "no_self_check": {**_SWITCH, "help": "Target: do not check the verify at start-up."},
+    "opt_in": {**_SWITCH, "help": "Target: only requests that opt in reach a drafter."},
     "draft_priority": {**_SWITCH, "help": "Drafter: draft work goes first (the default)."},
     "no_draft_priority": {**_SWITCH, "help": "Drafter: alternate with the server's own batches."},
     "max_draft_priority_steps": {
@@ -57,7 +58,7 @@ _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("fals
 # An earlier use of these is not simply replaced by a later one.
 _COMBINING = ({flag_of("drafters")}, {flag_of("draft_priority"), flag_of("no_draft_priority")})
 _ONE_SIDED = {
-    "target": ("drafters", "mode", "context_keep", "no_lookup", "no_self_check"),
+    "target": ("drafters", "mode", "context_keep", "no_lookup", "no_self_check", "opt_in"),
     "draft": ("draft_priority", "max_draft_priority_steps", "take_turns", "kv_share"),
 }
 

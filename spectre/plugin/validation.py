@@ -13,7 +13,7 @@ from spectre.host.release import tables
 from spectre.link.endpoints import is_loopback
 from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
 from spectre.plugin.unchecked_key import check_admin_key
-from spectre.settings import MAX_WIDTH, Settings, SettingsError
+from spectre.settings import CONSENT_HEADER, MAX_WIDTH, Settings, SettingsError
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +56,11 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
         if applies:
             raise SettingsError(f"{kind} cannot have the {settings.role} role; choose another --model-path")
     if settings.role == "target":
+        if (args.grpc_mode or args.grpc_port is not None) and not settings.opt_in:
+            raise SettingsError(
+                f"over gRPC a request's {CONSENT_HEADER} header is lost, so it could not opt out; "
+                "serve over HTTP alone, or add --spectre-opt-in"
+            )
         # Some models tell of their window only once loaded, so the worker asks again.
         check_sliding_window(model.is_hybrid_swa or model.attention_chunk_size is not None, args, args)
         has_adapters = args.enable_lora or args.lora_paths

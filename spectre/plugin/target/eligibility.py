@@ -7,6 +7,7 @@ from typing import Any
 
 from spectre.host import HEALTH_CHECK_RID_PREFIX, BaseGrammarObject
 from spectre.link.protocol import Penalties
+from spectre.plugin.target.consent import Consent, consent_in
 
 _WARM_UP_TOKENS = 8
 
@@ -26,11 +27,12 @@ class Traffic:
         return not is_warm_up
 
 
-def reason_to_go_without_drafts(req: Any) -> str | None:
+def reason_to_go_without_drafts(req: Any, needs_opt_in: bool = False) -> str | None:
     params = req.sampling_params
-    # Anything but a plain yes counts as opting out, since this switch guards privacy.
-    if (params.custom_params or {}).get("spectre", True) not in (True, "true"):
+    if (consent := consent_in(params.custom_params)) == Consent.NO:
         return "opted_out"
+    if needs_opt_in and consent != Consent.YES:
+        return "not_opted_in"
     if params.max_new_tokens - len(req.output_ids) <= 2:
         return "short"
     if req.return_sampling_mask:

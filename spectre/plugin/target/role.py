@@ -214,7 +214,7 @@ class TargetRole:
 
     def _open(self, req: Any) -> Request:
         is_traffic = self._traffic.includes(req)
-        if (excuse := reason_to_go_without_drafts(req)) is not None:
+        if (excuse := reason_to_go_without_drafts(req, self._settings.opt_in)) is not None:
             if is_traffic:
                 self._without_drafts[excuse] += 1
             return self._requests.open(req, [], 0, excuse, is_traffic)
