@@ -153,9 +153,11 @@ def forget_flushed(flushed: bool, *args: Any, **kwargs: Any) -> None:
 
 
 def renew_scopes(flushed: bool, *args: Any, **kwargs: Any) -> None:
-    """A target's flush puts what its drafters have kept out of reach too."""
+    """A target's flush frees what its drafters have kept, and puts it out of reach until they hear."""
     if flushed and isinstance(_Process.role, TargetRole):
         _Process.role.scopes.renew()
+        with _Process.role.contained:
+            _Process.role.coordinator.fleet.recall()
 
 
 def forget_old_weights(*args: Any, **kwargs: Any) -> None:

@@ -1,5 +1,6 @@
 """Which requests get the same scope, on SGLang's own request objects."""
 
+import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,6 +8,7 @@ import pytest
 
 from spectre.link.protocol import SCOPE_BYTES
 from spectre.plugin.target.scopes import Scopes
+from tests.doubles.memory_fleet import SCOPE, World
 
 
 def request(**namespace):
@@ -35,12 +37,18 @@ def test_a_target_without_a_prefix_cache_gives_none():
 
 
 @pytest.mark.parametrize("flushed", [True, False])
-def test_a_flush_of_the_target_starts_new_scopes(flushed):
+def test_a_flush_of_the_target_starts_new_scopes_and_empties_its_drafters(flushed):
     from spectre.plugin import lifecycle
 
+    world = World()
+    drafter, target = world.add_drafter(), world.add_target("hybrid")
+    target.generate(world.prompts(1, 100), 10, SCOPE)
     role = mock.Mock(lifecycle.TargetRole, scopes=Scopes(shares=True))
+    role.coordinator, role.contained = target.coordinator, contextlib.nullcontext()
     req = SimpleNamespace(extra_key=None, cache_salt=None)
     before = role.scopes.of(req)
     with mock.patch.object(lifecycle._Process, "role", role):
         lifecycle.renew_scopes(flushed)
     assert (role.scopes.of(req) != before) == flushed
+    target.idle(0.1)
+    assert (not drafter.engine.kv) == flushed

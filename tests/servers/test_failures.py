@@ -99,7 +99,9 @@ def test_a_flush_of_the_targets_cache(target, drafter, replies):
     for _ in range(2):
         with Traffic(target, replies) as running:
             running.await_drafts()
+        eventually(lambda: drafter.status()["idle_kv_tokens"])
         target.flush()
+        eventually(lambda: not drafter.status()["idle_kv_tokens"])
     assert_whole(drafter)
 
 
