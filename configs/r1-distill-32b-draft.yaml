@@ -4,5 +4,5 @@ model-path: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
 port: 30001
 spectre-role: draft
 spectre-zmq-port: 30009
-# A draft waits for at most one native batch, so small prefill chunks keep that wait short.
+# A draft waits for at most one local batch, so small prefill chunks keep that wait short.
 chunked-prefill-size: 2048

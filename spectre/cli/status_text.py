@@ -1,4 +1,4 @@
-"""A server's status in words. A server of an earlier release lacks some of the keys."""
+"""A server's status in words."""
 
 from typing import Any
 
@@ -19,9 +19,6 @@ _EXPLANATIONS = {
     "the drafts save, even for one request",
 }
 _UNDRAFTED = {
-    # Only servers of an earlier release give this one.
-    "penalties": "requests with a repetition, frequency or presence penalty get no drafts; if they set none, "
-    "it comes from the checkpoint's generation_config.json, which --sampling-defaults openai ignores",
     "opted_out": "requests opt out, with the X-Request-Id-Spectre header or in custom_params",
     "not_opted_in": "the target has --spectre-opt-in, and requests lack the header X-Request-Id-Spectre: on",
     "short": "replies of one or two tokens end before a draft could help",
@@ -45,23 +42,19 @@ def _verdict(status: dict[str, Any]) -> str:
         return f"Speculation is not measured yet: {explain(diagnosis)}."
     if diagnosis != causes.HELPING:
         return f"Speculation is not helping: {diagnosis} ({explain(diagnosis)})."
-    if "last_minute" not in status:  # an older server
-        return f"Speculation is helping: a predicted {status['live']['predicted_gain']:.2f}× plain decoding."
     gain = status["last_minute"]["gain"]
     return f"Speculation is helping: about {gain:.2f}× plain decoding in the last minute."
 
 
 def _describe_last_minute(recent: dict[str, Any]) -> list[str]:
     lines = []
-    if recent.get("tokens"):
+    if recent["tokens"]:
         gain = "gain not measured" if recent["gain"] is None else f"{recent['gain']:.2f}× plain decoding"
         lines.append(
             f"  last minute: {gain}, accepted length {recent['accepted_length']:.2f}, "
             f"{recent['drafted_token_share']:.0%} of {recent['tokens']} tokens had drafts"
         )
-    if held_back := {
-        name: part for name, part in recent.get("held_back", {}).items() if name != causes.UNMEASURED
-    }:
+    if held_back := {name: part for name, part in recent["held_back"].items() if name != causes.UNMEASURED}:
         shares = {"with drafts": recent["drafted_share"]} | held_back
         lines.append(
             "  requests' rounds: " + ", ".join(f"{part:.0%} {name}" for name, part in shares.items())
@@ -72,7 +65,7 @@ def _describe_last_minute(recent: dict[str, Any]) -> list[str]:
 def _describe_target(status: dict[str, Any]) -> list[str]:
     live, totals = status["live"], status["totals"]
     lines = [f"Target in mode {status['mode']}", _verdict(status)]
-    lines += _describe_last_minute(status.get("last_minute", {}))
+    lines += _describe_last_minute(status["last_minute"])
     if "self_check" in status:
         lines.append(f"  self-check: {status['self_check']}")
     for drafter in status["drafters"]:
@@ -94,7 +87,7 @@ def _describe_target(status: dict[str, Any]) -> list[str]:
 
 def _describe_drafter(status: dict[str, Any]) -> list[str]:
     limits, totals = status["limits"], status["totals"]
-    drained = ", drained until spectre control --resume" if status.get("drained") else ""
+    drained = ", drained until spectre control --resume" if status["drained"] else ""
     lines = [
         "Drafter, leaving" if status["leaving"] else f"Drafter{drained}",
         f"  holds {status['sequences']} of {limits['sequences']} sequences, "

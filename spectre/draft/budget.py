@@ -28,7 +28,7 @@ class MixedBudget:
         stretch = tuning.RESUMED_MIX if self._is_slow else tuning.SLOWEST_MIX
         is_timed = self._lone_seconds > 0 and len(recent) == recent.maxlen
         self._is_slow = has_priority and is_timed and min(recent) > stretch * self._lone_seconds
-        self._spare = mixer.seats if mixer and not self._is_slow else 0
+        self._spare = mixer.spare_tokens if mixer and not self._is_slow else 0
         self.spare_now = self._spare if decodes else 0
         self.is_crowded &= self.spare_now > 0
         self._has_priority, self._is_mid_prompt = has_priority, bool(mixer and mixer.is_mid_prompt)

@@ -111,7 +111,7 @@ class Engine(Protocol):
 class Mixer(Protocol):
     """The server's own decode batches, each of which can take one step of a chain into its forward."""
 
-    seats: int  # tokens that such a batch leaves for us, or 0 if it can take none
+    spare_tokens: int  # that such a batch leaves for us, or 0 if it can take none
     decodes: bool  # whether a request is decoding, so that such a batch can come next
     prefills: bool  # whether a request waits for its prefill
     is_mid_prompt: bool  # whether such a prefill is taking several batches
@@ -123,12 +123,12 @@ class Mixer(Protocol):
     def limit_prefill(self, tokens: int) -> None:
         """The next batch takes about this many prompt tokens at most. 0 leaves it to the server."""
 
-    def board(
+    def add_chain(
         self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
     ) -> None:
         """Readies a chain like `Engine.decode`'s, unlaunched. Its first step also computes `chunks`."""
 
-    def alight(self) -> list[Step]:
+    def finish_chain(self) -> list[Step]:
         """Ends the chain and waits for it. If no batch has taken its first step, that runs alone."""
 
     def abandon(self) -> None:

@@ -88,7 +88,7 @@ class Service:
         if (batch := self.turns.schedule(most_steps)) is None:
             return False
         if batch.is_mixed and self._mixer:
-            self._mixer.board(batch.feeds, batch.top, batch.lanes, batch.chunks)
+            self._mixer.add_chain(batch.feeds, batch.top, batch.lanes, batch.chunks)
             return True
         for target in self.targets.values():
             if batch.busy_seconds and target.greeted:
@@ -161,7 +161,7 @@ class Service:
     def _finish_mixed(self) -> None:
         """Before anything changes a job or a sequence."""
         if (batch := self.turns.mixed) and self._mixer:
-            steps = self._mixer.alight()
+            steps = self._mixer.finish_chain()
             self.turns.merged_steps += self._mixer.steps_run
             self._finish(batch, steps)
 

@@ -94,7 +94,7 @@ def carry_step(
 ) -> Any:
     """Our own forwards come by here too, and are those with nothing to sample."""
     if isinstance(role := _Process.role, DraftRole) and forward_batch.sampling_info is not None:
-        return role.carrier.forward(lambda chosen: original(runner, chosen, *args, **kwargs), forward_batch)
+        return role.mixer.forward(lambda chosen: original(runner, chosen, *args, **kwargs), forward_batch)
     return original(runner, forward_batch, *args, **kwargs)
 
 

@@ -34,13 +34,13 @@ class SimulatedMixer:
         self._node = node
         self._timings: list[Timing] = []
         self._decoded = self._held = self._prefilled = self._limit = 0
-        self.seats = self.steps_run = 0
+        self.spare_tokens = self.steps_run = 0
         self.decodes = self.prefills = self.is_mid_prompt = False
         self.abandon()
 
     def foresee(self, local: LocalRequests | None, step_rows: int) -> None:
         self.decodes = bool(local and local.batches)
-        self.seats = max(0, step_rows - local.rows) if local else 0
+        self.spare_tokens = max(0, step_rows - local.rows) if local else 0
         self.prefills = bool(local and 0 < local.prompt_every <= self._decoded)
         self.is_mid_prompt = self._prefilled > 0
 
@@ -66,19 +66,19 @@ class SimulatedMixer:
     def limit_prefill(self, tokens: int) -> None:
         self._limit = tokens
 
-    def board(
+    def add_chain(
         self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
     ) -> None:
         self._next, self.steps_run = (feeds, top, lanes, chunks), 0
         self._steps: list[Step] = []
 
-    def alight(self) -> list[Step]:
+    def finish_chain(self) -> list[Step]:
         if not self._steps:
             self._run_step(0.0, 0.0)
         return self._steps
 
     def abandon(self) -> None:
-        self.board(Feeds([], [], []), 0, [], [])
+        self.add_chain(Feeds([], [], []), 0, [], [])
 
     def _take_chunk(self, local: LocalRequests) -> int:
         tokens = min(local.prompt_tokens - self._prefilled, self._limit or local.prompt_tokens)

@@ -58,7 +58,7 @@ class Rig:
         self.role = role = DraftRole.__new__(DraftRole)
         role._scheduler, role._needs, role._rows = server, self.needs, self.rows
         role.service, role.engine, role.contained = self.service, self.node.engine, mock.MagicMock()
-        role.carrier = mock.Mock()
+        role.mixer = mock.Mock()
         role.contained.__exit__.return_value = False
         server.weight_updater = SimpleNamespace(offload_tags=set())
         self.target = ScriptedTarget(self.node)

@@ -233,9 +233,9 @@ class Logits:
 
 @pytest.fixture
 def users(drafter, device):
-    """`decode` runs a batch of two requests through the carrier, and returns their next tokens."""
+    """`decode` runs a batch of two requests through the mixer, and returns their next tokens."""
     from spectre.host import CaptureHiddenMode, ForwardMode
-    from spectre.plugin.draft import carrier
+    from spectre.plugin.draft import mixer
 
     def run(batch):
         if len(batch.input_ids) > seen.most_rows:
@@ -259,31 +259,31 @@ def users(drafter, device):
             **{"batch_size": 2, "rids": "ab", "seq_lens_sum": 150},
         )
         vars(batch).update(fields)
-        return seen.carrier.forward(run, batch).logits_output.next_token_logits.argmax(1).numpy().tolist()
+        return seen.mixer.forward(run, batch).logits_output.next_token_logits.argmax(1).numpy().tolist()
 
     def update():
-        seen.carrier.update(SimpleNamespace(reqs="ab"), None)
-        return seen.carrier.seats
+        seen.mixer.update(SimpleNamespace(reqs="ab"), None)
+        return seen.mixer.spare_tokens
 
     drafter.scheduler.configure_mock(
         is_mixed_chunk=False, chunked_prefill_size=8192, truncation_align_size=None
     )
     features = SimpleNamespace(enable_return_routed_experts=False, enable_return_indexer_topk=False)
     with (
-        mock.patch.object(carrier, "get_exec", return_value=SimpleNamespace(features=features)),
-        mock.patch.object(carrier.ForwardBatch, "init_new", lambda batch, *_, **__: batch),
+        mock.patch.object(mixer, "get_exec", return_value=SimpleNamespace(features=features)),
+        mock.patch.object(mixer.ForwardBatch, "init_new", lambda batch, *_, **__: batch),
     ):
         seen = SimpleNamespace(decode=decode, update=update, sizes=[], most_rows=99)
-        seen.carrier = carrier.NativeCarrier(drafter.scheduler, drafter.engine, step_rows=10)
+        seen.mixer = mixer.BatchMixer(drafter.scheduler, drafter.engine, step_rows=10)
         yield seen
 
 
-def test_a_ride_never_waits_for_the_device_until_it_ends(users, drafter, device):
-    users.carrier.board(FEEDS, 0, [1, 3, 4], [(3, 20, [7, 8])])
+def test_a_mixed_chain_never_waits_for_the_device_until_it_ends(users, drafter, device):
+    users.mixer.add_chain(FEEDS, 0, [1, 3, 4], [(3, 20, [7, 8])])
     with HostReads(device) as reads:
         assert [users.decode() for _ in range(3)] == [[71, 81]] * 3
         assert reads.count == 0 and device.now == pytest.approx(3 * HOST)
-        steps = users.carrier.alight()
+        steps = users.mixer.finish_chain()
     assert [step.best for step in steps] == [[11, 21, 31, 41, 51], [22, 42, 52], [23, 43, 53]]
     assert all(len(step.chances) == len(step.best) and 0 < min(step.chances) < 1 for step in steps)
     assert drafter.slots[:2] == [[70, 80, 104, 105, 208, 209, 302, 320, 321], [70, 80, 106, 210, 303]]
@@ -292,28 +292,28 @@ def test_a_ride_never_waits_for_the_device_until_it_ends(users, drafter, device)
 
 def test_batches_are_timed_without_waiting_for_the_one_in_flight(users, device):
     users.decode()
-    users.carrier.board(FEEDS, 0, [1], [])
+    users.mixer.add_chain(FEEDS, 0, [1], [])
     users.decode()
     device.now = device.free_at
     users.decode()
-    assert [timing[:2] for timing in users.carrier.take_timings()] == [(0, 0), (0, 5)]
+    assert [timing[:2] for timing in users.mixer.take_timings()] == [(0, 0), (0, 5)]
     assert device.now < device.free_at
 
 
 @pytest.mark.parametrize("unusual", [{"capture_hidden_mode": 2}, {"input_embeds": 1}, {"batch_size": 6}])
 def test_a_batch_that_needs_more_than_tokens_or_has_no_room_runs_alone(users, unusual):
     assert users.update() == 8
-    users.carrier.board(FEEDS, 0, [1], [])
+    users.mixer.add_chain(FEEDS, 0, [1], [])
     assert users.decode(**unusual) == [71, 81] and users.sizes == [2]
     assert users.update() < len(FEEDS.rows)
-    assert users.carrier.alight()[0].best == [11, 21, 31, 41, 51]
+    assert users.mixer.finish_chain()[0].best == [11, 21, 31, 41, 51]
     users.decode()
     assert users.update() == 8
 
 
 def test_users_get_their_tokens_when_a_merged_forward_fails(users):
     users.most_rows = 2
-    users.carrier.board(FEEDS, 0, [1], [])
+    users.mixer.add_chain(FEEDS, 0, [1], [])
     assert users.decode() == users.decode() == [71, 81]
     with pytest.raises(MemoryError):
         users.update()
@@ -326,5 +326,5 @@ def test_users_get_their_tokens_when_a_merged_forward_fails(users):
 def test_a_cut_prefill_is_never_rounded_down_to_nothing(users, drafter, page, align, limit, size):
     drafter.scheduler.configure_mock(page_size=page, truncation_align_size=align)
     for tokens, expected in ((limit, size), (0, 8192), (10**6, 8192)):
-        users.carrier.limit_prefill(tokens)
+        users.mixer.limit_prefill(tokens)
         assert drafter.scheduler.chunked_prefill_size == expected

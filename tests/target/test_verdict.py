@@ -1,11 +1,7 @@
 """The verdict comes from the last minute's traffic, and names its largest true cause."""
 
-import json
-from pathlib import Path
-
 import pytest
 
-from spectre.cli.status_text import describe
 from spectre.sim.network import Wire
 from spectre.target.report import diagnose
 from tests.target.rig import Pair, limits
@@ -46,7 +42,6 @@ def test_a_few_rounds_are_no_evidence(quality):
 @pytest.mark.parametrize(
     ("excuse", "advice"),
     [
-        ("penalties", "generation_config.json, which --sampling-defaults openai"),
         ("opted_out", "custom_params"),
         ("short", "one or two tokens"),
         ("some_new_reason", "decode plainly"),
@@ -233,14 +228,3 @@ def test_a_missing_drafter_comes_first_and_is_forgotten_once_it_is_back():
     pair.drafter.service.leaving = False
     pair.target.idle(2)
     assert pair.diagnosis == "undrafted: penalties"
-
-
-@pytest.mark.parametrize("role", ["target", "draft"])
-def test_a_first_release_status_is_described_and_so_is_what_is_switched_off(role):
-    status = json.loads(Path(__file__).with_name("first_release_status.json").read_text())[role]
-    text = describe([status])
-    assert ("helping: a predicted 1.35× plain decoding" if role == "target" else "holds 1 of 256") in text
-    assert "switched off" not in text
-    sentences = ["Branches need pages of one token.", "Graphs are off."]
-    lines = describe([status | {"switched_off": sentences}]).splitlines()
-    assert lines == text.splitlines() + [f"  switched off: {sentence}" for sentence in sentences]

@@ -17,9 +17,9 @@ from spectre.link.orders import Order, Refusal
 from spectre.link.transport import Router
 from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.containment import Containment
-from spectre.plugin.draft.carrier import NativeCarrier
 from spectre.plugin.draft.engine import DraftEngine
 from spectre.plugin.draft.local_needs import LocalNeeds
+from spectre.plugin.draft.mixer import BatchMixer
 from spectre.plugin.draft.recurrent import RecurrentNeeds, RecurrentRows
 from spectre.plugin.draft.rows import DraftRows
 from spectre.settings import Settings
@@ -41,13 +41,13 @@ class DraftRole:
         self._rows = (RecurrentRows if is_recurrent else DraftRows)(scheduler, self._needs)
         limits = _limits(scheduler, settings, self._rows)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
-        self.carrier = NativeCarrier(scheduler, self.engine, limits.step_rows)
+        self.mixer = BatchMixer(scheduler, self.engine, limits.step_rows)
         self.switched_off = [_RECURRENT] if is_recurrent else [] if self._rows.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
         atexit.register(self.link.close)
         self.service = Service(
-            settings, self.engine, limits, self.link, time.monotonic, vocabulary, vocab_size, self.carrier
+            settings, self.engine, limits, self.link, time.monotonic, vocabulary, vocab_size, self.mixer
         )
         self.contained = Containment(self.service.drop_everything, "targets will send their sequences again")
         self._logged_failures = 0
@@ -81,7 +81,7 @@ class DraftRole:
         needs = self._needs
         local_present = needs.update(running_batch, last_batch)
         with self.contained:
-            self.carrier.update(running_batch, last_batch)
+            self.mixer.update(running_batch, last_batch)
             self.service.run(local_present)
         needs.reclaim(self.service, local_present)
 

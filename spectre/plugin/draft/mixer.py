@@ -16,10 +16,10 @@ from spectre.plugin.draft.engine import DeviceChain, DraftEngine
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 
 
-class NativeCarrier:
+class BatchMixer:
     """Our rows go last, in a batch of our own. SGLang gets its rows' logits, and samples them as ever.
 
-    Only `alight` waits for the device, so the overlap scheduler keeps its lead during a chain.
+    Only `finish_chain` waits for the device, so the overlap scheduler keeps its lead during a chain.
     """
 
     def __init__(self, scheduler: Any, engine: DraftEngine, step_rows: int) -> None:
@@ -40,7 +40,7 @@ class NativeCarrier:
         self._in_flight = int(has_queue(scheduler.device_module))
         # Mixed chunks share their budget with the decoding requests, which could leave a prompt none.
         self._full_chunk = None if scheduler.is_mixed_chunk else scheduler.chunked_prefill_size
-        self.seats = self.steps_run = 0
+        self.spare_tokens = self.steps_run = 0
         self.decodes = self.prefills = self.is_mid_prompt = False
 
     def update(self, running_batch: Any, last_batch: Any) -> None:
@@ -53,8 +53,8 @@ class NativeCarrier:
             requests += len(last_batch.reqs) - (last_batch.chunked_req is not None)
         if not requests:
             self._was_plain, self._extra_rows = True, 0
-        seats = self._step_rows - requests - self._extra_rows
-        self.seats = max(0, seats) if self._is_possible and self._was_plain else 0
+        spare_tokens = self._step_rows - requests - self._extra_rows
+        self.spare_tokens = max(0, spare_tokens) if self._is_possible and self._was_plain else 0
         self.decodes = requests > 0
         self.is_mid_prompt = scheduler.chunked_req is not None
         self.prefills = self.is_mid_prompt or bool(scheduler.waiting_queue)
@@ -75,7 +75,7 @@ class NativeCarrier:
             unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
             scheduler.chunked_prefill_size = min(full, max(unit, tokens // unit * unit)) if tokens else full
 
-    def board(
+    def add_chain(
         self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
     ) -> None:
         extra = Feeds([], [], [])
@@ -85,7 +85,7 @@ class NativeCarrier:
             extra.tokens.extend(tokens)
         self._chain, self.steps_run = DeviceChain(self._engine, feeds, top, lanes, extra), 0
 
-    def alight(self) -> list[Step]:
+    def finish_chain(self) -> list[Step]:
         chain, self._chain = self._chain, None
         assert chain is not None
         with self._engine.on_forward_stream():
