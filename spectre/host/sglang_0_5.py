@@ -24,8 +24,9 @@ IMPORTS = {
     "srt.layers.vocab_parallel_embedding": "VocabParallelEmbedding",
     "srt.managers.io_struct": "SetInternalStateReq SetInternalStateReqOutput",
     "srt.managers.overlap_utils": "FutureMap RelayPayload",
-    "srt.managers.schedule_batch": "Req ReqKvInfo ScheduleBatch",
+    "srt.managers.schedule_batch": "PROMPT_TAIL_LEN Req ReqKvInfo ScheduleBatch",
     "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
+    "srt.managers.tokenizer_manager": "PER_TOKEN_META_INFO",
     "srt.managers.utils": "GenerationBatchResult",
     "srt.mem_cache.allocation": "get_last_loc_torch",
     "srt.mem_cache.allocation_sizing": "get_alloc_page_size get_alloc_reserve_per_decode",
@@ -59,10 +60,15 @@ IMPORTS = {
     "srt.utils": "DynamicGradMode is_pin_memory_available require_mlp_sync",
     "srt.utils.auth": "AuthLevel auth_level decide_request_auth",
     "srt.utils.hf_transformers_utils": "get_tokenizer",
+    "srt.utils.patch_tokenizer": "decode_without_hf_kwargs",
+    "utils": "find_printable_text",
 }
 
 # Our name in IMPORTS -> SGLang's, where the two differ
-RENAMED: dict[str, str] = {}
+RENAMED = {
+    "PER_TOKEN_META_INFO": "_INCREMENTAL_STREAMING_META_INFO_KEYS",
+    "PROMPT_TAIL_LEN": "INIT_INCREMENTAL_DETOKENIZATION_OFFSET",
+}
 # What we write anew for each version, and `spectre.host` hands out too -> its place below spectre.plugin
 OURS = {
     "guard_as_admin": "control.guard_0_5:guard_as_admin",
@@ -157,6 +163,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
             f"{_SCHEDULER}.flush_cache": (AFTER, "lifecycle:renew_scopes"),
             "session.session_controller.Session.create_req": (AFTER, "target.consent:inherit_from_session"),
             "mem_cache.common.release_kv_cache": (BEFORE, "lifecycle:close_request"),
+            "session.streaming_session.StreamingSession.try_cache_finished_req": (
+                AROUND,
+                "target.sessions:keep_no_recurrent_state",
+            ),
             "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
             "._resolve_spec_v2_tokens": (AFTER, "target.finishing:cut_runs"),
             "managers.scheduler_components.output_streamer._GenerationStreamAccumulator.accept": (
@@ -171,8 +181,8 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AROUND,
                 "target.plain_features:allow_sampling_masks",
             ),
-            "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter.update_spec_metrics": (
-                AFTER,
+            "managers.scheduler_components.metrics_reporter.SchedulerMetricsReporter.report_decode_stats": (
+                AROUND,
                 "target.stock_metrics:correct_accept_rate",
             ),
         },
@@ -197,6 +207,14 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AFTER,
                 "target.stock_metrics:correct_proposed_drafts",
             ),
+            "entrypoints.openai.serving_chat.OpenAIServingChat._generate_chat_stream": (
+                BEFORE,
+                "target.chunks:note_chat",
+            ),
+            "entrypoints.openai.serving_responses.OpenAIServingResponses"
+            ".responses_stream_generator_non_harmony": (BEFORE, "target.chunks:note_responses"),
+            f"{_TOKENIZER}.TokenizerManager._send_one_request": (BEFORE, "target.chunks:prepare"),
+            f"{_TOKENIZER}.TokenizerManager._stream_one_response": (AFTER, "target.chunks:cut_anew"),
         },
     },
     "draft": {

@@ -2,7 +2,7 @@
 
 from spectre.host import sglang_0_5 as old
 from spectre.host.differences import entries, names
-from spectre.host.sglang_0_5 import AFTER, BEFORE
+from spectre.host.sglang_0_5 import AFTER, AROUND, BEFORE
 
 VERSION = "1.0.1"
 
@@ -11,17 +11,19 @@ IMPORTS = names(
     gone={
         "srt.constrained.base_grammar_backend": "GrammarMask",
         "srt.layers.sampler": "apply_custom_logit_processor",
-        "srt.managers.schedule_batch": "ReqKvInfo",
+        "srt.managers.schedule_batch": "PROMPT_TAIL_LEN ReqKvInfo",
         "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
         "srt.speculative.spec_utils": "generate_token_bitmask",
         "srt.utils": "require_mlp_sync",
         "srt.utils.auth": "auth_level",
         "srt.utils.hf_transformers_utils": "get_tokenizer",
+        "utils": "find_printable_text",
     },
     new={
         "srt.configs.model_config": "is_unlimited_ocr_v2",
         "srt.hf_transformers.tokenizer": "get_tokenizer",
         "srt.layers.dp_attention": "require_mlp_sync",
+        "srt.managers.incremental_detokenize": "PROMPT_TAIL_LEN find_printable_text",
         "srt.managers.req": "ReqKvInfo",
         "srt.managers.scheduler_components.prefill_admission": "CLIP_MAX_NEW_TOKENS",
         "srt.managers.scheduler_components.state_check": "CheckPhase",
@@ -31,7 +33,9 @@ IMPORTS = names(
         "srt.utils.auth": "AUTH_LEVELS",
     },
 )
-RENAMED = {"get_alloc_reserve_per_decode": "get_decode_ahead"}
+RENAMED = entries(
+    old.RENAMED, gone=("PROMPT_TAIL_LEN",), new={"get_alloc_reserve_per_decode": "get_decode_ahead"}
+)
 OURS = {
     **old.OURS,
     "ChainSampler": "target.sampler_1_0:ChainSampler",
@@ -102,6 +106,11 @@ BY_ROLE = {
             new={
                 **_BOTH_SCHEDULERS,
                 f"{_RESULTS}._settle_spec_v2_verify": (AFTER, "target.finishing:cut_settled_runs"),
+                # It goes on from a snapshot of a recurrent state by itself.
+                "session.streaming_session.StreamingSession.try_cache_finished_req": (
+                    AROUND,
+                    "target.sessions:keep_written_kv",
+                ),
                 "model_executor.forward_batch_info.ForwardBatch.init_new": (
                     BEFORE,
                     "target.verify:pass_on_layout",

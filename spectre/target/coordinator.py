@@ -11,7 +11,7 @@ from spectre.target.policy.base import Policy
 from spectre.target.policy.planner import PLAIN
 from spectre.target.policy.ragged import Ragged
 from spectre.target.requests import Request, Requests
-from spectre.target.round import NO_DRAFT, Proposal, find_copies, judge
+from spectre.target.round import NO_DRAFT, Proposal, Verdict, find_copies, judge
 from spectre.target.sources import Offers, Source, most_confident
 from spectre.target.sources.lookup import Lookup
 from spectre.target.sources.remote import Remote
@@ -53,22 +53,33 @@ class Coordinator:
             source.anticipate(proposal)
         return proposal
 
-    def commit(
+    def commit(self, proposal: Proposal, samples: list[list[int]], counts: list[int], *times: float) -> None:
+        """`advance` and `count`, for a host that delivers every token."""
+        self.count(self.advance(proposal, samples, counts, *times), counts)
+
+    def advance(
         self,
         proposal: Proposal,
         samples: list[list[int]],
         counts: list[int],
         seconds: float,
         exposed: float = 0.0,
-    ) -> None:
+    ) -> Verdict:
         """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
         verdict = judge(proposal, samples, counts, seconds, exposed)
         self.requests.commit(proposal.requests, samples, counts)
         self.policy.observe(verdict)
         for source in self.sources:
             source.observe(verdict)
-        self.totals.observe(verdict)
-        self.recent.observe(verdict, self.policy)
+        return verdict
+
+    def count(self, verdict: Verdict, delivered: list[int]) -> None:
+        """A reply gets fewer tokens than passed if it ends in the round, and none if it had ended before."""
+        kept = verdict
+        if delivered != verdict.counts:
+            kept = judge(verdict.proposal, verdict.samples, delivered, verdict.seconds, verdict.exposed)
+        self.totals.observe(kept)
+        self.recent.observe(verdict, kept, self.policy)
 
     def introduce(self, requests: list[Request]) -> None:
         for source in self.sources if self.is_on else ():

@@ -37,8 +37,9 @@ class Totals:
     longest_wait_seconds: float = 0.0
 
     def observe(self, verdict: Verdict) -> None:
-        self.sequence_rounds += len(verdict.counts)
-        self.committed_tokens += len(verdict.counts) + verdict.accepted
+        rounds = len(verdict.counts) - verdict.counts.count(0)
+        self.sequence_rounds += rounds
+        self.committed_tokens += rounds + verdict.accepted
         self.drafted_rounds += verdict.drafted
         self.drafted_tokens += verdict.proposed
         self.accepted_tokens += verdict.accepted
@@ -75,13 +76,14 @@ class Tally:
     def tokens(self) -> int:
         return self.rounds + self.accepted
 
-    def price(self, traffic: int, served: int, accepted: int, seconds: float, plain_seconds: float) -> None:
+    def price(self, traffic: int, served: int, gained: int, seconds: float, plain_seconds: float) -> None:
+        """`gained` is the tokens beyond one for each request."""
         self.priced += traffic
         self.seconds += traffic * seconds
-        self.plain_seconds += (traffic + accepted) * plain_seconds
+        self.plain_seconds += (traffic + gained) * plain_seconds
         if served:
             self.served_seconds += served * seconds
-            self.served_plain_seconds += (served + accepted) * plain_seconds
+            self.served_plain_seconds += max(served + gained, 0) * plain_seconds
 
 
 class Recent:
@@ -106,26 +108,31 @@ class Recent:
         tally.guesses += tried
         tally.right_guesses += right
 
-    def observe(self, verdict: Verdict, policy: Policy) -> None:
+    def observe(self, verdict: Verdict, kept: Verdict, policy: Policy) -> None:
+        """`kept` is the verdict less its tokens past a stop, which tell only how well a drafter guesses."""
         proposal, counts, census = verdict.proposal, verdict.counts, verdict.proposal.census
         if len(census.bystanders) == len(counts):
             return
         tally, traffic = self._present(), census.served + census.held_back.total()
         if not traffic:
             return
-        drafted, accepted = verdict.drafted, verdict.accepted
-        guesses, right = drafted - verdict.copied.drafted, verdict.first_passed - verdict.copied.first_passed
+        drafted, accepted, ended = kept.drafted, kept.accepted, kept.counts.count(0)
+        guesses = verdict.drafted - verdict.copied.drafted
+        right = verdict.first_passed - verdict.copied.first_passed
         for index in census.bystanders:
             has_draft, is_guess = bool(proposal.drafts[index].tokens), index not in proposal.copies
-            drafted -= has_draft
-            accepted -= counts[index] - 1
+            if kept.counts[index]:
+                drafted -= has_draft
+                accepted -= kept.counts[index] - 1
+            else:
+                ended -= 1
             guesses -= has_draft and is_guess
             right -= counts[index] > 1 and is_guess
         if not census.is_outage:
             self.count_guesses(guesses, right)
-            tally.served[_limit(policy, has_drafts=drafted > 0, is_plain=proposal.is_plain)] += census.served
+            tally.served[_limit(policy, drafted > 0 or guesses > 0, proposal.is_plain)] += census.served
             tally.held_back.update(census.held_back)
-        tally.rounds += traffic
+        tally.rounds += traffic - ended
         tally.drafted += drafted
         tally.accepted += accepted
         if proposal.width > 1 and not policy.plain_steps.is_timed(len(counts)):
@@ -133,8 +140,10 @@ class Recent:
             return
         # The round's own time, short of a stall, which would have struck plain decoding too.
         seconds = min(verdict.seconds, tuning.ODD_RATIO * policy.seconds_of(proposal))
-        plain = policy.verify.seconds(len(counts), 1) if proposal.width > 1 else seconds
-        tally.price(traffic, census.served, accepted, seconds + proposal.waited + verdict.exposed, plain)
+        plain, gained = seconds, 0  # At width 1 it is plain decoding's own step, with the same waste.
+        if proposal.width > 1:
+            plain, gained = policy.verify.seconds(len(counts), 1), accepted - ended
+        tally.price(traffic, census.served, gained, seconds + proposal.waited + verdict.exposed, plain)
 
     def _present(self) -> Tally:
         now = self._clock()

@@ -1,5 +1,6 @@
 """The values that a round hands forward. Nobody changes one, or a list in it."""
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -116,5 +117,8 @@ def judge(
 
 
 def _count(lengths: list[int], counts: list[int]) -> tuple[int, int, int, int, int]:
+    """A request that gained nothing took no part."""
+    if 0 in counts:
+        lengths, counts = list(itertools.compress(lengths, counts)), list(filter(None, counts))
     batch, rejected = len(counts), sum(map(operator.le, counts, lengths))
     return sum(lengths), sum(counts) - batch, batch - lengths.count(0), batch - counts.count(1), rejected

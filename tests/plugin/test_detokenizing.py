@@ -7,18 +7,14 @@ from array import array
 from types import SimpleNamespace
 
 import pytest
-from sglang.srt.disaggregation.utils import DisaggregationMode
-from sglang.srt.managers import detokenizer_manager
 from sglang.srt.managers.schedule_batch import Req
-from sglang.srt.managers.scheduler_components.output_streamer import _GenerationStreamAccumulator
-from sglang.srt.plugins.hook_registry import HookType, _wrap_fn
+from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from spectre.host.release import VERSION
-from spectre.plugin.target import detokenizing, finishing
+from spectre.plugin.target.chunks import PlainChunks
+from tests.doubles.output_path import attach, new_detokenizer, play_round, scheduler_output
 
 WORDS = [
     *("你好", "，", "猫咪", "。", "睡觉", "阳光", "こんにちは", "안녕", "สวัสดี", "नमस्ते", "привет", "مرحبا"),
@@ -26,13 +22,6 @@ WORDS = [
 ]
 END = "<end>"
 PROMPT = "the cat."
-if VERSION == "0.5.23":
-    TEXT_MODULE, OUTPUT_OPTIONS = detokenizer_manager, {"get_cached_tokens_details": lambda req: None}
-else:
-    from sglang.srt.managers import incremental_detokenize as TEXT_MODULE
-    from sglang.srt.managers.scheduler_components.output_streamer import OutputSink
-
-    OUTPUT_OPTIONS = {"build_request_stats": lambda req: None, "output_sink": OutputSink.DETOKENIZER}
 
 
 def byte_level():
@@ -65,14 +54,7 @@ def tokenizer(request):
 
 @pytest.fixture(autouse=True)
 def _hooks(monkeypatch):
-    for owner, name, hook, kind in (
-        (TEXT_MODULE, "find_printable_text", detokenizing.whole_characters, HookType.AFTER),
-        (_GenerationStreamAccumulator, "accept", detokenizing.hold_unsettled, HookType.AROUND),
-        (Req, "_check_str_based_finish", detokenizing.search_at_last_token, HookType.BEFORE),
-    ):
-        monkeypatch.setattr(owner, name, _wrap_fn(getattr(owner, name), hook, kind))
-    # A debugging aid of SGLang 1.0, which reads a running server's arguments
-    monkeypatch.setattr(detokenizer_manager, "maybe_perturb_batch_token_id_out", id, raising=False)
+    attach(monkeypatch, "detokenizing")
 
 
 class Reply:
@@ -83,18 +65,17 @@ class Reply:
         prompt = array("q", tokenizer.encode(PROMPT))
         self.req = Req(str(id(self)), PROMPT, prompt, params, stream=stream, vocab_size=len(tokenizer))
         self.req.tokenizer = tokenizer
-        self.deltas = []
+        self.deltas, self.counts = [], []
 
     def play_round(self):
-        done = len(self.req.output_ids)
-        run = self._ids[done : done + next(self._widths)]
-        finishing.cut_runs([run], None, None, SimpleNamespace(reqs=[self.req]))
-        self.req.output_ids.extend(run)
-        self.req.update_finish_state(len(run))
+        play_round(self.req, self._ids, next(self._widths))
+
+    def plain(self):
+        return Reply(self.req.tokenizer, self._ids, itertools.repeat(1), **self._sampling)
 
     def decoded(self):
         """The ids that plain decoding gives before it stops, decoded in one piece."""
-        plain = Reply(self.req.tokenizer, self._ids, itertools.repeat(1), **self._sampling)
+        plain = self.plain()
         while not plain.req.finished():
             plain.play_round()
         ids = [*plain.req.origin_input_ids, *plain.req.output_ids]
@@ -105,13 +86,7 @@ class Reply:
 
 def serve(tokenizer, replies):
     """Runs the replies as one batch, from the scheduler's output to the detokenizer's."""
-    detokenizer = object.__new__(detokenizer_manager.DetokenizerManager)
-    detokenizer.tokenizer, detokenizer.vocab_size = tokenizer, len(tokenizer)
-    detokenizer.decode_status, detokenizer.tool_close_token_ids = {}, ()
-    if VERSION != "0.5.23":
-        detokenizer.detokenize_state_table = TEXT_MODULE.DetokenizeStateTable(capacity=len(replies))
-        detokenizer.decode_status = detokenizer.detokenize_state_table._states
-    detokenizer.disable_tokenizer_batch_decode = detokenizer.is_tool_call_parser_gpt_oss = False
+    detokenizer = new_detokenizer(tokenizer)
     while running := {reply.req.rid: reply for reply in replies if not reply.req.finished()}:
         output = scheduler_output()
         for reply in running.values():
@@ -121,21 +96,8 @@ def serve(tokenizer, replies):
             texts = detokenizer.handle_batch_token_id_out(batch).output_strs
             for rid, text in zip(batch.rids, texts, strict=True):
                 running[rid].deltas.append(text)
+                running[rid].counts.append(len(running[rid].req.output_ids))
     assert not detokenizer.decode_status
-
-
-def scheduler_output():
-    extras = ("logprob", "hidden_states", "routed_experts", "indexer_topk", "sampling_mask")
-    return _GenerationStreamAccumulator(
-        **{f"return_{extra}": False for extra in extras},
-        spec_algorithm=SpeculativeAlgorithm.NONE,
-        disaggregation_mode=DisaggregationMode.NULL,
-        default_stream_interval=1,
-        default_force_stream_interval=5,  # SGLang passes a whole reply on in parts too, at every 50 tokens.
-        **OUTPUT_OPTIONS,
-        is_request_level_customized_info_key=lambda key: False,
-        current_weight_version="0",
-    )
 
 
 def random_reply(tokenizer, rng, kind, stream):
@@ -162,6 +124,39 @@ def test_the_text_is_the_decoded_ids_however_they_are_split(tokenizer, kind, str
     replies = [random_reply(tokenizer, rng, kind, stream) for _ in range(100)]
     serve(tokenizer, replies)
     assert ["".join(reply.deltas) for reply in replies] == [reply.decoded() for reply in replies]
+
+
+def cut_for_a_parser(reply, rng):
+    """As (text, tokens so far). The HTTP process is behind, and finds some chunks joined."""
+    req, last = reply.req, len(reply.deltas) - 1
+    request = SimpleNamespace(rid="", sampling_params=req.sampling_params, input_ids=req.origin_input_ids)
+    chunks, sent = PlainChunks(req.tokenizer, request), 0
+    for index in [*(index for index in range(last) if rng.random() < 0.7), last]:
+        count = reply.counts[index]
+        meta = {"completion_tokens": count, "finish_reason": "any" if index == last else None}
+        chunk = {"text": "".join(reply.deltas[: index + 1]), "output_ids": req.output_ids[:count]}
+        for piece in chunks.cut({**chunk, "meta_info": meta}):
+            yield piece["text"][sent:], len(piece["output_ids"])
+            sent = len(piece["text"])
+
+
+@pytest.mark.parametrize("kind", ["valid", "invalid bytes", "cut short", "stop token", "stop string"])
+def test_a_parser_gets_the_chunks_of_stock_sglang_however_the_ids_are_split(tokenizer, kind, monkeypatch):
+    rng = random.Random(kind)
+    replies = [random_reply(tokenizer, rng, kind, stream=True) for _ in range(60)]
+    serve(tokenizer, replies)
+    monkeypatch.undo()
+    serve(tokenizer, plains := [reply.plain() for reply in replies])
+    compared = 0
+    with get_context().override_server_args():
+        for reply, plain in zip(replies, plains, strict=True):
+            texts, counts = map(list, zip(*cut_for_a_parser(reply, rng), strict=True))
+            assert "".join(texts) == "".join(reply.deltas) and counts == plain.counts
+            # Stock SGLang garbles some texts that hold U+FFFD.
+            if "".join(plain.deltas) == "".join(texts):
+                compared += 1
+                assert texts == plain.deltas
+    assert compared >= 5
 
 
 def test_rounds_that_all_end_inside_a_character_still_stream():

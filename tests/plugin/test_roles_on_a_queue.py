@@ -59,12 +59,14 @@ def prefill(target, device, req):
     target.after_prefill(batch, torch.tensor([7]))
 
 
-def verify(target, device, reqs):
+def verify(target, device, reqs, delivered=None):
     ones = torch.ones(len(reqs), dtype=torch.int64)
     assert target.before_verify(reqs).width == 1
     device.now += HOST
     device.launch(VERIFY)
-    target.after_verify(SimpleNamespace(next_token_ids=ones, accept_lens=ones, can_run_cuda_graph=True))
+    result = SimpleNamespace(next_token_ids=ones, accept_lens=ones, can_run_cuda_graph=True)
+    target.after_verify(result)
+    target.after_delivery(result, delivered or [1] * len(reqs))
 
 
 def drain(target):
@@ -129,6 +131,18 @@ def test_the_gain_counts_the_host_work_that_a_wait_for_tokens_exposed(target, de
     assert target.status()["last_minute"]["gain"] == pytest.approx(VERIFY / (VERIFY + 0.01), rel=0.03)
 
 
+def test_the_round_that_overlap_runs_after_a_stop_commits_nothing_and_is_no_loss(target, device):
+    reqs = [new_request(), new_request()]
+    for req in reqs:
+        prefill(target, device, req)
+    verify(target, device, reqs)
+    verify(target, device, reqs, delivered=[0, 1])
+    drain(target)
+    totals, recent = target.status()["totals"], target.status()["last_minute"]
+    assert totals["committed_tokens"] == totals["sequence_rounds"] == recent["tokens"] == 3
+    assert recent["gain"] == recent["accepted_length"] == 1
+
+
 def test_lookup_can_be_switched_while_a_request_runs(target, device):
     def is_drafted():
         """The model says 1 for ever, and accepts no draft."""
@@ -150,7 +164,7 @@ def test_lookup_can_be_switched_while_a_request_runs(target, device):
     assert target.status()["totals"]["internal_errors"] == 0
 
 
-@pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "commit", "close"])
+@pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "advance", "count", "close"])
 def test_a_bug_anywhere_in_the_targets_policy_is_contained(target, device, broken):
     req = new_request()
     with mock.patch.object(target.coordinator, broken, side_effect=KeyError):

@@ -21,7 +21,8 @@ OTHER_WAYS = [
 def pair(request, tmp_path_factory):
     (name, way), folder = request.param.split("-"), tmp_path_factory.mktemp(request.param)
     interval = f"--mamba-track-interval={SNAPSHOTS}"
-    with pairs.started_pair(folder, name, way == "graphs", interval, target_env=RETRACTING) as pair:
+    flags = interval, "--enable-streaming-session"
+    with pairs.started_pair(folder, name, way == "graphs", *flags, target_env=RETRACTING) as pair:
         yield pair
 
 
@@ -60,6 +61,23 @@ def test_a_stop_inside_an_accepted_run_leaves_no_wrong_state_in_the_cache(target
         target.judge.check(prompt + reply, answer["output_ids"])
         cached.add(answer["meta_info"]["cached_tokens"])
     assert cached == {0, SNAPSHOTS}
+
+
+def test_a_streaming_session_never_goes_on_from_a_state_past_its_last_turn(target):
+    server, history = target.server, []
+    server.retune(width=8)
+    server.flush()
+    session = server.post("/open_session", {"capacity_of_str_len": 1000, "streaming": True}).json()
+    with server.accepting_drafts():
+        for turn, last in enumerate((5, 12, None, 11, None)):
+            prompt = prompt_of(30 + turn, 18)
+            reply = teach(target, history + prompt, 16)
+            stops = [] if last is None else [reply[last]]
+            got = server.generate(prompt, 16, {"session_params": {"id": session}}, stop_token_ids=stops)
+            assert got["output_ids"] == (reply[: reply.index(*stops) + 1] if stops else reply)
+            history += prompt + got["output_ids"]
+    assert got["meta_info"]["cached_tokens"] >= SNAPSHOTS
+    assert server.post("/close_session", {"session_id": session}).ok
 
 
 def test_retracted_requests_resume(pair, target):

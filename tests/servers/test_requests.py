@@ -1,6 +1,7 @@
 """Every request feature against plain decoding, with a drafter that is always right or always wrong."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,7 @@ class Pair:
         whole = self.target.generate(prompt, count, request, **sampling)
         *_, streamed = stream(self.target, prompt, count, request, **sampling)
         assert summary(whole) == summary(streamed) == summary(expected)
+        assert_counts_only_what_it_delivered(whole)
         return expected, whole
 
     def gained(self, name):
@@ -58,6 +60,13 @@ def summary(reply):
     meta = reply["meta_info"]
     usage = [meta[name] for name in ("prompt_tokens", "completion_tokens", "reasoning_tokens")]
     return reply["text"], reply["output_ids"], meta["finish_reason"], usage
+
+
+def assert_counts_only_what_it_delivered(reply):
+    meta = reply["meta_info"]
+    rounds, accepted = meta.get("spec_verify_ct", 0), meta.get("spec_num_correct_drafts", 0)
+    assert rounds + accepted == len(reply["output_ids"][1:])
+    assert sum(n * times for n, times in enumerate(meta.get("spec_correct_drafts_histogram", ()))) == accepted
 
 
 @pytest.fixture(params=[f"{m}-{k}" for m in ("ordinary", "parallel", "auto") for k in ("right", "wrong")])
@@ -102,6 +111,31 @@ def test_a_stop_token_and_the_length_cap_in_one_round(pair, tokenizer):
     for cap in range(1, slot + 10):
         pair.same(PROMPT, cap, stop_token_ids=[tokens[slot]], stop=[later])
     pair.check_drafts_were_used()
+
+
+def test_every_total_counts_the_tokens_that_were_delivered(pair, tokenizer):
+    def sglangs_total():
+        return float(
+            re.search(r'realtime_tokens_total{.*mode="decode".*} (.*)', pair.target.get("/metrics").text)[1]
+        )
+
+    tokens = pair.teach(PROMPT)
+    endings = [{"stop": [tokenizer.decode(tokens[slot : slot + 2])]} for slot in range(4, 12)]
+    endings += [{"stop_token_ids": [tokens[slot]]} for slot in (0, 1, 13)]
+    endings += [{"max_new_tokens": count} for count in (1, 2, 14)]
+    pair.target.tokens(PROMPT, 2)
+    eventually(lambda: pair.gained("committed_tokens") == 1)
+    pair, before = Pair(pair.plain, pair.target, pair.mock), sglangs_total()
+    replies = together(lambda ending: pair.target.generate(PROMPT, 40, **ending), endings)
+    delivered = sum(len(reply["output_ids"]) - 1 for reply in replies)
+    pair.target.flush()  # It waits until the last round is over.
+    assert pair.gained("committed_tokens") == sglangs_total() - before == delivered
+    assert pair.target.status()["last_minute"]["tokens"] == delivered + 1
+    for ours, theirs in (
+        ("sequence_rounds", "spec_verify_ct"),
+        ("accepted_tokens", "spec_num_correct_drafts"),
+    ):
+        assert pair.gained(ours) == sum(reply["meta_info"].get(theirs, 0) for reply in replies)
 
 
 def test_eos_inside_an_accepted_run(pair):

@@ -25,6 +25,26 @@ def test_rounds_count_with_the_time_that_they_really_took():
     assert recent["gain"] == pytest.approx(real, rel=0.03)
 
 
+@pytest.mark.parametrize(("delivered", "rounds"), [(2, 1), (1, 1), (0, 0)])
+def test_tokens_past_a_stop_are_no_gain_but_the_policy_learns_from_them(monkeypatch, delivered, rounds):
+    pair = Pair("serial", {"quality": 1.0}, verify=lambda batch, width: PLAIN)
+    pair.pass_plain_steps()
+    pair.start(2000)
+    pair.run(10)
+    pair.coordinator.recent.clear()
+    before, count = pair.status["totals"], pair.coordinator.count
+    monkeypatch.setattr(pair.coordinator, "count", lambda verdict, _: count(verdict, [delivered]))
+    assert {proposal.width for proposal in pair.run(50)} == {4}
+    spent = {name: total - before[name] for name, total in pair.status["totals"].items()}
+    recent = pair.status["last_minute"]
+    assert spent["committed_tokens"] == recent["tokens"] == 50 * delivered
+    assert spent["sequence_rounds"] == spent["drafted_rounds"] == spent["drafted_tokens"] / 3 == 50 * rounds
+    assert spent["accepted_tokens"] == 50 * (delivered - rounds)
+    seconds = spent["verify_seconds"] + spent["draft_wait_seconds"]
+    assert recent["gain"] == pytest.approx(50 * delivered * PLAIN / seconds, rel=0.03)
+    assert pair.status["live"]["acceptance"] > 0.9 and pair.diagnosis != "low acceptance"
+
+
 def test_one_stall_is_no_loss():
     stalls = []
     pair = Pair("ordinary", verify=lambda batch, width: stalls.pop() if stalls else PLAIN)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 # What a tokenizer makes of the first bytes of a character.
-_UNFINISHED = "\ufffd"
+UNFINISHED = "\ufffd"
 
 
 def whole_characters(_guess: str, text: str) -> str:
@@ -18,7 +18,7 @@ def whole_characters(_guess: str, text: str) -> str:
 
     SGLang's guess can shrink as the text grows, after which it sends the difference a second time.
     """
-    return text.rstrip(_UNFINISHED)
+    return text.rstrip(UNFINISHED)
 
 
 def hold_unsettled(send: Callable[..., None], output: Any, *, req: Any) -> None:
@@ -36,7 +36,7 @@ def _may_be_in_stop_string(req: Any) -> bool:
     # SGLang asks only for streams, and half a character at either end of its tail hides the stop's start.
     return bool(req.sampling_params.stop_strs) and (
         req.check_match_stop_str_prefix()
-        or req.tail_str().endswith(_UNFINISHED)
+        or req.tail_str().endswith(UNFINISHED)
         or _is_byte_token(req, -req._stop_match_tail_len(1))
     )
 

@@ -8,31 +8,47 @@ from __future__ import annotations
 
 from typing import Any
 
+from spectre.plugin.target.stock_metrics import count_only_delivered
 
-def cut_runs(runs: list[list[int]], _processor: Any, result: Any, batch: Any) -> None:
+
+def cut_runs(runs: list[list[int]], processor: Any, result: Any, batch: Any) -> None:
     """For a host that returns the runs."""
-    cut_settled_runs(None, _processor, result, batch, [not req.is_retracted for req in batch.reqs], runs)
+    is_running = [not (req.is_retracted or req.finished()) for req in batch.reqs]
+    cut_settled_runs(None, processor, result, batch, is_running, runs)
 
 
 def cut_settled_runs(
-    _result: None, _processor: Any, result: Any, batch: Any, is_running: list[bool], runs: list[list[int]]
+    _result: None, processor: Any, result: Any, batch: Any, is_running: list[bool], runs: list[list[int]]
 ) -> None:
-    """SGLang has counted each run's KV as committed, and has yet to add its tokens to the reply."""
-    for index, (req, run) in enumerate(zip(batch.reqs, runs, strict=True)):
-        if len(run) > 1 and _may_stop(req, run) and is_running[index] and not req.finished():
-            kept = _length_through_stop(req, run)
-            if kept < len(run):
-                req.kv.kv_committed_len -= len(run) - kept
-                del run[kept:]
-                if req.kv.mamba_pool_idx is not None:
-                    _keep_later_states_out_of_the_cache(req, result, index, kept)
+    """SGLang has counted each run as committed, and has yet to add its tokens to the reply.
+
+    Under overlap a request that has ended, or was retracted, is in one more round and gets nothing from it.
+    """
+    delivered = [
+        cut_run(req, run) if runs_on else 0
+        for req, run, runs_on in zip(batch.reqs, runs, is_running, strict=True)
+    ]
+    if sum(delivered) < result.get_num_generated_tokens(len(delivered)):
+        _keep_later_states_out_of_the_cache(result, batch.reqs, delivered)
+        count_only_delivered(processor.metrics_reporter, result, batch.reqs, delivered)
+    if (role := processor.draft_worker.role) is not None:
+        role.after_delivery(result, delivered)
 
 
-def _keep_later_states_out_of_the_cache(req: Any, result: Any, index: int, kept: int) -> None:
-    """Recurrent layers have read the whole run. SGLang works out from these counts which snapshot holds."""
-    result.num_correct_drafts_per_req_cpu[index] = kept - 1
-    if req.kv.mamba_ping_pong_track_buffer is None:
-        req.skip_radix_cache_insert = True
+def cut_run(req: Any, run: list[int]) -> int:
+    """Returns the length that is left."""
+    if len(run) > 1 and _may_stop(req, run):
+        kept = _length_through_stop(req, run)
+        req.kv.kv_committed_len -= len(run) - kept
+        del run[kept:]
+    return len(run)
+
+
+def _keep_later_states_out_of_the_cache(result: Any, reqs: list[Any], delivered: list[int]) -> None:
+    """Recurrent layers have read the whole run, and with no snapshots the cache would get that state."""
+    for req, count, accepted in zip(reqs, delivered, result.num_correct_drafts_per_req_cpu, strict=True):
+        if 0 < count <= accepted and req.kv.holds_mamba and req.kv.mamba_ping_pong_track_buffer is None:
+            req.skip_radix_cache_insert = True
 
 
 def _may_stop(req: Any, run: list[int]) -> bool:

@@ -31,7 +31,7 @@ from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
 from spectre.target.report import diagnose, report
 from spectre.target.requests import Request
-from spectre.target.round import NO_DRAFT, Proposal
+from spectre.target.round import NO_DRAFT, Proposal, Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,9 @@ class _InFlight:
     started: Stamp | None = None
     last_round_ended: Stamp | None = None
     was_synchronous: bool = False
+    # A round is counted once it has both. Under overlap either may come first.
+    verdict: Verdict | None = None
+    delivered: list[int] | None = None
 
 
 class TargetRole:
@@ -144,6 +147,13 @@ class TargetRole:
             width = self._proposal.width
             self._forwards[width, bool(result.can_run_cuda_graph)] += 1
             self._launch([], self._proposal, result.next_token_ids.view(-1, width), result.accept_lens)
+            result._spectre_round = self._in_flight[-1]
+
+    def after_delivery(self, result: Any, delivered: list[int]) -> None:
+        """Takes how many of the round's tokens each reply got."""
+        with self.contained:
+            result._spectre_round.delivered = delivered
+            self._count(result._spectre_round)
 
     def close(self, req: Any) -> None:
         with self.contained:
@@ -244,9 +254,15 @@ class TargetRole:
             done.copied.synchronize()
             tokens = done.tokens.tolist()
             if done.proposal is not None and done.counts is not None:
-                self.coordinator.commit(done.proposal, tokens, done.counts.tolist(), *self._time(done))
+                counts = done.counts.tolist()
+                done.verdict = self.coordinator.advance(done.proposal, tokens, counts, *self._time(done))
+                self._count(done)
             else:
                 self._requests.start(done.prefilled, tokens)
+
+    def _count(self, done: _InFlight) -> None:
+        if done.verdict is not None and done.delivered is not None:
+            self.coordinator.count(done.verdict, done.delivered)
 
     def _time(self, done: _InFlight) -> tuple[float, float]:
         """T_T, and what the round took beyond it and its waits.
