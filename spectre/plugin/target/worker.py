@@ -19,7 +19,7 @@ from spectre.host import (
     uses_ssm_state,
 )
 from spectre.plugin.flags import settings_of
-from spectre.plugin.target import adapters, recurrent
+from spectre.plugin.target import adapters, outputs, recurrent
 from spectre.plugin.target.backends import prefer_compact, refuse_unverifiable
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
@@ -50,6 +50,7 @@ class SpectreWorker(BaseSpecWorker):
         adapters.keep_expert_buffers(self._runner.lora_manager)
         self._is_recurrent = uses_ssm_state(self._runner.model_config)
         self.widest: int = get_spec().speculative_num_draft_tokens
+        outputs.make_room_for_routed_experts(self._runner, self.widest)
         self.role: TargetRole | None = None
         # SGLang's gauges read these two.
         self.speculative_num_draft_tokens = self.widest
@@ -84,6 +85,7 @@ class SpectreWorker(BaseSpecWorker):
             self._group.broadcast(result.next_token_ids, src=0)
         if self.role is not None:
             self.role.after_prefill(batch, result.next_token_ids)
+            outputs.stop_drafting_if_customized(result.logits_output, self.role)
         result.new_seq_lens = batch.seq_lens
         result.next_draft_input = Carry(result.next_token_ids.to(torch.int64), batch.seq_lens_cpu)
         return result
@@ -149,6 +151,8 @@ class SpectreWorker(BaseSpecWorker):
             recurrent.plan_snapshots(batch)
         result = self._target_worker.forward_batch_generation(batch, is_verify=True)
         output = result.logits_output
+        if batch.return_hidden_states:
+            outputs.keep_hidden_states(output, spread)
         if spread is not None:
             output.next_token_logits = output.next_token_logits.index_select(0, spread)
             positions = positions.index_select(0, spread)
