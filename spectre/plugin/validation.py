@@ -9,7 +9,7 @@ import socket
 from typing import Any
 
 from spectre.host import envs, model_config_of, resolving_view
-from spectre.host.release import tables
+from spectre.host.features import REFUSALS
 from spectre.link.endpoints import is_loopback
 from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
 from spectre.plugin.unchecked_key import check_admin_key
@@ -121,43 +121,11 @@ def check_http_port(args: Any) -> None:
 
 
 def _check_features(args: Any, settings: Settings) -> None:
-    algorithm = (args.speculative_algorithm or "SPECTRE").upper()
-    features = {
-        f"--speculative-algorithm {algorithm}": algorithm != "SPECTRE",
-        "pipeline parallelism (--pp-size)": args.pp_size > 1,
-        **{feature: getattr(args, name) for name, feature in tables.REFUSED.items()},
-        "DP attention (--attn-dp-size)": (args.attn_dp_size or 1) > 1,
-        "context parallelism (--attn-cp-size, --dcp-size)": args.attn_cp_size > 1 or args.dcp_size > 1,
-        "--speculative-eagle-topk above 1 (drafts are chains)": (args.speculative_eagle_topk or 1) > 1,
-        "--speculative-draft-model-path (the drafter is a server)": args.speculative_draft_model_path,
-        "--speculative-adaptive (--spectre-mode auto adapts)": args.speculative_adaptive,
-        "watermarking (--enable-watermark)": args.enable_watermark,
-        "diffusion decoding (--dllm-algorithm)": args.dllm_algorithm,
-        "--enable-unified-memory": args.enable_unified_memory,
-        "--enable-hisparse": args.enable_hisparse,
-        "SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
-    }
-    if settings.role == "draft":
-        features["LoRA (--enable-lora, --lora-paths)"] = args.enable_lora or args.lora_paths
-        features["PD disaggregation (--disaggregation-mode)"] = args.disaggregation_mode != "null"
-        features["tensor parallelism (--tp-size)"] = args.tp_size > 1
-        features["data parallelism (--dp-size); run several drafters instead"] = args.dp_size > 1
-        features["a custom prefix cache (--radix-cache-backend, --enable-flexkv)"] = (
-            args.radix_cache_backend or args.enable_flexkv
-        )
-        # Both keep recurrent states in a form that cannot be copied as it stands.
-        features["--enable-linear-replayssm"] = args.enable_linear_replayssm
-        features["--enable-int8-mamba-checkpoint"] = args.enable_int8_mamba_checkpoint
-    elif args.disaggregation_mode == "prefill":
-        raise SettingsError(
-            "a prefill server verifies no drafts; give the target role to the decode server only"
-        )
-    else:
-        features["--enable-mixed-chunk"] = args.enable_mixed_chunk
-        features["SGLANG_ENABLE_METADATA_GLUE_GRAPH"] = envs.SGLANG_ENABLE_METADATA_GLUE_GRAPH.get()
-    for feature, used in features.items():
-        if used:
-            raise SettingsError(f"the {settings.role} role does not support {feature}; remove that setting")
+    for name, refused in REFUSALS:
+        value = getattr(envs, name).get() if name.isupper() else getattr(args, name)
+        if settings.role in refused.roles and refused.applies(value):
+            feature = refused.feature.replace("{value}", str(value).upper())
+            raise SettingsError(refused.message.format(role=settings.role, feature=feature))
 
 
 def _check_width(args: Any) -> None:

@@ -30,6 +30,8 @@ def reason(changes=None, **sampling):
         # An image's placeholder ids lie far past any embedding.
         ({"multimodal_inputs": object()}, {}, None),
         ({"input_embeds": [[0.0]]}, {}, "multimodal"),
+        ({"positional_embed_overrides": object()}, {}, "multimodal"),
+        ({"custom_logit_processor": "any"}, {}, "custom_logit_processor"),
     ],
 )
 def test_the_reason(changes, sampling, expected):

@@ -12,6 +12,7 @@ import yaml
 
 import spectre
 from rigs.servers import free_port
+from spectre.host.features import REFUSALS
 from spectre.host.release import VERSION
 from spectre.link import keys
 
@@ -68,6 +69,10 @@ def launch(models):
         (f"{TARGET} --speculative-eagle-topk 2", "topk"),
         (f"{TARGET} --speculative-num-draft-tokens 1", "from 2 to 16"),
         (f"{TARGET} --enable-mixed-chunk", "--enable-mixed-chunk"),
+        (f"{TARGET} --enable-linear-replayssm-spec", "support --enable-linear-replayssm-spec;"),
+        (f"{DRAFT} --enable-linear-replayssm", "support --enable-linear-replayssm;"),
+        (f"{TARGET} --enable-nvidia-megakernel", "megakernel"),
+        (f"{TARGET} --enable-two-batch-overlap", "--enable-two-batch-overlap"),
         (f"{TARGET} --disaggregation-mode prefill", "to the decode server only"),
         (f"{DRAFT} --disaggregation-mode decode", "disaggregation"),
         (f"{TARGET} --attention-backend torch_native", "cannot verify"),
@@ -84,6 +89,13 @@ def test_a_wrong_setting_stops_with_one_line(launch, flags, cause):
     with pytest.raises(SystemExit) as stop:
         launch(flags)
     assert cause in stop.value.code and "\n" not in stop.value.code
+
+
+@pytest.mark.parametrize("name", [name for name, _ in REFUSALS if name.isupper()])
+def test_a_refused_environment_variable_is_named(launch, monkeypatch, name):
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(SystemExit, match=f"does not support {name};"):
+        launch(TARGET)
 
 
 def test_what_the_flags_imply(launch):

@@ -39,9 +39,9 @@ def ragged_rounds(target):
 def assert_alike(got, expected, path="reply"):
     """Nested JSON, with floats as near as two shapes of one forward come."""
     if isinstance(expected, dict):
-        keys = [{key for key in each if not _INCIDENTAL.fullmatch(key)} for each in (got, expected)]
-        assert keys[0] == keys[1], path
-        for key in keys[1]:
+        # A server with metrics says more.
+        for key in (key for key in expected if not _INCIDENTAL.fullmatch(key)):
+            assert key in got, f"{path}.{key}"
             assert_alike(got[key], expected[key], f"{path}.{key}")
     elif path.endswith("val_flat_b64"):
         floats = (np.frombuffer(base64.b64decode(each), np.float32).tolist() for each in (got, expected))

@@ -11,22 +11,23 @@ from rigs.servers import Sglang, free_port
 from rigs.traffic import prompt_of
 from tests.doubles.mock_drafter import MockDrafter
 from tests.graphs.controls import Controls
+from tests.servers.comparisons import compare_field, fields_on
 from tests.servers.ragged import assert_alike, ragged_rounds
 
 pytestmark = pytest.mark.server
 
 SERVER = "tests.doubles.observed_server"
 # A verify of all these requests has more rows than a chunk.
-FLAGS = ("--chunked-prefill-size=16", "--max-running-requests=8")
+FLAGS = ("--chunked-prefill-size=72", "--max-running-requests=16")
 RETURNS = ("--enable-return-hidden-states", "--enable-return-routed-experts")
-GRAPHS = ("--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", 1, 8)
+GRAPHS = ("--disable-prefill-cuda-graph", "--cuda-graph-bs-decode", 1, 16)
 LAYOUTS = {
     "ragged": (),
     "padded": ("--enable-lora", "--max-lora-rank=8", "--lora-target-modules", "o_proj"),  # LoRA always pads.
     "padded-graphs": ("--attention-backend=triton", *GRAPHS),
     "ragged-graphs": ("--attention-backend=fa3", *GRAPHS),
 }
-PROMPTS = [prompt_of(seed, 4 + seed) for seed in range(1, 7)]
+PROMPTS = [prompt_of(seed, 4 + seed) for seed in range(1, 13)]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,8 @@ def plain(tmp_path_factory):
     marker = folder / "customized"
     hook = {"target_modules": ["logits_processor"], "hook_factory": f"{SERVER}:likeliest_tokens"}
     flags = (*FLAGS, *RETURNS, "--forward-hooks", json.dumps([hook | {"config": {"once": str(marker)}}]))
-    with Sglang("plain", model, folder, *flags, module=SERVER) as server:
+    # Under overlap, plain decoding counts a token late for its penalties.
+    with Sglang("plain", model, folder, *flags, "--disable-overlap-schedule", module=SERVER) as server:
         yield SimpleNamespace(server=server, model=model, folder=folder, flags=flags, marker=marker)
 
 
@@ -49,28 +51,33 @@ def plain(tmp_path_factory):
 def target(request, plain):
     name, port = request.param, free_port()
     flags, env = LAYOUTS[name], Controls.create(plain.folder / name).environment if "graphs" in name else {}
-    if name == "ragged-graphs":
-        env["SGLANG_RAGGED_VERIFY_MODE"] = "compact"
     flags += ("--spectre-role=target", f"--spectre-zmq-port={port}", "--spectre-mode=ordinary")
-    flags += ("--speculative-num-draft-tokens=6", *plain.flags)
+    flags += ("--speculative-num-draft-tokens=8", *plain.flags)
     with (
         MockDrafter(port) as mock,
         Sglang(name, plain.model, plain.folder, *flags, env=env, module=SERVER) as server,
     ):
-        replies = plain.server.ready().generate(PROMPTS, 24)
-        for prompt, reply in zip(PROMPTS, replies, strict=True):
-            mock.learn(prompt + reply["output_ids"])
-        mock.error_rate = 0.15
+        plain.server.ready()
+        server.mock = mock
         server.ready().await_drafters(1)
         yield server
         status = server.status()
-        assert status["totals"]["internal_errors"] == 0
+        assert status["totals"]["internal_errors"] == 0 and status["self_check"] == "passed"
         assert ("graphs" in name) == bool(status["replays"]) != bool(status["eager_rounds"])
+
+
+def teach(plain, target):
+    replies = [reply["output_ids"] for reply in plain.server.generate(PROMPTS, 24)]
+    target.mock.reset()
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        target.mock.learn(prompt + reply)
+    target.mock.error_rate = 0.15
+    return replies
 
 
 def from_both(plain, target, ask):
     """`ask` gets a server, and a stop that ends one reply inside a run."""
-    stop = [plain.server.tokens(PROMPTS[1], 24)[9]]
+    stop = [teach(plain, target)[1][9]]
     for server in (plain.server, target):
         server.flush()  # A cached prompt has no hidden states.
     with ragged_rounds(target):
@@ -114,10 +121,16 @@ def test_the_last_hidden_state_is_that_of_the_last_token(plain, target):
     assert_alike(got, expected)
 
 
+@pytest.mark.parametrize("name", fields_on("experts"))
+def test_a_field(plain, target, name):
+    compare_field(plain.server, target, target.mock, name)
+
+
 def test_a_model_that_returns_customized_info_has_one_for_each_token(plain, target):
     """It comes last, since it ends drafting."""
     if target.status()["replays"]:
         pytest.skip("a replay runs no hook")
+    teach(plain, target)
     plain.marker.touch()
     try:
         for reply in target.generate(PROMPTS, 24):

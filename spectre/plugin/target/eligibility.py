@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from spectre.host import HEALTH_CHECK_RID_PREFIX, BaseGrammarObject
+from spectre.host import HEALTH_CHECK_RID_PREFIX
+from spectre.host.features import DECODED_PLAINLY
 from spectre.link.protocol import Penalties
 from spectre.plugin.target.consent import Consent, consent_in
 
@@ -33,17 +34,7 @@ def reason_to_go_without_drafts(req: Any, needs_opt_in: bool = False) -> str | N
         return "opted_out"
     if needs_opt_in and consent != Consent.YES:
         return "not_opted_in"
-    if params.max_new_tokens - len(req.output_ids) <= 2:
-        return "short"
-    if req.return_sampling_mask:
-        return "sampling_mask"
-    if req.custom_logit_processor:
-        return "custom_logit_processor"
-    if req.input_embeds is not None:
-        return "multimodal"
-    if req.grammar is not None and not _can_roll_back(req.grammar):
-        return "grammar_backend"
-    return None
+    return next((plain.reason for plain in DECODED_PLAINLY if plain.applies(req)), None)
 
 
 def text_of_prompt(req: Any, vocab_size: int) -> Sequence[int]:
@@ -58,10 +49,3 @@ def penalties_of(req: Any, reply_start: int) -> Penalties | None:
     # SGLang lets `true` pass for a number, and a drafter would then reject the whole batch's ask.
     terms = float(params.frequency_penalty), float(params.presence_penalty), float(params.repetition_penalty)
     return None if terms == (0, 0, 1) else Penalties(*terms, reply_start)
-
-
-def _can_roll_back(grammar: Any) -> bool:
-    inner = getattr(grammar, "grammar", None)  # the one inside a reasoning wrapper
-    if isinstance(inner, BaseGrammarObject):
-        grammar = inner
-    return type(grammar).rollback is not BaseGrammarObject.rollback
