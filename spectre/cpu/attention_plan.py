@@ -16,7 +16,7 @@ _FEW_QUERIES = 64
 # Small problems are stacked into one call for as long as their gathered keys stay in cache.
 _STACK_BYTES = 1 << 20
 # A longer context is read in spans of at most this many keys, so that no copy or mask grows with it.
-SPAN = 2048
+SPAN = 8192
 
 
 @dataclass(frozen=True)
