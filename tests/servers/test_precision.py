@@ -7,6 +7,7 @@ from rigs.architectures import ARCHITECTURES, build_architecture
 from rigs.servers import FORKING, Sglang, free_port, together
 from rigs.tiny_models import build_tiny_model
 from rigs.traffic import prompt_of
+from spectre.host.release import VERSION
 from tests.doubles.mock_drafter import MockDrafter
 from tests.graphs.checks import Judge
 
@@ -14,7 +15,8 @@ pytestmark = pytest.mark.server
 
 # Logits spread by about 5, so a wrong token falls short by 10 or more.
 SLACK = {"auto": 1e-3, "bfloat16": 1.5}
-TAKE_EMBEDDINGS = ("llama", "gpt_oss", "gemma3_text")
+# A later SGLang refuses embeddings on any server that speculates.
+TAKE_EMBEDDINGS = ("llama", "gpt_oss", "gemma3_text") if VERSION == "0.5.23" else ()
 ALWAYS = ("llama-auto", "gpt_oss-bfloat16")
 SETUPS = [f"{name}-{dtype}" for name in ("llama", *ARCHITECTURES) for dtype in SLACK]
 
