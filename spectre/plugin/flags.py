@@ -27,7 +27,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "zmq_port": {"metavar": "PORT", "help": f"The drafter's port (default {Settings.zmq_port})."},
     "drafters": {"metavar": "HOST:PORT", "nargs": "+", "action": Gather, "help": "Target: several drafters."},
     "keys": {"metavar": "DIR", "help": "This role's folder from `spectre keygen`. Encrypts the link."},
-    "insecure": {**_SWITCH, "help": "Drafter: listen beyond loopback without keys."},
+    "insecure": {**_SWITCH, "help": "Link without keys to other users and hosts. Give it to both."},
     "max_batch_size": {
         "metavar": "N",
         "help": f"Most sequences drafted (default {Settings.max_batch_size}).",

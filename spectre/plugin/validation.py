@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import errno
-import logging
 import math
 import socket
 from typing import Any
 
 from spectre.host import envs, model_config_of, resolving_view
 from spectre.host.features import REFUSALS
-from spectre.link.endpoints import is_loopback
+from spectre.link.endpoints import is_loopback, is_same_user_only, require_private_folder
 from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
+from spectre.link.transport import LinkError
 from spectre.plugin.unchecked_key import check_admin_key
 from spectre.settings import CONSENT_HEADER, MAX_WIDTH, Settings, SettingsError
-
-logger = logging.getLogger(__name__)
 
 # These verify a chain with their own causal mask. Others would need one built each round.
 _CHAIN_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla")
@@ -140,21 +138,23 @@ def _check_width(args: Any) -> None:
 
 def _check_link(args: Any, settings: Settings) -> None:
     check_admin_key(args)
+    is_draft = settings.role == "draft"
+    addresses = [(settings.zmq_addr, settings.zmq_port)] if is_draft else settings.drafter_addresses
     try:
         if settings.keys:
-            (load_drafter_keys if settings.role == "draft" else load_target_keys)(settings.keys)
-    except KeyFileError as error:
+            (load_drafter_keys if is_draft else load_target_keys)(settings.keys)
+        for host, port in addresses if is_same_user_only(settings) else ():
+            if not is_loopback(host):
+                raise SettingsError(
+                    f"a drafter sees every prompt, so {'listening on' if is_draft else 'reaching'} {host} "
+                    "needs encryption: run `spectre keygen` and pass --spectre-keys DIR, or waive it with "
+                    "--spectre-insecure on both sides"
+                )
+            require_private_folder(host, port)
+    except (KeyFileError, LinkError) as error:
         raise SettingsError(str(error)) from None
-    exposed = not settings.keys and not settings.insecure
-    if settings.role == "draft":
-        if exposed and not is_loopback(settings.zmq_addr):
-            raise SettingsError(
-                f"a drafter sees every prompt, so listening on {settings.zmq_addr} needs encryption: run "
-                "`spectre keygen` and pass --spectre-keys DIR, or waive it with --spectre-insecure"
-            )
+    if is_draft:
         _check_port(settings.zmq_addr, settings.zmq_port, "--spectre-zmq-port")
-    elif exposed and not all(is_loopback(host) for host, _ in settings.drafter_addresses):
-        logger.warning("SPECTRE will send prompts to another host unencrypted; see --spectre-keys")
 
 
 def _check_port(host: str, port: int, flag: str) -> None:

@@ -24,7 +24,9 @@ ADVICE = {
     "tokenizer mismatch": "its tokenizer differs from the target's; use a draft model of the same family",
     "version mismatch": "it speaks another protocol version; install the same SPECTRE release on both",
     "context too short": f"it holds under {SHORTEST_CONTEXT} tokens; raise its context or its KV share",
-    "not authorised": "the security handshake failed; give both sides --spectre-keys from one spectre keygen",
+    "not authorised": "its keys do not match, or without keys it runs as another user or with another "
+    "temporary folder, as in another container; give both sides --spectre-keys from one spectre keygen, "
+    "or both --spectre-insecure",
 }
 
 

@@ -20,7 +20,9 @@ HERE, ELSEWHERE = "localhost:30009", "drafters.test:30009"
         (ELSEWHERE, {}, False, True, "--spectre-insecure"),
         (ELSEWHERE, {"insecure": True}, False, True, None),
         (ELSEWHERE, {"insecure": True}, False, False, "from beyond loopback"),
-        (ELSEWHERE, {}, True, False, None),
+        (HERE, {}, True, False, None),
+        (ELSEWHERE, {}, True, False, "--spectre-keys"),
+        (ELSEWHERE, {"insecure": True}, True, False, None),
         (ELSEWHERE, {"keys": "folder"}, False, False, None),
     ],
 )

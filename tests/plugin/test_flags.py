@@ -83,6 +83,8 @@ def launch(models):
         (f"{DRAFT} --spectre-max-draft-priority-steps -1", "--spectre-max-draft-priority-steps"),
         (f"{DRAFT} --spectre-draft-priority --spectre-no-draft-priority", "contradicts"),
         (f"{DRAFT} --spectre-zmq-addr 0.0.0.0", "spectre keygen"),
+        (f"{TARGET} --spectre-zmq-addr drafter.test", "spectre keygen"),
+        (f"{TARGET} --spectre-drafters localhost:1 drafter.test:2", "reaching drafter.test"),
     ],
 )
 def test_a_wrong_setting_stops_with_one_line(launch, flags, cause):
@@ -204,12 +206,13 @@ def settings(tmp_path):
     ],
 )
 def test_every_drafter_counts_however_it_is_listed(settings, flags, config):
-    assert settings(f"{TARGET} {flags}", config).drafter_addresses == [("a", 1), ("::1", 2)]
+    read = settings(f"{TARGET} --spectre-insecure {flags}", config)
+    assert read.drafter_addresses == [("a", 1), ("::1", 2)]
 
 
 @pytest.mark.parametrize("drafters", ["a:1, b:2", ["a:1,b:2"], ("a:1", " b:2", "a:1")])
 def test_python_lists_drafters_in_the_same_ways(drafters):
-    args = spectre.server_args("target", drafters=drafters, model_path="any")
+    args = spectre.server_args("target", drafters=drafters, insecure=True, model_path="any")
     assert args._spectre.drafter_addresses == [("a", 1), ("b", 2)]
 
 

@@ -63,6 +63,7 @@ def metrics():
         "drafters": [zeros(address="a")],
         "targets": [],
         "diagnosis": "helping",
+        "self_check": "passed",
         "last_minute": zeros(held_back={}),
     }
     kinds = {

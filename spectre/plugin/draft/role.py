@@ -11,7 +11,7 @@ from typing import Any
 from spectre.draft.engine import Limits
 from spectre.draft.service import Service
 from spectre.host import uses_ssm_state
-from spectre.link.endpoints import bind_endpoints
+from spectre.link.endpoints import bind_endpoints, is_same_user_only
 from spectre.link.keys import load_drafter_keys
 from spectre.link.orders import Order, Refusal
 from spectre.link.transport import Router
@@ -44,7 +44,8 @@ class DraftRole:
         self.mixer = BatchMixer(scheduler, self.engine, limits.step_rows)
         self.switched_off = [_RECURRENT] if is_recurrent else [] if self._rows.can_fork else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
-        self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys)
+        same_user = is_same_user_only(settings)
+        self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys, same_user=same_user)
         atexit.register(self.link.close)
         self.service = Service(
             settings, self.engine, limits, self.link, time.monotonic, vocabulary, vocab_size, self.mixer
@@ -54,7 +55,8 @@ class DraftRole:
         self._next_warning = 0.0
         logger.info(
             "SPECTRE drafter listens on %s:%d (%s), for up to %d sequences and %d tokens",
-            *(settings.zmq_addr, settings.zmq_port, "encrypted" if keys else "unencrypted"),
+            *(settings.zmq_addr, settings.zmq_port),
+            "encrypted" if keys else "this user only" if same_user else "unencrypted, open to all",
             *(limits.sequences, limits.tokens),
         )
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from spectre.host import get_serving
-from spectre.link.endpoints import Directory
+from spectre.link.endpoints import Directory, is_same_user_only
 from spectre.link.keys import load_target_keys
 from spectre.link.orders import Order, Refusal
 from spectre.link.transport import Dealer
@@ -76,7 +76,8 @@ class TargetRole:
         self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
         self._can_verify = widths.usable != [1]
         self.coordinator.switch(self._can_verify)
-        self._connections = Connections(Directory(settings.drafter_addresses), self.link, fleet)
+        directory = Directory(settings.drafter_addresses, same_user=is_same_user_only(settings))
+        self._connections = Connections(directory, self.link, fleet)
         self.switched_off = widths.switched_off
         self.contained = Containment(self._recover, "the running requests go on without drafts")
         self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
