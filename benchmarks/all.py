@@ -22,8 +22,7 @@ from benchmarks.checkpoint import Checkpoint
 from benchmarks.runner import Run, parse
 from spectre.cli import run_guarded
 
-HOST_TIME = "host_time"
-MAIN_SET = ("reuse", "long_prompts", "gain", "copying", "shared_drafter", "bad_drafters", HOST_TIME)
+MAIN_SET = ("reuse", "long_prompts", "gain", "copying", "shared_drafter", "bad_drafters")
 EXPERIMENTS = [
     *(module.EXPERIMENT for module in (reuse, long_prompts, gain, copying, shared_drafter, bad_drafters)),
     *(module.EXPERIMENT for module in (headline, throughput, threshold, compression, penalties)),
@@ -33,20 +32,10 @@ EXPERIMENTS = [
 def _run(args: argparse.Namespace) -> int:
     began, checkpoint = time.monotonic(), Checkpoint.open(args.results_dir, args.resume)
     run = Run(EXPERIMENTS, args, checkpoint.covers)
-    # It has tiny CPU servers of its own, and no cells to choose from.
-    times_host = HOST_TIME in args.only and args.profile == "cpu" and not (args.cells or args.systems)
-    times_host = times_host and not checkpoint.covers(args.results_dir / f"{HOST_TIME}.json")
-    if times_host:
-        print(f"{HOST_TIME}: to run")
     if args.dry_run:
         return 0
     checkpoint.save(is_finished=False)
     failures = run.measure()
-    if times_host:
-        # Imported late: it loads the simulator and the tiny models.
-        from benchmarks import host_time
-
-        host_time.measure(args.results_dir)
     checkpoint.save(is_finished=not failures)
     ending = f"{failures} cells failed, which --resume runs again" if failures else "every cell is saved"
     print(f"After {(time.monotonic() - began) / 60:.0f} minutes, {ending}.")

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.forwards import batch_on, forward, load_runner
-from benchmarks.simulation.machines import COSTS_VERSION
+from benchmarks.simulation.measured import COSTS_VERSION
 
 _PREFILL_TOKENS = (32, 128, 512, 2048)
 _WARM_UPS = 2

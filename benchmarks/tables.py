@@ -7,10 +7,11 @@ from pathlib import Path
 
 from benchmarks import manual, noise, prediction_tables
 from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
+from benchmarks.card import tables as card_tables
 from benchmarks.experiment import Experiment
 from benchmarks.profiles import PROFILES
 from benchmarks.runner import RESULTS_FOLDER, results_path
-from benchmarks.simulation import paper_tables, sweep_tables
+from benchmarks.simulation import sweep_tables
 from benchmarks.summary import ratios_in_summary, summarize
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError
@@ -19,8 +20,12 @@ from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
 EXPERIMENTS = [*ON_SHARED_SERVERS, noise.EXPERIMENT]
-SIMULATED = {paper_tables.NAME: paper_tables.tables, sweep_tables.NAME: sweep_tables.tables}
-OWN_TABLES = {prediction_tables.NAME: prediction_tables.tables, **SIMULATED}
+SIMULATED = {sweep_tables.NAME: sweep_tables.tables}
+OWN_TABLES = {
+    prediction_tables.NAME: prediction_tables.tables,
+    card_tables.NAME: card_tables.tables,
+    **SIMULATED,
+}
 
 
 def _findings(experiment: Experiment, results: Results, stated: Sequence[str] = ()) -> str:

@@ -1,185 +1,127 @@
-"""Times a real target of the paper's size against plain decoding, on one card. It needs no download.
+"""Times a target of the paper's size against plain decoding, and checks every token. It needs no download.
+
+On any machine, at an emulated card's pace. With no load chosen, it runs the table in the docs:
+
+    python -m benchmarks.card --emulate h200 --output card.json
+
+On one real card, with random weights:
 
     python -m benchmarks.costs --output costs.json
     python -m benchmarks.card --costs costs.json --output card.json
-
-The weights are random, and drafts pass as they did in the recorded traces. The drafter is first a real server
-that shares the card, then an emulation of one on a second card, and then absent.
 """
 
 import argparse
-import contextlib
-import json
-import multiprocessing
-import random
-import statistics
+import itertools
+import math
+import sys
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.card import emulated_drafter
-from benchmarks.card.scripted_server import SCRIPT_VARIABLE
+from benchmarks.card.emulation import EmulatedRun
+from benchmarks.card.real import RealRun
+from benchmarks.card.stage import MOST_RUNNING
 from benchmarks.costs import PAIRS
-from benchmarks.simulation.machines import measured_card
-from benchmarks.simulation.traces import DATASETS, Trace
-from benchmarks.tiny_setup import NO_CHECKS
-from rigs.servers import Sglang, free_port
-from rigs.tiny_models import build_tiny_model
-from spectre.bench.results import describe_machine
+from benchmarks.simulation.cards import Cards
+from benchmarks.simulation.data_sheet import CARDS
+from benchmarks.simulation.loads import SHORTEST_PROMPT, TABLE, Load
+from benchmarks.simulation.traces import DATASETS, SAMPLED_DATASETS
+from spectre.bench.endpoint import BenchError
 from spectre.bench.systems import System
-from spectre.link.protocol import fingerprint
+from spectre.cli import attach_flag_values, run_guarded
 
-FORMAT_VERSION = 1
-_WARM_UP_TOKENS = 96
-_LEAST_VOCABULARY = 2**15  # A trace's tokens, and others for the prompts.
-_TOTALS = ("sequence_rounds", "committed_tokens", "verify_seconds", "draft_wait_seconds", "timeouts")
-
-
-class Card:
-    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
-        self._options, self._folder, self._port = options, folder, free_port()
-        self._trace = Trace.load(options.dataset)
-        sizes = [max(shape["vocab_size"], _LEAST_VOCABULARY) for shape in PAIRS[options.pair]]
-        for role, shape, size in zip(("target", "draft"), PAIRS[options.pair], sizes, strict=True):
-            (folder / role).mkdir()
-            (folder / role / "config.json").write_text(json.dumps(shape | {"vocab_size": size}))
-        self._vocabulary = _write_tokenizer(folder / "tokenizer", min(sizes))
-        self.cells: list[dict[str, Any]] = []
-
-    def start(self, name: str, model: str, *flags: str) -> Any:
-        options = self._options
-        # Drafts may use half of the drafter's pool, and its branches need room too.
-        kv_tokens = (3 if model == "draft" else 2) * max(options.batches) * (options.prompt + options.tokens)
-        return Sglang(
-            *(name, self._folder / model, options.output.with_suffix(".logs"), *flags),
-            *("--load-format=dummy", f"--tokenizer-path={self._folder / 'tokenizer'}"),
-            *("--context-length=8192", "--disable-prefill-cuda-graph"),
-            f"--max-total-tokens={kv_tokens}",
-            module="benchmarks.card.scripted_server",
-            env=NO_CHECKS | {SCRIPT_VARIABLE: f"{model}:{options.dataset}"},
-        )
-
-    def run(self) -> None:
-        link, rows = (
-            f"--spectre-zmq-port={self._port}",
-            f"--max-running-requests={max(self._options.batches)}",
-        )
-        with self.start("drafter", "draft", link, "--spectre-role=draft") as drafter:
-            with self.start("plain", "target", rows) as plain:
-                drafter.ready()
-                self.measure(plain.ready(), "plain", None)
-            with self.start("target", "target", link, rows, "--spectre-role=target") as target:
-                self.measure_systems(target.ready(), "sharing the card")
-                drafter.kill()
-                target.await_drafters(0)
-                with self.emulated_drafter():
-                    self.measure_systems(target, "emulated")
-                target.await_drafters(0)
-                target.retune(mode="auto", width=System.parse("auto").width)
-                self.measure(target, "auto", "absent")
-
-    @contextlib.contextmanager
-    def emulated_drafter(self) -> Iterator[None]:
-        machine = measured_card(self._options.costs, self._options.prompt)
-        arguments = self._port, self._trace, machine, fingerprint(self._vocabulary), len(self._vocabulary)
-        process = multiprocessing.get_context("fork").Process(target=emulated_drafter.serve, args=arguments)
-        process.start()
-        try:
-            yield
-        finally:
-            process.kill()
-
-    def measure_systems(self, target: Any, drafter: str) -> None:
-        target.await_drafters(1)
-        for name in self._options.systems:
-            system = System.parse(name)
-            target.retune(mode=system.kind, width=system.width)
-            self.measure(target, name, drafter)
-
-    def measure(self, server: Any, system: str, drafter: str | None) -> None:
-        options = self._options
-        for batch in options.batches:
-            self.decode(server, batch, 0, min(_WARM_UP_TOKENS, options.tokens) if drafter else 8)
-            before = server.status() if drafter else None
-            rates = [self.decode(server, batch, trial, options.tokens) for trial in range(options.trials)]
-            cell = {"system": system, "drafter": drafter, "batch": batch, "tokens_per_second": rates}
-            if before:
-                after = server.status()
-                cell["totals"] = {name: after["totals"][name] - before["totals"][name] for name in _TOTALS}
-                cell |= {key: after[key] for key in ("live", "diagnosis", "eager_rounds")}
-            self.cells.append(cell)
-            plain = next(other for other in self.cells if other["batch"] == batch)["tokens_per_second"]
-            ratios = [rate / base for rate, base in zip(rates, plain, strict=True)]
-            print(
-                f"{system:9} {drafter or '':17} batch {batch:3}: {statistics.median(rates):7.1f} tokens/s, "
-                f"{statistics.median(ratios):.2f}× plain ({min(ratios):.2f}–{max(ratios):.2f})",
-                flush=True,
-            )
-            self.save()
-
-    def decode(self, server: Any, batch: int, trial: int, tokens: int) -> float:
-        """Tokens a second, from one batch's arrival to its last reply. All but a prompt's end is cached."""
-        trace, trials = self._trace, self._options.trials
-        starts = [(index * trials + trial) * len(trace.ranks) // (batch * trials) for index in range(batch)]
-        prompts = [self._filler(index) + trace.prompt(start, 1) for index, start in enumerate(starts)]
-        began = time.monotonic()
-        replies = server.generate(prompts, tokens, ignore_eos=True)
-        seconds = time.monotonic() - began
-        for prompt, reply in zip(prompts, replies, strict=True):
-            expected = [trace.next_token(token) for token in (prompt[-1], *reply["output_ids"])][:tokens]
-            if reply["output_ids"] != expected:
-                raise SystemExit(f"a reply is wrong: {reply['output_ids']}, and not {expected}")
-        return round(batch * tokens / seconds, 2)
-
-    def _filler(self, seed: int) -> list[int]:
-        return random.Random(seed).choices(
-            range(self._trace.vocab_size, len(self._vocabulary)), k=self._options.prompt - 1
-        )
-
-    def save(self) -> None:
-        setup = {name: getattr(self._options, name) for name in ("pair", "dataset", "prompt", "tokens")}
-        document = {"format_version": FORMAT_VERSION, **describe_machine(), **setup, "cells": self.cells}
-        self._options.output.write_text(json.dumps(document, indent=1) + "\n")
+_BATCHES = [1, 16, 64, 128]
+_AXES = {"contexts": [SHORTEST_PROMPT], "temperatures": [0.0], "delays_ms": [0.0], "draft_qps": [0.0]}
+_ON_A_CARD = {"systems": ["auto", "hybrid"], "tokens": 192, "trials": 3}
+_EMULATED = {"systems": ["auto"], "tokens": 300, "trials": 4}
 
 
-def _write_tokenizer(folder: Path, size: int) -> dict[str, int]:
-    """As large as the model's vocabulary, since a drafter ranks only tokens that exist."""
-    path = build_tiny_model(folder, seed=0, context=2**17) / "tokenizer.json"
-    tokenizer = json.loads(path.read_text())
-    vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {f"w{token}": token for token in range(len(vocabulary), size)}
-    path.write_text(json.dumps(tokenizer))
-    return vocabulary
-
-
-def main() -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="benchmarks.card", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        prog="benchmarks.card", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--pair", choices=PAIRS, default="qwen3-32b")
-    parser.add_argument("--costs", type=Path, required=True, help="from benchmarks.costs, for this pair")
-    parser.add_argument("--dataset", choices=DATASETS, default="gsm8k", help="whose trace to replay")
-    parser.add_argument("--systems", nargs="+", default=["auto", "hybrid"])
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64, 128])
-    parser.add_argument("--prompt", type=int, default=256, help="tokens; one of the contexts in --costs")
-    parser.add_argument("--tokens", type=int, default=192)
-    parser.add_argument("--trials", type=int, default=3)
-    parser.add_argument("--output", type=Path, required=True)
-    options = parser.parse_args()
-    if min(*options.batches, options.tokens, options.trials) < 1:
-        parser.error("--batches, --tokens and --trials must be positive")
-    try:
-        measured_card(options.costs, options.prompt)
-        for name in options.systems:
-            if not System.parse(name).is_spectre:
-                parser.error(f"--systems takes SPECTRE's modes, such as auto or hybrid:8, not {name}")
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    add = parser.add_argument
+    add("--emulate", choices=CARDS, help="this card, by its data sheet or by --costs")
+    add("--pair", choices=PAIRS, default="qwen3-32b")
+    add("--costs", type=Path, help="from benchmarks.costs, for this pair")
+    add("--dataset", choices=DATASETS, help="whose trace to replay (default: gsm8k, or sharegpt if sampled)")
+    add("--systems", nargs="+", help="SPECTRE's modes (default: auto, and on a real card hybrid)")
+    add("--batches", type=int, nargs="+", help="users (default: 1 16 64 128)")
+    add("--tokens", type=int, help="that are timed, for each request (default: 300, or on a real card 192)")
+    add("--trials", type=int, help="(default: up to 4, until two agree; on a real card 3)")
+    add("--target-args", default="", metavar="'FLAGS'", help="more for the SPECTRE target")
+    add("--draft-args", default="", metavar="'FLAGS'", help="more for the drafter")
+    add("--output", type=Path, required=True)
+    add = parser.add_argument_group("on a real card").add_argument
+    add("--prompt", type=int, default=SHORTEST_PROMPT, help="tokens; within the contexts of --costs")
+    add = parser.add_argument_group("with --emulate; every combination runs").add_argument
+    add("--contexts", type=int, nargs="+", help="tokens of prompt and reply, with a prompt of 256 at least")
+    add("--temperatures", type=float, nargs="+", help="from 0 to 1")
+    add("--delays-ms", type=float, nargs="+", help="of the link, each way")
+    add("--draft-qps", type=float, nargs="+", help="requests a second from the drafter's own users")
+    add("--warm-up", type=int, default=300, help="tokens for each request (default: %(default)s)")
+    add("--checkout", type=Path, help="run the servers on this built checkout's `spectre`")
+    return parser
+
+
+def _loads(options: argparse.Namespace) -> Sequence[Load]:
+    if not any(getattr(options, name) for name in (*_AXES, "batches", "dataset")):
+        return TABLE
+    axes: list[Any] = [getattr(options, name) or usual for name, usual in _AXES.items()]
+    loads = []
+    for context, temperature, delay, qps, users in itertools.product(*axes, options.batches or _BATCHES):
+        dataset = options.dataset or (SAMPLED_DATASETS if temperature else DATASETS)[0]
+        loads.append(Load(users, context, temperature, delay, qps, dataset))
+    return loads
+
+
+def _check(options: argparse.Namespace) -> None:
+    sizes = *(options.batches or ()), *(options.contexts or ()), options.prompt
+    if min(*sizes, options.tokens, options.trials, options.warm_up) < 1:
+        raise BenchError("--batches, --contexts, --prompt, --tokens, --trials and --warm-up must be positive")
+    if not all(0 <= value < math.inf for value in (*(options.delays_ms or ()), *(options.draft_qps or ()))):
+        raise BenchError("--delays-ms and --draft-qps must be 0 or more")
+    for name in options.systems:
+        if not System.parse(name).is_spectre:
+            raise BenchError(f"--systems takes SPECTRE's modes, such as auto or hybrid:8, not {name}")
+    if options.checkout and not any(options.checkout.glob("spectre/_link*.so")):
+        raise BenchError(
+            f"{options.checkout} has no built `spectre`; run `python setup.py build_ext -i` there"
+        )
+    if options.emulate:
+        if max(options.batches or [1]) > MOST_RUNNING:
+            raise BenchError(f"a target runs at most {MOST_RUNNING} requests; choose smaller --batches")
+        if options.prompt != SHORTEST_PROMPT:
+            raise BenchError("--prompt is for a real card; give --contexts")
+    elif not options.costs:
+        raise BenchError("give --costs to run on a real card, or --emulate h200")
+    elif given := [name for name in (*_AXES, "checkout") if getattr(options, name)]:
+        raise BenchError(f"--{given[0].replace('_', '-')} needs --emulate")
+
+
+def _run(options: argparse.Namespace) -> int:
+    _check(options)
+    loads = _loads(options)
+    options.dataset, options.batches = options.dataset or DATASETS[0], options.batches or _BATCHES
+    contexts = [load.context for load in loads] if options.emulate else [options.prompt]
+    cards = Cards.load(options.emulate, options.pair, options.costs, contexts)
+    options.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        Card(options, Path(folder)).run()
+        if options.emulate:
+            EmulatedRun(options, cards, loads, Path(folder)).run()
+        else:
+            RealRun(options, cards, Path(folder)).run()
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(attach_flag_values(sys.argv[1:] if argv is None else argv))
+    for name, usual in (_EMULATED if options.emulate else _ON_A_CARD).items():
+        if getattr(options, name) is None:
+            setattr(options, name, usual)
+    return run_guarded("benchmarks.card", lambda: _run(options))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

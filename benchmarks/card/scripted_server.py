@@ -1,55 +1,59 @@
-"""SGLang's server, whose model runs in full and then has its top logits set from a recorded trace.
+"""SGLang's server, whose model runs in full and then has its logits set from a script.
 
 SGLang's workers import the main module again, which is how the hook reaches the scheduler.
 """
 
 import functools
-import math
 import os
+import pickle
 import runpy
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from benchmarks.simulation.traces import Trace
-from spectre.sim.script import TOP
+from benchmarks.card.script import Player, Script
 
-SCRIPT_VARIABLE = "SCRIPTED_AS"  # "target:gsm8k", say
-_LEAD = 30.0  # over the logits of random weights, which are near 0
+PART_VARIABLE = "CARD_PART"  # the file that holds a server's `Part`
+
+
+class Part(NamedTuple):
+    role: str  # "target" or "draft"
+    script: Script
+    # Only on an emulated card:
+    costs: Any = None
+    log: Path | None = None
+    core: int | None = None
+    checkout: Path | None = None
 
 
 @functools.cache
-def _tables(device: Any) -> tuple[Any, Any]:
-    """By input token, the tokens that come next and their logits."""
-    import torch
-
-    role, dataset = os.environ[SCRIPT_VARIABLE].split(":")
-    trace = Trace.load(dataset)
-    inputs = range(trace.vocab_size)
-    if role == "target":
-        tokens, logits = [[trace.next_token(token)] for token in inputs], [[_LEAD]] * len(inputs)
-    else:
-        tokens = [trace.ranked(token, TOP) for token in inputs]
-        # Chances were rounded, so the place breaks their ties.
-        logits = [
-            [_LEAD + math.log(chance + 1e-4) - 1e-3 * place for place, chance in enumerate(trace.odds(token))]
-            for token in inputs
-        ]
-    return torch.tensor(tokens, device=device), torch.tensor(logits, device=device)
+def own_part() -> Part:
+    return pickle.loads(Path(os.environ[PART_VARIABLE]).read_bytes())
 
 
-def _follow_script(
-    output: Any, _self: Any, inputs: Any, _states: Any, _head: Any, batch: Any, *_: Any
+@functools.cache
+def _player(vocab_size: int, device: Any) -> Player:
+    return Player(own_part().script, own_part().role, vocab_size, device)
+
+
+def follow_script(logits: Any, batch: Any) -> None:
+    from sglang.srt.model_executor.forward_context import get_attn_backend
+
+    backend = get_attn_backend()
+    # In the KV pool itself, so that a token goes wherever its KV is copied.
+    cache = backend.token_to_kv_pool.get_value_buffer(0)[:, 0, 0]
+    player = _player(logits.shape[1], logits.device)
+    player.write_logits(logits, batch, backend.req_to_token_pool.req_to_token, cache)
+
+
+def _after_logits(
+    output: Any, _self: Any, _tokens: Any, _states: Any, _head: Any, batch: Any, *_: Any
 ) -> None:
-    logits = output.next_token_logits
-    tokens, values = _tables(logits.device)
-    if len(inputs) != len(logits):
-        inputs = inputs[batch.extend_seq_lens.cumsum(0) - 1]
-    inputs = inputs % len(tokens)
-    logits.scatter_(1, tokens[inputs], values[inputs].to(logits.dtype))
+    follow_script(output.next_token_logits, batch)
 
 
 if __name__ == "__mp_main__":
     from sglang.srt.plugins.hook_registry import HookRegistry
 
-    HookRegistry.register("sglang.srt.layers.logits_processor.LogitsProcessor.forward", _follow_script)
+    HookRegistry.register("sglang.srt.layers.logits_processor.LogitsProcessor.forward", _after_logits)
 elif __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

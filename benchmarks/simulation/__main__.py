@@ -1,4 +1,4 @@
-"""Simulates the paper's scale, and checks the simulator against the measured CPU runs."""
+"""Simulates the paper's scale, and checks the simulator against the emulated card and the CPU runs."""
 
 import argparse
 import itertools
@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.simulation import paper, paper_tables
-from benchmarks.simulation.machines import GPUS, RESULTS, measured_card
+from benchmarks.simulation import on_the_card
+from benchmarks.simulation.cards import Cards
+from benchmarks.simulation.machines import GPUS, RESULTS
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import DATASETS, Trace
 from benchmarks.simulation.validation import validate
@@ -66,21 +67,20 @@ def plot(cells: list[dict[str, Any]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benchmarks.simulation", description=__doc__)
     only = parser.add_mutually_exclusive_group()
-    only.add_argument("--paper", action="store_true", help="only the paper's LongBench cells")
+    only.add_argument("--card", type=Path, help="only add simulated speeds to this emulated run, and compare")
     only.add_argument("--costs", type=Path, help="simulate the card that benchmarks.costs measured instead")
     parser.add_argument("--context", type=int, default=2048, help="with --costs (default: %(default)s)")
     parser.add_argument("--batches", type=int, nargs="+", default=BATCHES, help="with --costs")
     options = parser.parse_args()
-    if options.costs:
-        try:
-            card = measured_card(options.costs, options.context)
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
-        sweep({options.costs.stem: card}, options.batches)
-        return
-    paper.save(path := RESULTS / f"{paper_tables.NAME}.json")
-    print(paper_tables.tables(path))
-    if options.paper:
+    try:
+        if options.costs:
+            cards = Cards.load(None, None, options.costs, [options.context])
+            sweep({cards.name: cards.machine_at(options.context)}, options.batches)
+            return
+        on_the_card.compare(options.card or RESULTS / "card.json")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if options.card:
         return
     document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

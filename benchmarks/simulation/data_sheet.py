@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from spectre.sim.machine import GPU_WIDTHS, HostTime, Machine
-
 _BYTES = 2
-# These four are rules of thumb. None was measured or fitted.
+# These five are rules of thumb. None was measured or fitted.
 _BANDWIDTH_REACHED = 0.8
 _ARITHMETIC_REACHED = 0.6
 _MEMORY_FOR_WEIGHTS_AND_KV = 0.9
 _LAYER_SECONDS = 40e-6  # A layer is about ten kernels, however small.
+_ALL_REDUCE_SECONDS = 10e-6  # A layer has two, if it is split over cards.
 
 
 @dataclass(frozen=True)
@@ -20,9 +19,11 @@ class Card:
     memory: float  # bytes
     bandwidth: float  # bytes a second
     arithmetic: float  # dense bfloat16 operations a second
+    ranks: int = 1  # of tensor parallelism, each on such a card
 
 
 H200 = Card(141e9, 4.8e12, 989e12)
+CARDS = {"h100": Card(80e9, 3.35e12, 989e12), "h200": H200, "8xh200": replace(H200, ranks=8)}
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,21 @@ class Model:
         )
 
     @property
+    def weight_bytes(self) -> int:
+        return _BYTES * (self.weights + self.embeddings)
+
+    @property
     def kv_tokens(self) -> int:
-        spare = _MEMORY_FOR_WEIGHTS_AND_KV * self.card.memory - _BYTES * (self.weights + self.embeddings)
-        return int(spare / self.kv_bytes)
+        memory = _MEMORY_FOR_WEIGHTS_AND_KV * self.card.memory * self.card.ranks
+        return int((memory - self.weight_bytes) / self.kv_bytes)
 
     def forward(self, sequences: int, width: float, context: float) -> float:
         """Seconds. A wider forward repeats the arithmetic, but reads the weights and the KV only once."""
         tokens = sequences * width
         products = self._bound(_BYTES * self.weights, 2 * self.weights * tokens)
         attention = self._bound(self.kv_bytes * sequences * context, self.attention * tokens * context)
-        return products + attention + self.layers * _LAYER_SECONDS
+        layer = _LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (self.card.ranks > 1)
+        return (products + attention) / self.card.ranks + self.layers * layer
 
     def prefill(self, tokens: int, prompt: float) -> float:
         """On average, a token attends to half of its prompt."""
@@ -65,14 +71,3 @@ class Model:
         reading = read / (_BANDWIDTH_REACHED * self.card.bandwidth)
         computing = operations / (_ARITHMETIC_REACHED * self.card.arithmetic)
         return (reading**3 + computing**3) ** (1 / 3)
-
-
-def machine_at(target: Model, drafter: Model, host: HostTime, context: float) -> Machine:
-    return Machine(
-        verify=lambda batch, width: target.forward(batch, width, context),
-        step=lambda rows: drafter.forward(rows, 1, context),
-        prefill=lambda tokens: drafter.prefill(tokens, context),
-        widths=GPU_WIDTHS,
-        interruptible=False,
-        host=host,
-    )

@@ -3,34 +3,20 @@
 from __future__ import annotations
 
 import json
-from bisect import bisect_left
-from collections import defaultdict
-from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from statistics import median
-from typing import Any
 
-import numpy as np
-
-from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, Curve, HostTime, Machine, interpolated, verify_cost
+from spectre.sim.machine import (
+    CPU_WIDTHS,
+    GPU_WIDTHS,
+    HOST_TIME,
+    Curve,
+    Machine,
+    compact,
+    interpolated,
+    verify_cost,
+)
 
 RESULTS = Path(__file__).parents[1] / "results"
-COSTS_VERSION = 1
-
-
-@cache
-def measured_host_time() -> HostTime:
-    """From benchmarks.host_time, taken to be in proportion to the batch.
-
-    In `parallel` a round is one chain. A drafter launches ahead of its device, which hides SGLang's share.
-    """
-    figures = json.loads((RESULTS / "host_time.json").read_text())["batch_128"]["parallel"]
-
-    def seconds(share: str) -> float:
-        return median(figures[f"{share}_ms"]) / median(figures["batch"]) / 1e3
-
-    return HostTime(seconds("target_spectre") + seconds("target_sglang"), seconds("drafter_spectre"))
 
 
 def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Machine:
@@ -43,23 +29,12 @@ def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Mach
         prefill=lambda tokens: (4 + 0.005 * tokens) / 1e3,
         widths=GPU_WIDTHS,
         interruptible=False,
-        host=measured_host_time(),
+        host=HOST_TIME,
     )
 
 
-def _compact(padded: Machine) -> Machine:
-    """SGLang's compact layout. A verify runs the smallest graph that holds its rows."""
-    graphs = [max(padded.widths) * size for size in (1, 2, 4, 8, 12, *range(16, 257, 8))]
-
-    def verify(batch: int, width: float) -> float:
-        rows = graphs[bisect_left(graphs, round(batch * width))] if width > 1 else batch
-        return padded.verify(batch, rows / batch)
-
-    return replace(padded, verify=verify, widths=CPU_WIDTHS, is_ragged=True)
-
-
 GPUS = {"TP1": _gpu(18, 0.11, 0.06), "TP8": _gpu(6, 0.025, 0.015)}
-GPUS["TP1 compact"] = _compact(GPUS["TP1"])
+GPUS["TP1 compact"] = compact(GPUS["TP1"])
 
 
 def _interpolated(milliseconds: dict[int, float]) -> Curve:
@@ -80,39 +55,4 @@ def measured_cpu(slowdown: float) -> Machine:
         prefill=_curve("draft", "verify", slowdown),
         widths=CPU_WIDTHS,
         is_ragged=True,
-    )
-
-
-def _between(curves: dict[int, Curve], place: float) -> Curve:
-    """The curve at `place`, on a straight line between the nearest two that were measured."""
-    places = sorted(curves)
-    return lambda size: float(np.interp(place, places, [curves[known](size) for known in places]))
-
-
-def measured_card(path: Path, context: int) -> Machine:
-    """From benchmarks.costs, at any context from the shortest that it measured to the longest."""
-    document = json.loads(path.read_text())
-    if document.get("format_version") != COSTS_VERSION:
-        raise ValueError(f"{path} does not hold costs of format version {COSTS_VERSION}")
-    verifies = document["target"]["forwards"]
-    contexts = sorted({cell["context"] for cell in verifies})
-    if not contexts[0] <= context <= contexts[-1]:
-        raise ValueError(f"{path} has no context of {context}; choose one of {contexts}, or one in between")
-
-    def curve(cells: list[dict[str, Any]], size: str, width: int = 1) -> Curve:
-        points: dict[int, dict[int, float]] = defaultdict(dict)
-        for cell in cells:
-            if cell.get("width", 1) == width:
-                points[cell["context"]][cell[size]] = cell["milliseconds"]
-        return _between({known: _interpolated(times) for known, times in points.items()}, context)
-
-    by_width = {width: curve(verifies, "batch", width) for width in {cell["width"] for cell in verifies}}
-    return Machine(
-        # A run has few shapes, and each comes many times.
-        verify=cache(lambda batch, width: _between(by_width, width)(batch)),
-        step=cache(curve(document["draft"]["forwards"], "batch")),
-        prefill=curve(document["draft"]["prefills"], "tokens"),
-        widths=tuple(sorted(by_width)),
-        interruptible=False,
-        host=measured_host_time(),
     )

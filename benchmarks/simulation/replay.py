@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from benchmarks.simulation.traces import Trace
 from spectre.bench.systems import System
+from spectre.draft.engine import Limits
 from spectre.settings import Settings
 from spectre.sim.machine import ByContext, Machine
 from spectre.sim.pair import LIMITS, join_pair
@@ -13,12 +14,12 @@ _PROMPT_TOKENS = 90
 
 
 def build_pair(
-    system: System, costs: Machine | ByContext, trace: Trace, delay: float, context_keep: float | None = None
+    system: System, costs: Machine | ByContext, trace: Trace, delay: float, limits: Limits = LIMITS
 ) -> TargetNode:
     mode = system.kind if system.is_spectre else "auto"
     # A trace holds no text. It only repeats when it wraps round, which lookup would take for a copy.
-    settings = Settings("target", mode=mode, no_lookup=True, context_keep=context_keep)
-    return join_pair(settings, system.width, costs, trace, delay, LIMITS if system.is_spectre else None)
+    settings = Settings("target", mode=mode, no_lookup=True)
+    return join_pair(settings, system.width, costs, trace, delay, limits if system.is_spectre else None)
 
 
 def decode_seconds(

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import itertools
 import json
-import random
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from spectre.sim.script import TOP
 
 FORMAT_VERSION = 1
 DATASETS = ("gsm8k", "sharegpt")
+SAMPLED_DATASETS = ("sharegpt",)
 _SPAN = 16
 TRACES = Path(__file__).parents[1] / "results" / "traces.json"
 
@@ -25,41 +27,36 @@ class Trace:
     ranks: list[int]  # of the target's token among the drafter's first TOP, or TOP
     chances: list[list[float]]
     starts: list[int]  # of each reply
+    draws: np.ndarray  # by step, the target's chance of each rank
+    temperature: float = 0.0
 
     @classmethod
-    def load(cls, dataset: str, path: Path = TRACES) -> Trace:
+    def load(cls, dataset: str, temperature: float = 0.0, path: Path = TRACES) -> Trace:
         document = json.loads(path.read_text())
         if document.get("format_version") != FORMAT_VERSION:
             raise ValueError(f"{path} does not hold traces of format version {FORMAT_VERSION}")
-        replies = document["datasets"][dataset]
-        steps = [step for reply in replies for step in reply]
+        if not 0 <= temperature <= 1:
+            raise ValueError(f"the traces serve temperatures from 0 to 1, not {temperature}")
+        if temperature and dataset not in (sampled := document.get("sampled", {})):
+            raise ValueError(f"{dataset} has no sampled trace; choose from {', '.join(sampled)}")
+        replies = document["sampled" if temperature else "datasets"][dataset]
+        steps = np.array([step for reply in replies for step in reply])
         starts = list(itertools.accumulate(map(len, replies[:-1]), initial=0))
-        return cls(
-            [step[0] for step in steps], [[part / 1000 for part in step[1:]] for step in steps], starts
+        if not temperature:
+            return cls(
+                steps[:, 0].tolist(), (steps[:, 1:] / 1000).tolist(), starts, np.eye(TOP + 1)[steps[:, 0]]
+            )
+        stated, own, places = np.split(steps, 3, axis=1)
+        draws, chances = np.zeros((len(steps), TOP + 1)), tempered(own / 1000, temperature)
+        np.add.at(
+            draws, (np.arange(len(steps))[:, None], np.column_stack([places, [TOP] * len(steps)])), chances
         )
+        ranks = np.random.default_rng(0).multinomial(1, draws.clip(max=1)).argmax(axis=1)
+        return cls(ranks.tolist(), (stated / 1000).tolist(), starts, draws, temperature)
 
     @property
     def vocab_size(self) -> int:
         return _SPAN * len(self.ranks)
-
-    def serial_length(self, width: int) -> float:
-        """The tokens that a round commits when it always has `width` - 1 fresh drafts."""
-        rounds = accepted = 0
-        for rank in self.ranks:
-            accepted = accepted + 1 if rank == 0 and accepted < width - 1 else 0
-            rounds += accepted == 0
-        return len(self.ranks) / rounds
-
-    def improved_to(self, length: float, width: int) -> Trace:
-        """A better drafter's: random misses become hits until `serial_length` is reached."""
-        draws, better = random.Random(0), Trace(list(self.ranks), list(self.chances), self.starts)
-        hits = [index for index, rank in enumerate(self.ranks) if rank == 0]
-        misses = [index for index, rank in enumerate(self.ranks) if rank]
-        draws.shuffle(misses)
-        while misses and better.serial_length(width) < length:
-            index = misses.pop()
-            better.ranks[index], better.chances[index] = 0, self.chances[draws.choice(hits)]
-        return better
 
     def prompt(self, start: int, length: int) -> list[int]:
         """A prompt whose reply begins at `start`."""
@@ -80,3 +77,16 @@ class Trace:
     def odds(self, token: int) -> list[float]:
         """The chances that the drafter gave those."""
         return self.chances[(token // _SPAN + 1) % len(self.ranks)]
+
+
+def tempered(chances: np.ndarray, temperature: float) -> np.ndarray:
+    """From the top tokens' chances at temperature 1: theirs at this one, and then all other tokens' together.
+
+    The others are taken to be as few as they can be, each as likely as the last that was recorded.
+    """
+    top = np.maximum(chances.max(axis=1, keepdims=True), 1e-3)
+    rest = np.maximum(1 - chances.sum(axis=1, keepdims=True), 0) / top
+    weights = np.hstack(
+        [(chances / top) ** (1 / temperature), rest * (chances[:, -1:] / top) ** (1 / temperature - 1)]
+    )
+    return weights / weights.sum(axis=1, keepdims=True)

@@ -1,49 +1,163 @@
-"""The scripted models and the emulated drafter must replay the same trace as the simulator."""
+"""The script, the emulated device and its log, and then real servers on them."""
 
+import json
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks.card import emulated_drafter, scripted_server
+from benchmarks.card import __main__ as card
+from benchmarks.card import device, log, tables
+from benchmarks.card.script import VOCAB_SIZE, WINDOW, Player, Script
+from benchmarks.simulation import on_the_card
 from benchmarks.simulation.traces import Trace
-from spectre.draft.engine import Feeds
-from spectre.sim.machine import Machine
 from spectre.sim.script import TOP
 
-TRACE = Trace.load("gsm8k")
-RIGHT = [TRACE.prompt(start, 1)[0] for start in range(1, 200)]
+GREEDY, SAMPLED = Trace.load("gsm8k"), Trace.load("sharegpt", 0.7)
+SCRIPT = Script([GREEDY, SAMPLED])
+DECODE = SimpleNamespace(is_decode=lambda: True)
+
+
+def logits_after(role, text):
+    """After each of its tokens, as the rows of one decode step on scattered slots."""
+    slots = torch.randperm(len(text), generator=torch.Generator().manual_seed(0))
+    batch = SimpleNamespace(
+        forward_mode=DECODE,
+        input_ids=torch.tensor(text),
+        positions=torch.arange(len(text)),
+        req_pool_indices=torch.zeros(len(text), dtype=torch.int64),
+        out_cache_loc=slots,
+    )
+    logits = torch.empty(len(text), VOCAB_SIZE)
+    PLAYERS[role].write_logits(logits, batch, slots[None], torch.zeros(len(text)))
+    return logits[WINDOW - 1 :]
+
+
+PLAYERS = {role: Player(SCRIPT, role, VOCAB_SIZE, "cpu") for role in ("target", "draft")}
+
+
+def written(trace, step, count):
+    """A prompt and its reply, each token of which saw only the few before it."""
+    text = SCRIPT.prompt(trace, step, WINDOW, seed=0)
+    for _ in range(count):
+        text.append(int(logits_after("target", text[-WINDOW:])[0].argmax()))
+    return text
+
+
+def test_the_drafter_ranks_the_targets_tokens_as_recorded_and_no_passage_repeats():
+    text = written(0, 1400, 1800)
+    stated, guesses = logits_after("draft", text[:-1]).softmax(dim=1).topk(TOP)
+    places = (guesses == torch.tensor(text[WINDOW:])[:, None]).tolist()
+    assert [[*row, True].index(True) for row in places] == (3 * GREEDY.ranks)[1400:3200]
+    assert stated[:100].numpy() == pytest.approx(np.array(GREEDY.chances[1400:1500]), abs=0.03)
+    assert len({tuple(text[at : at + WINDOW]) for at in range(1800)}) == 1800
+
+
+def test_a_sampled_target_draws_the_drafters_guesses_as_often_as_recorded():
+    text = written(1, 0, 200)
+    guesses = logits_after("draft", text[:-1]).topk(TOP).indices
+    chances = (logits_after("target", text[:-1]) / 0.7).softmax(dim=1).gather(1, guesses)
+    assert chances.numpy() == pytest.approx(SAMPLED.draws[:200, :TOP], abs=1e-4)
+    assert SCRIPT.first_wrong("target", text[:WINDOW], text[WINDOW:]) is None
+
+
+def test_a_changed_a_missing_and_a_miscached_token_are_each_found():
+    text = written(0, 7, 40)
+    prompt, reply = text[:WINDOW], text[WINDOW:]
+    assert SCRIPT.first_wrong("target", prompt, reply) is None
+    assert SCRIPT.first_wrong("target", prompt, [*reply[:9], reply[9] ^ 1, *reply[10:]]) == 9
+    assert SCRIPT.first_wrong("target", prompt, reply[:9] + reply[10:]) == 9
+    # As if a rejected draft had stayed in the cache
+    after = int(logits_after("target", [reply[5], reply[6] ^ 1, *reply[7:9]])[0].argmax())
+    assert SCRIPT.first_wrong("target", prompt, [*reply[:9], after]) == 9
 
 
 @pytest.fixture
-def scripted(monkeypatch):
-    def logits(role, inputs, lengths=None):
-        monkeypatch.setenv(scripted_server.SCRIPT_VARIABLE, f"{role}:gsm8k")
-        scripted_server._tables.cache_clear()
-        output = SimpleNamespace(next_token_logits=torch.rand(len(lengths or inputs), TRACE.vocab_size))
-        batch = SimpleNamespace(extend_seq_lens=lengths and torch.tensor(lengths))
-        scripted_server._follow_script(output, None, torch.tensor(inputs), None, None, batch)
-        return output.next_token_logits
+def forward(monkeypatch):
+    """Launches 50 ms of work on the current stream, and returns its result."""
+    monkeypatch.setattr(device, "DEVICE", device._Device())
+    monkeypatch.setattr(torch.cpu, "_current_stream", device.Stream())
 
-    return logits
+    def launch():
+        device.DEVICE.launch(time.monotonic(), 0.05, 1, 0, 1)
+        return torch.eye(3).as_subclass(device.OnDevice).argmax(dim=1)
 
-
-def test_the_drafter_ranks_the_targets_token_as_it_was_recorded(scripted):
-    chosen = scripted("target", RIGHT).argmax(dim=1, keepdim=True)
-    places = (scripted("draft", RIGHT).topk(TOP).indices == chosen).tolist()
-    assert [[*row, True].index(True) for row in places] == TRACE.ranks[1:200]
+    return launch
 
 
-def test_a_prefill_continues_from_the_end_of_each_prompt(scripted):
-    assert scripted("target", RIGHT[:5], [2, 3]).argmax(dim=1).tolist() == [RIGHT[2], RIGHT[5]]
+def test_a_copy_may_be_read_only_after_an_event_behind_it(forward):
+    (before := device.Event()).record()
+    copy = forward().to("cpu", non_blocking=True)
+    (after := device.Event()).record()
+    before.synchronize()
+    time.sleep(0.06)  # Being late by luck is no excuse.
+    with pytest.raises(device.EarlyRead):
+        copy.tolist()
+    after.synchronize()
+    assert copy.tolist() == [0, 1, 2] and before.elapsed_time(after) >= 50
+    assert device.DEVICE.blocking_reads == 0
 
 
-def test_an_emulated_chain_follows_the_trace_and_is_no_faster_than_its_steps():
-    machine = Machine(lambda batch, width: 0.0, lambda rows: 0.01, lambda tokens: 0.0, (1,))
-    engine, began = emulated_drafter._RealTime(TRACE, machine), time.monotonic()
-    steps = engine.decode(Feeds([1, 1], [5, 6], RIGHT[:2]), 0, [1], lambda launched: launched < 3)
-    assert time.monotonic() - began >= 0.03
-    first = TRACE.ranked(RIGHT[1], 1)
-    second = TRACE.ranked(*first, 1)
-    assert [step.best[-1:] for step in steps] == [first, second, TRACE.ranked(*second, 1)]
+def test_a_blocking_read_waits_and_is_counted_even_through_a_buffer(forward):
+    buffer = torch.zeros(3, dtype=torch.int64)
+    buffer[:] = forward() + 1
+    device.DEVICE.launch(time.monotonic(), 0.2, 1, 0, 1)
+    assert buffer[1:].cpu().tolist() == [2, 3]
+    assert time.monotonic() >= device.DEVICE.free_at and device.DEVICE.blocking_reads == 1
+
+
+def test_another_stream_waits_for_a_forward_only_if_it_is_told_to(forward):
+    device.DEVICE.launch(time.monotonic(), 60, 1, 0, 1)
+    other, event = device.Stream(), device.Event()
+    event.record(other)
+    assert event.query()
+    other.wait_stream(torch.cpu.current_stream())
+    event.record(other)
+    assert not event.query()
+
+
+def test_the_timed_stretch_has_a_full_batch_throughout(tmp_path):
+    def forwards(requests):
+        entries = [(at, at + 0.75, count, 10 * at, 8, 0.1, at, 0) for at, count in enumerate(requests)]
+        (tmp_path / "log").write_bytes(b"".join(log.ENTRY.pack(*entry) for entry in entries) + b"half")
+        return log.read(tmp_path / "log")
+
+    part = log.steady_part(forwards([0, 1, 2, 2, 2, 2, 2, 1]), 2, 25, 30)
+    assert part["start"].tolist() == [3, 4, 5, 6]
+    figures = log.figures(part)
+    assert [figures[name] for name in ("tokens_per_second", "accepted_length", "idle_ms")] == [10, 5, 250]
+    assert log.steady_part(forwards([2, 2, 2, 2, 1, 2, 2]), 2, 25, 30) is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("", "give --costs to run on a real card, or --emulate h200"),
+        ("--emulate h200 --temperatures 2", "from 0 to 1"),
+        ("--emulate h200 --contexts 300000", "no request fits"),
+        ("--emulate h200 --checkout nowhere", "no built `spectre`"),
+        ("--costs costs.json --delays-ms 2", "--delays-ms needs --emulate"),
+    ],
+)
+def test_bad_flags_are_refused_before_a_server_starts(flags, advice, tmp_path, capsys):
+    assert card.main([*flags.split(), "--output", str(tmp_path / "card.json")]) == 1
+    assert advice in capsys.readouterr().err
+
+
+@pytest.mark.server
+def test_real_servers_speculate_on_an_emulated_card(tmp_path):
+    path, flags = (
+        tmp_path / "card.json",
+        "--batches 32 --temperatures 0 1 --warm-up 60 --tokens 30 --trials 1",
+    )
+    assert card.main(["--emulate", "h200", *flags.split(), "--output", str(path)]) == 0
+    cells = json.loads(path.read_text())["cells"]
+    assert [cell["system"] for cell in cells] == ["plain", "auto", "standalone"] * 2
+    for plain, auto in (cells[:2], cells[3:5]):
+        assert plain["accepted_length"] == 1 and plain["blocking_reads"] == 0
+        assert auto["totals"]["accepted_tokens"] > auto["totals"]["lookup_accepted_tokens"]
+        assert auto["eager_rounds"] == 0
+    on_the_card.compare(path)
+    assert "| 32 users, chat, temperature 1 | 32 |" in tables.tables(path)

@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from benchmarks import all as every
-from benchmarks import host_time, manual, tables
+from benchmarks import manual, tables
 from benchmarks.all import EXPERIMENTS
 from benchmarks.runner import main
 from benchmarks.threshold import Point, crossover
-from benchmarks.tiny_setup import save
 from benchmarks.wrong_model import write_wrong_model
 from rigs.tiny_datasets import write_datasets
 from spectre.launch import machine
@@ -35,15 +33,6 @@ def test_gpu_profiles_add_sglangs_own_speculation(tmp_path, monkeypatch, capsys)
     for expected in ("standalone", "eagle3", "hybrid, p=0.1"):
         assert f"longbench, concurrency 128, {expected}\n" in listing
     assert "mrcr, concurrency 64, auto, p=0.1\n" in listing
-
-
-def test_host_time_is_measured_once_in_a_run(tmp_path, monkeypatch):
-    measured = []
-    monkeypatch.setattr(host_time, "measure", lambda folder: measured.append(save("host_time", {}, folder)))
-    (tmp_path / "host_time.json").write_text('{"format_version": 1}')
-    flags = ["--only", "host_time", "--results-dir", str(tmp_path), "--log-dir", str(tmp_path)]
-    for resume, times in ((["--resume"], 1), (["--resume"], 1), ([], 2)):
-        assert (every.main(flags + resume), len(measured)) == (0, times)
 
 
 def test_the_docs_show_the_saved_results(tmp_path):

@@ -1,23 +1,22 @@
-"""Costs that follow the context, and what the check against the paper may be fitted to."""
+"""Costs that follow the context, and the rival that is simulated on them."""
 
 import json
-from dataclasses import astuple, replace
-from functools import partial
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from benchmarks.costs import PAIRS
-from benchmarks.simulation import paper
-from benchmarks.simulation.data_sheet import H200, Model, machine_at
-from benchmarks.simulation.machines import COSTS_VERSION, measured_card, measured_host_time
+from benchmarks.simulation import standalone
+from benchmarks.simulation.cards import Cards
+from benchmarks.simulation.loads import Load, Run
+from benchmarks.simulation.measured import COSTS_VERSION
 from benchmarks.simulation.replay import build_pair, steady_rate
-from benchmarks.simulation.traces import Trace
+from benchmarks.simulation.traces import Trace, tempered
 from spectre.bench.systems import System
-from spectre.plan.prediction import HOST_TIME
 from spectre.sim.machine import HostTime, Machine
 
-TARGET, DRAFTER = (Model.of(config, H200) for config in PAIRS["qwen3-32b"])
-TRACE = Trace.load("gsm8k")
+CARDS = Cards.load("h200", "qwen3-32b")
+TARGET, TRACE = CARDS.target, Trace.load("gsm8k")
 
 
 def test_a_models_size_follows_from_its_shape():
@@ -33,7 +32,7 @@ def test_a_wide_verify_costs_relatively_less_at_a_long_context():
 @pytest.mark.parametrize(("system", "growth"), [("plain", 0.022), ("serial", 0.052)])
 def test_a_round_pays_for_its_requests_contexts_on_each_server(system, growth):
     def round_seconds(context):
-        target = build_pair(System(system), partial(machine_at, TARGET, DRAFTER, HostTime()), TRACE, 0.0)
+        target = build_pair(System(system), CARDS.machine_at, TRACE, 0.0)
         for start in TRACE.starts[:16]:
             target.submit([TRACE.prompt(start, context)], 1000, 5.0)
         began = target.now
@@ -53,7 +52,7 @@ def test_only_plain_decoding_hides_the_host(system, slowdown):
         )
         return steady_rate(build_pair(System(system), machine, TRACE, 0.0), TRACE, 10, 20, 200)
 
-    assert rate(HostTime()) / rate(HostTime(target=0.001)) == pytest.approx(slowdown, rel=0.05)
+    assert rate(HostTime()) / rate(HostTime(round=0.005, request=0.0005)) == pytest.approx(slowdown, rel=0.05)
 
 
 def test_a_measured_card_is_interpolated_between_its_contexts(tmp_path):
@@ -64,34 +63,46 @@ def test_a_measured_card_is_interpolated_between_its_contexts(tmp_path):
             for count in (1, 2)
         ]
 
-    draft = {"forwards": cells("batch"), "prefills": cells("tokens")}
-    document = {"format_version": COSTS_VERSION, "target": {"forwards": cells("batch")}, "draft": draft}
+    draft = {"forwards": cells("batch"), "prefills": cells("tokens"), "kv_tokens": 10**5}
+    document = {"format_version": COSTS_VERSION, "pair": "tiny", "target": draft, "draft": draft}
     (path := tmp_path / "card.json").write_text(json.dumps(document))
-    card = measured_card(path, 2000)
+    card = Cards.load(None, None, path, [2000]).machine_at(2000)
     assert (card.verify(2, 1), card.step(1), card.prefill(2)) == pytest.approx((0.04, 0.02, 0.04))
     with pytest.raises(ValueError, match="no context of 3001"):
-        measured_card(path, 3001)
+        Cards.load(None, None, path, [3001])
+    with pytest.raises(ValueError, match="give --pair tiny"):
+        Cards.load("h200", "qwen3-32b", path)
 
 
-@pytest.mark.parametrize("published", paper.LONGBENCH, ids=lambda published: published.pair)
-def test_the_fit_reaches_plain_throughput_and_ignores_the_published_gain(published):
-    serving = paper.serving_of(published, paper.Guesses())
-    assert serving == paper.serving_of(replace(published, hybrid=1.0), paper.Guesses())
-    throughput, accepted_length = serving.simulate(System("plain"), TRACE, 200)
-    assert (throughput, accepted_length) == pytest.approx((published.plain, 1), rel=0.02)
+def run_of(load):
+    return Run.of(load, len(TRACE.ranks), TARGET.kv_tokens, 300, 400)
 
 
-def test_a_throughput_that_no_prompt_gives_is_refused():
-    with pytest.raises(ValueError, match="no length of prompt"):
-        paper.serving_of(replace(paper.LONGBENCH[0], plain=1e6), paper.Guesses())
+@pytest.mark.parametrize(("context", "ours", "rivals"), [(256, 64, 64), (8192, 28, 19), (32768, 7, 4)])
+def test_only_the_requests_that_fit_run_and_fewer_beside_the_small_model(context, ours, rivals):
+    run = run_of(Load(64, context))
+    assert (run.batch, standalone.best(CARDS, TRACE, run).batch) == (ours, rivals)
+    assert run.tokens % len(TRACE.ranks) == 0 and run.prompt in (256, context - run.reply)
 
 
-def test_an_improved_trace_is_accepted_as_far_as_was_asked():
-    assert TRACE.serial_length(4) < 3.3
-    serving = paper.serving_of(paper.KNOWN_LENGTHS, paper.Guesses())
-    _, accepted_length = serving.simulate(System("serial"), TRACE.improved_to(3.6, 4), 100)
-    assert accepted_length == pytest.approx(3.6, rel=0.05)
+def test_the_rivals_chains_are_accepted_as_the_real_policys_are():
+    target = build_pair(System("serial", 8), CARDS.machine_at(256), TRACE, 0.0)
+    steady_rate(target, TRACE, 1, 0, 3 * len(TRACE.ranks))
+    lengths, totals = dict(standalone.accepted_lengths(TRACE)), target.coordinator.totals
+    assert lengths[7, 1, 8] == pytest.approx(totals.committed_tokens / totals.sequence_rounds, rel=0.04)
+    assert lengths[7, 1, 8] < lengths[7, 4, 32] < lengths[7, 8, 64] <= 8
 
 
-def test_a_plan_assumes_the_measured_host_time():
-    assert astuple(HOST_TIME) == pytest.approx(astuple(measured_host_time()), rel=0.1)
+def test_a_tree_that_holds_every_node_accepts_all_that_the_drafter_ranked():
+    second = replace(TRACE, ranks=[1] * len(TRACE.ranks))
+    lengths = dict(standalone.accepted_lengths(second))
+    assert (lengths[3, 1, 4], lengths[1, 2, 3], lengths[1, 2, 2]) == pytest.approx((1, 2, 1), abs=0.01)
+    assert lengths[2, 2, 6] > 2
+
+
+def test_a_temperature_sharpens_the_recorded_chances():
+    chances = np.array([[0.6, 0.2, 0.1]])
+    assert tempered(chances, 1.0) == pytest.approx(np.array([[0.6, 0.2, 0.1, 0.1]]))
+    assert tempered(chances, 0.5) == pytest.approx(np.array([[36, 4, 1, 1]]) / 42)
+    with pytest.raises(ValueError, match="choose from sharegpt"):
+        Trace.load("gsm8k", 1.0)

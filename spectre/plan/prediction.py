@@ -14,11 +14,10 @@ from spectre.plan.replay import Replay
 from spectre.plan.server import Server
 from spectre.plan.timing import Timings
 from spectre.settings import Settings
-from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, HostTime, Machine, verify_cost
+from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, HOST_TIME, Machine, compact, verify_cost
 from spectre.sim.pair import LIMITS
 from spectre.sim.transcripts import Transcript, Transcripts
 
-HOST_TIME = HostTime(target=55e-6, drafter=21e-6)  # from benchmarks.host_time
 _RECURRENT_WIDTH = 4
 
 
@@ -84,7 +83,7 @@ def machine_of(pair: Pair, target: Timings, drafter: Timings, batch: int) -> Mac
     rows, contexts = drafter.row_curve(), drafter.context_curve()
     # Rows beyond the batch are branches. The CPU's attention reads their shared prefix once.
     readers = batch if pair.drafter.is_cpu else LIMITS.step_rows
-    return Machine(
+    machine = Machine(
         verify=cache(verify_cost(target.row_curve(), target.context_curve())),
         # The target is nearly always at work.
         step=cache(lambda count: (rows(count) + contexts(min(count, readers))) * drafter.slowdown),
@@ -94,6 +93,7 @@ def machine_of(pair: Pair, target: Timings, drafter: Timings, batch: int) -> Mac
         is_ragged=pair.target.is_ragged,
         host=HOST_TIME,
     )
+    return compact(machine) if machine.is_ragged and not pair.target.is_cpu else machine
 
 
 def _limits(pair: Pair) -> Limits:

@@ -8,6 +8,7 @@ from typing import Any
 from spectre.bench.endpoint import BenchError, Endpoint
 
 # The first call is answered without the scheduler, so even a busy server is quick at it.
+_COMPACT_BACKENDS = ("fa3", "fa4", "trtllm_mha")
 _GREETING_SECONDS = 10
 # Noise in the free memory, by which SGLang weighs a model, is far below this.
 _CLEARLY_LARGER = 1.2
@@ -83,7 +84,9 @@ class Server:
         """Whether it would verify a length for each request, as a target with default settings."""
         sees = self.model.get("has_image_understanding")
         has_multimodal_positions = sees and self._kind.startswith(("qwen", "glm"))
-        return self.is_cpu and not (
+        backend = self.info.get("prefill_attention_backend") or self.info.get("attention_backend")
+        has_graphs = not self.info.get("disable_cuda_graph")
+        return (self.is_cpu or (has_graphs and backend in _COMPACT_BACKENDS)) and not (
             self.is_recurrent or has_multimodal_positions or self.info.get("enable_lora")
         )
 

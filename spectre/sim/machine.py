@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 Curve = Callable[[int], float]  # from a size to seconds
 GPU_WIDTHS = (1, 4, 8)
 CPU_WIDTHS = (1, 2, 3, 4, 5, 6, 8)
+GRAPH_BATCHES = (1, 2, 4, 8, 12, *range(16, 257, 8))  # that SGLang captures on an H100 or H200
 
 
 @dataclass(frozen=True)
 class HostTime:
-    """Seconds for each sequence in a target's round, and for each row in a drafter's chain."""
+    """Seconds for which a device waits for its host. What overlap hides behind a forward is left out."""
 
-    target: float = 0.0
-    drafter: float = 0.0
+    round: float = 0.0  # on the target
+    request: float = 0.0  # in that round
+    chain: float = 0.0  # on the drafter
+    row: float = 0.0  # in that chain's first step
+
+    def of_round(self, batch: int) -> float:
+        return self.round + self.request * batch
+
+    def of_chain(self, rows: int) -> float:
+        return self.chain + self.row * rows
+
+
+HOST_TIME = HostTime(round=1.4e-3, request=4e-6, chain=0.9e-3, row=2e-6)  # from the emulated card
 
 
 @dataclass(frozen=True)
@@ -37,12 +50,24 @@ class Machine:
 
     def plain_step(self, batch: int) -> float:
         """Overlap hides the host behind the forward."""
-        return max(self.verify(batch, 1), self.host.target * batch)
+        return max(self.verify(batch, 1), self.host.of_round(batch))
 
 
 # From the mean context of a forward's rows. For a prefill, that is the length of a prompt that it is half way
 # through.
 ByContext = Callable[[float], Machine]
+
+
+def compact(padded: Machine) -> Machine:
+    """SGLang's compact layout. A verify runs the smallest graph that holds its rows, if there is one."""
+    graphs = [max(padded.widths) * size for size in GRAPH_BATCHES]
+
+    def verify(batch: int, width: float) -> float:
+        if width > 1 and (rows := round(batch * width)) <= graphs[-1]:
+            width = graphs[bisect_left(graphs, rows)] / batch
+        return padded.verify(batch, width)
+
+    return replace(padded, verify=verify, widths=CPU_WIDTHS, is_ragged=True)
 
 
 def interpolated(seconds: Mapping[int, float]) -> Curve:

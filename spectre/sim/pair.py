@@ -25,10 +25,10 @@ class _TimedEngine(ScriptedEngine):
 
     def __init__(self, node: DrafterNode, script: Script, at: ByContext, noise: Callable[[], float]) -> None:
         super().__init__(node, script, at(0).step, at(0).prefill)
-        self._at, self._noise, self._host = at, noise, at(0).host.drafter
+        self._at, self._noise, self._host = at, noise, at(0).host
 
     def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        self._node.now += self._host * len(feeds.rows)
+        self._node.now += self._host.of_chain(len(feeds.rows))
         return super().decode(feeds, top, lanes, goes_on)
 
     def _time_prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
@@ -56,12 +56,9 @@ def join_pair(
     def verify(batch: int, width: float) -> float:
         return at(fmean([len(request.tokens) for request in target.running])).verify(batch, width) * noise()
 
-    def host(batch: int) -> float:
-        return machine.host.target * batch
-
     if limits:
         drafter = DrafterNode(network, lambda node: _TimedEngine(node, script, at, noise), limits)
         drafter.interruptible = machine.interruptible
     widths = [width for width in machine.widths if width <= widest]
-    target = TargetNode(network, settings, widths, script, verify, machine.is_ragged, host)
+    target = TargetNode(network, settings, widths, script, verify, machine.is_ragged, machine.host.of_round)
     return target

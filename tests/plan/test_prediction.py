@@ -84,7 +84,8 @@ def test_a_drafter_with_too_few_rows_gains_less():
     ("target", "widths", "is_ragged"),
     [
         (described(), (1, 2, 3, 4, 5, 6, 8), True),
-        (described(device="cuda"), (1, 4, 8), False),
+        (described(device="cuda", attention_backend="flashinfer"), (1, 4, 8), False),
+        (described(device="cuda", attention_backend="fa3"), (1, 2, 3, 4, 5, 6, 8), True),
         (described(device="cuda", uses_mamba_radix_cache=True), (1, 2, 4), False),
         (described(enable_lora=True), (1, 2, 3, 4, 5, 6, 8), False),
         (described(uses_mamba_radix_cache=True), (1, 2, 3, 4), False),

@@ -1,0 +1,43 @@
+"""SGLang's server on an emulated card. Its workers are forked, and so get the platform too."""
+
+import os
+import sys
+from typing import Any
+
+from benchmarks.card.scripted_server import own_part
+from rigs import forking_server, graphs
+
+
+def _prepare(*_: Any, **__: Any) -> None:
+    from benchmarks.card.platform import prepare_scheduler
+
+    prepare_scheduler()
+
+
+def _pin(*_: Any, **__: Any) -> None:
+    """Only the scheduler's own thread. The link's run wherever there is room."""
+    if (core := own_part().core) is not None:
+        os.sched_setaffinity(0, {core})
+
+
+def main() -> None:
+    paths = list(sys.path)
+    if checkout := own_part().checkout:
+        sys.path.insert(0, str(checkout))
+    import spectre.cpu
+    from spectre.settings import Settings
+
+    sys.path[:] = paths
+    spectre.cpu.PLATFORM_CLASS = "benchmarks.card.platform:EmulatedPlatform"
+    if not hasattr(Settings, "no_self_check"):
+        sys.argv[:] = [word for word in sys.argv if word != "--spectre-no-self-check"]
+    graphs.keep_graphs_on()
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for method, hook in (("init_model_worker", _prepare), ("run_event_loop", _pin)):
+        HookRegistry.register(f"sglang.srt.managers.scheduler.Scheduler.{method}", hook, HookType.BEFORE)
+    forking_server.run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""The loads of the emulated card, and the stretch of each that is timed. The simulator times the same one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+SHORTEST_PROMPT = 256
+_RESERVE = 32  # Tokens of KV that a request holds beyond its text.
+
+
+@dataclass(frozen=True)
+class Load:
+    users: int
+    context: int = SHORTEST_PROMPT
+    temperature: float = 0.0
+    delay_ms: float = 0.0
+    draft_qps: float = 0.0
+    dataset: str = "gsm8k"
+
+    @property
+    def trace(self) -> tuple[str, float]:
+        return self.dataset, self.temperature
+
+    def __str__(self) -> str:
+        parts = (
+            f"{self.users} user{'s' * (self.users > 1)}",
+            self.context != SHORTEST_PROMPT and f"context {self.context:,}",
+            self.dataset == "sharegpt" and "chat",
+            self.temperature and f"temperature {self.temperature:g}",
+            self.delay_ms and f"{self.delay_ms:g} ms link",
+            self.draft_qps and f"drafter at {self.draft_qps:g} QPS",
+        )
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+
+TABLE = (
+    *(Load(users) for users in (1, 16, 64, 128)),
+    *(Load(64, context) for context in (4096, 8192, 32768)),
+    *(Load(users, temperature=1.0, dataset="sharegpt") for users in (1, 16, 64)),
+    Load(16, draft_qps=8.0),
+    *(Load(users, delay_ms=2.0) for users in (1, 16)),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Once each request has `warm_up` tokens on average, the batch's next `tokens` are timed."""
+
+    load: Load
+    batch: int  # the requests that fit. The other users would wait.
+    prompt: int
+    warm_up: int
+    tokens: int
+
+    @classmethod
+    def of(cls, load: Load, trace_steps: int, kv_tokens: int, warm_up: int, each: int) -> Run:
+        """The tokens are whole cycles of the trace, so that every run meets the same drafts."""
+        for batch in range(load.users, 0, -1):
+            tokens = -(-each * batch // trace_steps) * trace_steps
+            prompt = max(load.context - warm_up - tokens // batch, min(load.context, SHORTEST_PROMPT))
+            if (run := cls(load, batch, prompt, warm_up, tokens)).fitting(kv_tokens) >= batch:
+                return run
+        raise ValueError(f"{load}: no request fits in the target's {max(kv_tokens, 0):,} tokens of KV")
+
+    @classmethod
+    def saved_as(cls, fields: dict[str, Any]) -> Run:
+        return replace(cls(**fields), load=Load(**fields["load"]))
+
+    @property
+    def reply(self) -> int:
+        """A request's mean length of reply when the timing ends."""
+        return self.warm_up + self.tokens // self.batch
+
+    @property
+    def most_tokens(self) -> int:
+        """That a request may get. Not even the luckiest ends before the timing does."""
+        return 2 * self.reply + 256
+
+    @property
+    def mean_context(self) -> int:
+        return self.prompt + (self.warm_up + self.reply) // 2
+
+    def fitting(self, kv_tokens: int) -> int:
+        return min(self.load.users, kv_tokens // (self.prompt + self.reply + _RESERVE))
+
+    def starts(self, trace_steps: int) -> list[int]:
+        return [index * trace_steps // self.batch for index in range(self.batch)]
