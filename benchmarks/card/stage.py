@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import pickle
+import secrets
 import shlex
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from benchmarks.costs import PAIRS
 from benchmarks.tiny_setup import NO_CHECKS
 from rigs.servers import Sglang
 from rigs.tiny_models import build_tiny_model
-from spectre.bench.endpoint import BenchError
+from spectre.bench.endpoint import ADMIN_KEY_VARIABLE, BenchError
 from spectre.bench.results import describe_machine
+from spectre.host.release import VERSION
 from spectre.sim.machine import GRAPH_BATCHES
 
 FORMAT_VERSION = 1
@@ -49,6 +51,8 @@ class Stage:
     def __init__(self, options: argparse.Namespace, folder: Path, script: Script, vocab_size: int) -> None:
         self._options, self._folder, self._script = options, folder, script
         self.cells: list[dict[str, Any]] = []
+        if VERSION != "0.5.23":  # These servers would refuse a change of mode without a key.
+            os.environ.setdefault(ADMIN_KEY_VARIABLE, secrets.token_hex())
         # As large as the model's vocabulary, since a drafter ranks only tokens that exist.
         path = build_tiny_model(folder / "tokenizer", seed=0, context=2**20) / "tokenizer.json"
         tokenizer = json.loads(path.read_text())
