@@ -46,6 +46,12 @@ def last_slots(*args: Any, **kwargs: Any) -> Any:
     return get_last_loc_torch(*args, **kwargs)
 
 
+def mask_tokens(logits: Any, vocab_mask: Any) -> None:
+    from xgrammar import apply_token_bitmask_inplace
+
+    apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+
+
 def _create_attention_backend(model_runner: Any) -> Any:
     from spectre.cpu.attention_backend import CpuAttentionBackend
 

@@ -210,7 +210,7 @@ FLAGS: Rows = {
         "a custom prefix cache (--radix-cache-backend, --enable-flexkv)", roles=_DRAFT
     ),
     # A decode step keeps its latest tokens beside the recurrent state, where no verify and no copy looks.
-    "enable_linear_replayssm": Refused("--enable-linear-replayssm", roles=_DRAFT),
+    "enable_linear_replayssm": Refused("--enable-linear-replayssm"),
     # A verify does the same, where a target's plain rounds do not look.
     "enable_linear_replayssm_spec": Refused("--enable-linear-replayssm-spec", roles=_TARGET),
     # Such a state cannot be copied as it stands.

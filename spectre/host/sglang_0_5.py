@@ -79,11 +79,6 @@ SLOT_TRANSLATOR = "kv_index_translator"
 # The distribution whose presence makes SGLang choose a CPU platform of its own
 OWN_CPU_BUILD: str | None = None
 
-# Arguments that not every version has, and that no role supports -> their name in the refusal
-REFUSED = {
-    "enable_dp_attention": "DP attention (--enable-dp-attention)",
-    "enable_pdmux": "PD multiplexing (--enable-pdmux)",
-}
 # Our functions, below spectre.plugin, that refuse more on this version once the arguments are resolved
 CHECKS: tuple[str, ...] = ()
 
@@ -167,6 +162,8 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AROUND,
                 "target.sessions:keep_no_recurrent_state",
             ),
+            "disaggregation.decode_kvcache_offload_manager.DecodeKVCacheOffloadManager"
+            "._release_finished_req": (BEFORE, "lifecycle:close_offloaded"),
             "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
             "._resolve_spec_v2_tokens": (AFTER, "target.finishing:cut_runs"),
             "managers.scheduler_components.output_streamer._GenerationStreamAccumulator.accept": (
@@ -267,6 +264,11 @@ CPU_HOOKS: Hooks = {
     "srt.mem_cache.memory_pool.MHATokenToKVPool._init_kv_copy_and_warmup": (
         REPLACE,
         "hooks:copy_kv_with_torch",
+    ),
+    # Under --enable-strict-thinking it masks the requests that have no grammar.
+    "srt.constrained.xgrammar_backend.XGrammarGrammarBackend.apply_vocab_mask": (
+        REPLACE,
+        "hooks:mask_tokens",
     ),
     "srt.mem_cache.allocation.assign_req_to_token_pool_func": (REPLACE, "kernels:assign_request_slots"),
     # SGLang picks the torch version by the attention backend's name.

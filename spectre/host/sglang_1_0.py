@@ -2,7 +2,7 @@
 
 from spectre.host import sglang_0_5 as old
 from spectre.host.differences import entries, names
-from spectre.host.sglang_0_5 import AFTER, AROUND, BEFORE
+from spectre.host.sglang_0_5 import AFTER, AROUND, BEFORE, REPLACE
 
 VERSION = "1.0.1"
 
@@ -44,21 +44,6 @@ OURS = {
 SLOT_TRANSLATOR = "runner_ids"
 OWN_CPU_BUILD = "sglang-cpu"
 
-REFUSED = entries(
-    old.REFUSED,
-    gone=("enable_dp_attention", "enable_pdmux"),
-    new={
-        # It would restore one runner's graphs, and a target has a runner for each width.
-        "cuda_graph_persistence": "--cuda-graph-persistence",
-        # The link's sockets and thread would not survive in a restored process.
-        "checkpoint_prepare_on_startup": "--checkpoint-prepare-on-startup",
-        # A plain round takes the snapshots that this leaves to the caller.
-        "disable_mamba_decode_tracking": "disable_mamba_decode_tracking",
-        # With these a token's KV depends on which tokens share its forward.
-        "inkling2_loop_share_cache": "--inkling2-loop-share-cache",
-        "training_free_loop": "--training-free-loop",
-    },
-)
 CHECKS = ("limits_1_0:check",)
 
 LAUNCH = old.LAUNCH
@@ -105,6 +90,10 @@ BY_ROLE = {
             ),
             new={
                 **_BOTH_SCHEDULERS,
+                "sampling.sampling_params_pool._any_row_with_seed": (
+                    REPLACE,
+                    "target.plain_features:allow_seeds",
+                ),
                 f"{_RESULTS}._settle_spec_v2_verify": (AFTER, "target.finishing:cut_settled_runs"),
                 # It goes on from a snapshot of a recurrent state by itself.
                 "session.streaming_session.StreamingSession.try_cache_finished_req": (

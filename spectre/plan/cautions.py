@@ -17,12 +17,13 @@ from spectre.settings import Settings
 _BOTH = (
     *("pp_size", "enable_dp_attention", "attn_dp_size", "attn_cp_size", "dcp_size", "enable_pdmux"),
     *("enable_watermark", "dllm_algorithm", "enable_unified_memory", "enable_hisparse"),
+    "enable_linear_replayssm",
 )
 REFUSED = {
-    "target": (*_BOTH, "enable_mixed_chunk"),
+    "target": (*_BOTH, "enable_mixed_chunk", "enable_two_batch_overlap"),
     "draft": (
         *(*_BOTH, "tp_size", "dp_size", "radix_cache_backend", "enable_flexkv", "enable_lora"),
-        *("enable_linear_replayssm", "enable_int8_mamba_checkpoint"),
+        "enable_int8_mamba_checkpoint",
     ),
 }
 VERIFYING_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla")

@@ -146,6 +146,12 @@ def close_request(req: Any, *args: Any, **kwargs: Any) -> None:
         _Process.role.close(req)
 
 
+def close_offloaded(_manager: Any, req: Any) -> None:
+    """SGLang 0.5 frees this request's KV by itself."""
+    if isinstance(_Process.role, TargetRole):
+        _Process.role.close(req)
+
+
 def forget_flushed(flushed: bool, *args: Any, **kwargs: Any) -> None:
     if flushed and isinstance(_Process.role, DraftRole):
         with _Process.role.contained:

@@ -35,6 +35,7 @@ def server(monkeypatch):
             model=SimpleNamespace(modules=lambda: [attention]),
             attn_backend=SimpleNamespace(**{"supports_ragged_verify_graph": True, **(backend or {})}),
             lora_manager=None,
+            canary_manager=None,
             prefill_aware_swa=False,
             decode_cuda_graph_runner=None,
         )
@@ -119,7 +120,6 @@ PAIR = {"decode_attention_backend": "trtllm_mha"}
             {"flags": {"enable_deterministic_inference": True}, "layer": {"xai_temperature_len": 8}},
             "temperature",
         ),
-        ({"flags": {"enable_nvidia_megakernel": True}}, "megakernel"),
     ],
 )
 def test_what_no_short_probe_would_show_is_refused(server, setup, cause):

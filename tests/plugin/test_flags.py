@@ -70,7 +70,7 @@ def launch(models):
         (f"{TARGET} --speculative-num-draft-tokens 1", "from 2 to 16"),
         (f"{TARGET} --enable-mixed-chunk", "--enable-mixed-chunk"),
         (f"{TARGET} --enable-linear-replayssm-spec", "support --enable-linear-replayssm-spec;"),
-        (f"{DRAFT} --enable-linear-replayssm", "support --enable-linear-replayssm;"),
+        (f"{TARGET} --enable-linear-replayssm", "support --enable-linear-replayssm;"),
         (f"{TARGET} --enable-nvidia-megakernel", "megakernel"),
         (f"{TARGET} --enable-two-batch-overlap", "--enable-two-batch-overlap"),
         (f"{TARGET} --disaggregation-mode prefill", "to the decode server only"),

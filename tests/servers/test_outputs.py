@@ -9,6 +9,7 @@ import pytest
 from rigs.architectures import ARCHITECTURES, build_architecture
 from rigs.servers import Sglang, free_port
 from rigs.traffic import prompt_of
+from spectre.host.release import VERSION
 from tests.doubles.mock_drafter import MockDrafter
 from tests.graphs.controls import Controls
 from tests.servers.comparisons import compare_field, fields_on
@@ -124,6 +125,11 @@ def test_the_last_hidden_state_is_that_of_the_last_token(plain, target):
 @pytest.mark.parametrize("name", fields_on("experts"))
 def test_a_field(plain, target, name):
     compare_field(plain.server, target, target.mock, name)
+
+
+@pytest.mark.skipif(VERSION == "0.5.23", reason="its plain decoding ignores such a seed too")
+def test_a_seed_holds_without_deterministic_inference(plain, target):
+    compare_field(plain.server, target, target.mock, "sampling_seed")
 
 
 def test_a_model_that_returns_customized_info_has_one_for_each_token(plain, target):

@@ -10,7 +10,7 @@ from spectre.settings import SettingsError
 
 def refuse_unverifiable(runner: Any) -> None:
     """Once the model is loaded. The self-check would miss these: most take a long context or an image."""
-    model, kernel = runner.model_config, get_exec().kernel
+    model = runner.model_config
     layers = [layer for layer in runner.model.modules() if hasattr(layer, "xai_temperature_len")]
     grows_colder = any(layer.xai_temperature_len > 0 for layer in layers)
     verifies, decodes = _backend_of(get_spec().speculative_attention_mode), _backend_of("decode")
@@ -30,9 +30,6 @@ def refuse_unverifiable(runner: Any) -> None:
         "this model's attention temperature under --enable-deterministic-inference; remove that flag": (
             grows_colder and get_exec().deterministic.enable_deterministic_inference
         ),
-        "several widths in a megakernel; remove --enable-nvidia-megakernel and --enable-amd-monokernel": (
-            kernel.enable_nvidia_megakernel or kernel.enable_amd_monokernel
-        ),
     }
     for fault, applies in faults.items():
         if applies:
@@ -45,7 +42,8 @@ def prefer_compact(runner: Any) -> None:
     parts = backend, getattr(backend, "prefill_backend", None), getattr(backend, "decode_backend", None)
     obstacles = (
         must_pad(runner),
-        get_exec().overlap.enable_two_batch_overlap,
+        # --kv-canary takes every request to have the full width.
+        runner.canary_manager is not None,
         get_exec().graph.disable_cuda_graph_padding,
         # An eager verify's rows would be padded for the ranks' exchange, and its layout would not.
         require_mlp_sync(),

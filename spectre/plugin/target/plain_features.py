@@ -14,3 +14,8 @@ def allow_prefill_only() -> None:
 
 def allow_sampling_masks(_refuse: Any, *args: Any, **kwargs: Any) -> None:
     """Such a request gets no drafts, so SGLang's own sampler gives its one mask a round."""
+
+
+def allow_seeds(has_seed: Any, top_ks: Any) -> bool:
+    """SGLang 1.0 cannot draw its own drafts with a seed. Ours are greedy."""
+    return bool((has_seed & (top_ks > 1)).any())

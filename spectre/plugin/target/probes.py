@@ -147,7 +147,8 @@ def _prompt_lengths(scheduler: Any, growth: int) -> list[int]:
     while lengths and (longest < 1 or sum(lengths) + len(lengths) * ahead > pool):
         lengths.pop()
     chunk = max(scheduler.chunked_prefill_size or 0, 0) or _MOST_PROMPT_TOKENS
-    room = min(chunk, _MOST_PROMPT_TOKENS, pool - len(lengths) * ahead) - sum(lengths[1:])
+    # A prefill also takes a part of each reply, and the routed experts' buffer holds only a chunk.
+    room = min(chunk, _MOST_PROMPT_TOKENS, pool) - len(lengths) * ahead - sum(lengths[1:])
     window = scheduler.tp_worker.model_runner.sliding_window_size or 0
     if lengths and (past_window := min(2 * window, room, longest)) > max(window, lengths[0]):
         lengths[0] = past_window
