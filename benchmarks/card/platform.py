@@ -80,7 +80,8 @@ def _forward(batch: Any) -> torch.Tensor:
         else:
             # Only decoding is measured, and a target's prefill would take most of a run.
             prompt = 2 * int(batch.positions.sum()) / rows
-            device.DEVICE.launch(now, part.costs.prefill(rows, prompt) * (part.role == "draft"), 0, 0, rows)
+            seconds = part.costs.prefill(rows, prompt) if part.role == "draft" else 0.0
+            device.DEVICE.launch(now, seconds, 0, 0, rows)
             rows = batch.batch_size
         follow_script(logits := torch.empty(rows, VOCAB_SIZE), batch)
     logits.__class__ = device.OnDevice

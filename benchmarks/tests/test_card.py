@@ -12,6 +12,8 @@ from benchmarks.card import __main__ as card
 from benchmarks.card import device, log, tables
 from benchmarks.card.script import VOCAB_SIZE, WINDOW, Player, Script
 from benchmarks.simulation import on_the_card
+from benchmarks.simulation.cards import Cards
+from benchmarks.simulation.measured import COSTS_VERSION
 from benchmarks.simulation.traces import Trace
 from spectre.sim.script import TOP
 
@@ -146,13 +148,29 @@ def test_bad_flags_are_refused_before_a_server_starts(flags, advice, tmp_path, c
     assert advice in capsys.readouterr().err
 
 
+def write_costs(path):
+    """In the form of benchmarks.costs, which times no prefill on a target."""
+    sheet, document = Cards.load("h200", "qwen3-32b"), {"format_version": COSTS_VERSION, "pair": "qwen3-32b"}
+    for role, model, widths in (("target", sheet.target, (1, 4, 8)), ("draft", sheet.drafter, (1,))):
+        forwards = [
+            {"context": 256, "width": w, "batch": b, "milliseconds": 1e3 * model.forward(b, w, 256)}
+            for w in widths
+            for b in (1, 16, 64, 256)
+        ]
+        prefills = [{"context": 256, "tokens": 2048, "milliseconds": 5}] * (role == "draft")
+        document[role] = {"kv_tokens": model.kv_tokens, "forwards": forwards, "prefills": prefills}
+    path.write_text(json.dumps(document))
+    return path
+
+
 @pytest.mark.server
 def test_real_servers_speculate_on_an_emulated_card(tmp_path):
     path, flags = (
         tmp_path / "card.json",
         "--batches 32 --temperatures 0 1 --warm-up 60 --tokens 30 --trials 1",
     )
-    assert card.main(["--emulate", "h200", *flags.split(), "--output", str(path)]) == 0
+    costs = write_costs(tmp_path / "costs.json")
+    assert card.main(["--emulate=h200", f"--costs={costs}", *flags.split(), f"--output={path}"]) == 0
     cells = json.loads(path.read_text())["cells"]
     assert [cell["system"] for cell in cells] == ["plain", "auto", "standalone"] * 2
     for plain, auto in (cells[:2], cells[3:5]):
