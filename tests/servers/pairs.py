@@ -51,7 +51,7 @@ def fresh_target(pair):
     target.server.await_drafters(1)
     yield target
     status = target.server.status()
-    assert status["totals"]["internal_errors"] == 0
+    assert status["totals"]["internal_errors"] == 0 and status["self_check"] == "passed"
     assert not pair.has_graphs or (status["replays"] and not status["eager_rounds"])
 
 
