@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
+from rigs.graphs import replay_as_on_a_gpu
 from spectre.cpu.platform import CpuPlatform
 from spectre.host.release import VERSION
 from spectre.link import transport
@@ -86,12 +87,9 @@ def prepare_experts():
 
 def prepare_scheduler():
     from sglang.kernels.ops.attention import decode_attention, extend_attention
-    from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
-    from sglang.srt.model_executor import forward_batch_info, model_runner
-    from sglang.srt.model_executor.model_runner_components import cuda_graph_setup
-    from sglang.srt.model_executor.runner import decode_cuda_graph_runner, eager_runner
-    from sglang.srt.runtime_context import get_flags
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.model_executor.runner import eager_runner
     from triton.runtime.interpreter import InterpretedFunction
 
     from tests.graphs import attention
@@ -107,19 +105,7 @@ def prepare_scheduler():
     decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
     extend_attention.extend_attention_fwd = either(extend_attention.extend_attention_fwd, attention.extend)
     torch.cpu.is_current_stream_capturing = lambda: Graph.capturing is not None
-    parallel_state.get_current_device_stream_fast = torch.cpu.current_stream
-    # On a CPU SGLang replays decode batches only, and would run every verify eagerly.
-    forward_batch_info.ForwardMode.is_cpu_graph = forward_batch_info.ForwardMode.is_cuda_graph
-    decode_cuda_graph_runner.get_or_create_global_graph_capture_stream = torch.cpu.Stream
-
-    # It also captures only under torch.compile, which must be off again before the runner looks.
-    class Compiling:
-        capture = type(get_flags().capture)(enable_torch_compile=True)
-
-    cuda_graph_setup.get_flags = Compiling
-    # SGLang 1.0 asks no platform which runner a CPU gets.
-    cuda_graph_setup.CPUGraphRunner = decode_cuda_graph_runner.DecodeCudaGraphRunner
-    model_runner.ModelRunner._uses_cpu_graph_attention_backend = lambda runner: True
+    replay_as_on_a_gpu()
 
     run_eagerly, recapture = (
         eager_runner.EagerRunner.execute,

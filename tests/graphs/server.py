@@ -2,20 +2,14 @@
 
 import spectre.cpu
 from rigs import forking_server
+from rigs.graphs import keep_graphs_on
 from spectre.host.release import tables
 
 spectre.cpu.PLATFORM_CLASS = "tests.graphs.platform:GraphPlatform"
 
 
 def _undo_cpu_defaults():
-    from spectre.cpu import defaults
-
-    declare = defaults.declare_resolution
-
-    def declare_with_graphs(server_args, source, disable_cuda_graph=None, **settings):
-        declare(server_args, source, **settings)
-
-    defaults.declare_resolution = declare_with_graphs
+    keep_graphs_on()
     for target, (_, name) in list(tables.CPU_HOOKS.items()):
         if name in ("hooks:narrow_weights", "hooks:refuse_weight_update"):
             del tables.CPU_HOOKS[target]

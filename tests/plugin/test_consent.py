@@ -42,12 +42,9 @@ def test_other_custom_parameters_stay():
     assert marked(request_with(OFF), preferred, custom_params={"b": 2}) == {"b": 2, "spectre": False}
 
 
-@pytest.mark.parametrize(
-    "flags", [{"grpc_port": 50051}, {"smg_grpc_mode" if VERSION == "0.5.23" else "grpc_mode": True}]
-)
-def test_a_target_serves_grpc_only_to_those_who_opt_in(models, flags, monkeypatch):
-    monkeypatch.delenv("SGLANG_ADMIN_API_KEY", raising=False)
-
+@pytest.mark.skipif(VERSION != "0.5.23", reason="later, only the Rust server has gRPC, and that is refused")
+@pytest.mark.parametrize("flags", [{"grpc_port": 50051}, {"smg_grpc_mode": True}])
+def test_a_target_serves_grpc_only_to_those_who_opt_in(models, flags):
     def resolve(**more):
         args = spectre.server_args("target", model_path=str(models.target), zmq_port=free_port(), **more)
         args.resolve_once()

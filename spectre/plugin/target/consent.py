@@ -5,6 +5,7 @@ Every answer ends up in the request's `custom_params`, which is all that the sch
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextvars import ContextVar
 from enum import IntEnum
@@ -39,9 +40,7 @@ def mark_request(manager: Any, obj: Any, request: Any = None) -> None:
     """Every route passes through here. One no outweighs any yes."""
     if (request := request or _websocket.get()) is None or not hasattr(obj, "sampling_params"):
         return
-    # The routes have parsed these already, and most have dropped the field since.
-    body = getattr(request, "_json", None)
-    body = body if isinstance(body, dict) else {}
+    body = _body_of(request)
     answers = {*_in_headers(request.headers), *_in_body(body), *_in_form(getattr(request, "_form", None))}
     said = min(answers - {Consent.UNSAID}, default=Consent.UNSAID)
     path = getattr(request, "scope", {}).get("path", "")
@@ -84,6 +83,13 @@ def _after_loading_plugins(info: dict[str, Any]) -> dict[str, Any]:
     load_plugins()
     require_launch_hooks()
     return info
+
+
+def _body_of(request: Any) -> dict[str, Any]:
+    """Most routes have dropped the field by now. A body may be large, so it is seldom parsed again."""
+    raw = getattr(request, "_body", b"")
+    body = json.loads(raw) if b'"custom_params"' in raw or b'"previous_response_id"' in raw else None
+    return body if isinstance(body, dict) else {}
 
 
 def _in_headers(headers: Any) -> Iterator[Consent]:
