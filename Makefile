@@ -7,7 +7,7 @@ SOURCES := pyproject.toml setup.py $(wildcard csrc/*.* csrc/cpu/* csrc/lookup/*)
 # Without cached bytecode, each of a server's processes would compile SGLang and torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-1.0 serve test test-1.0 lint
+.PHONY: install install-1.0 serve test test-servers test-all test-1.0 lint
 
 install: .venv/.installed
 
@@ -16,16 +16,20 @@ install-1.0: .venv-1.0/.installed
 serve: install
 	$(BIN)/spectre serve $(ARGS)
 
-# Servers fill the cores by themselves, so only the other tests run side by side, while SGLang 1.0 installs.
+# Servers fill the cores by themselves, so only the other tests run side by side.
 test: lint
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(MAKE) .venv-1.0/.requirements & \
-	$(BIN)/python -m pytest -m "not server" --numprocesses 2 --dist loadfile; status=$$?; wait $$! && exit $$status
-	$(BIN)/python -m pytest -m "server and not exhaustive"
-	$(MAKE) test-1.0
+	$(BIN)/python -m pytest -m "not server and not exhaustive" --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -m "main_job and not exhaustive"
 endif
+
+test-servers: install
+	$(BIN)/python -m pytest -m "server and not main_job and not exhaustive"
+
+test-all: test test-servers test-1.0
+	$(BIN)/python -m pytest -m exhaustive
 
 test-1.0: install-1.0
 	$(BIN_1_0)/python -m pytest $(or $(ARGS),tests/host)

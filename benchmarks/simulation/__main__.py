@@ -1,4 +1,4 @@
-"""Simulates the paper's scale, and checks the simulator against the emulated card and the CPU runs."""
+"""Simulates the paper's scale, and checks the simulator against the emulated card."""
 
 import argparse
 import itertools
@@ -12,7 +12,6 @@ from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.machines import GPUS, RESULTS
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import DATASETS, Trace
-from benchmarks.simulation.validation import validate
 from spectre.bench.plots import panels
 from spectre.bench.systems import System
 from spectre.settings import MODES
@@ -82,11 +81,7 @@ def main() -> None:
         parser.error(str(error))
     if options.card:
         return
-    document: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "validation": validate(),
-        "simulated": sweep(GPUS),
-    }
+    document: dict[str, Any] = {"format_version": FORMAT_VERSION, "simulated": sweep(GPUS)}
     (RESULTS / "simulation.json").write_text(json.dumps(document, indent=1) + "\n")
     plot(document["simulated"])
 

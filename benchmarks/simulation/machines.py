@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from spectre.sim.machine import (
-    CPU_WIDTHS,
     GPU_WIDTHS,
     HOST_TIME,
-    Curve,
     Machine,
     compact,
-    interpolated,
-    verify_cost,
 )
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -35,24 +30,3 @@ def _gpu(weights_ms: float, per_token_ms: float, per_sequence_ms: float) -> Mach
 
 GPUS = {"TP1": _gpu(18, 0.11, 0.06), "TP8": _gpu(6, 0.025, 0.015)}
 GPUS["TP1 compact"] = compact(GPUS["TP1"])
-
-
-def _interpolated(milliseconds: dict[int, float]) -> Curve:
-    return interpolated({size: time / 1e3 for size, time in milliseconds.items()})
-
-
-def _curve(name: str, shape: str, slowdown: float) -> Curve:
-    points = json.loads((RESULTS / f"cpu_forward_{name}.json").read_text())["milliseconds"][shape]
-    return _interpolated({int(rows): slowdown * time for rows, time in points.items()})
-
-
-def measured_cpu(slowdown: float) -> Machine:
-    """From benchmarks.cpu_forward. Each further sequence in a verify adds what it adds to a decode."""
-    chain, batch = _curve("target", "verify", slowdown), _curve("target", "batch", slowdown)
-    return Machine(
-        verify=verify_cost(chain, lambda size: max(0.0, batch(size) - chain(size))),
-        step=_curve("draft", "branches", slowdown),
-        prefill=_curve("draft", "verify", slowdown),
-        widths=CPU_WIDTHS,
-        is_ragged=True,
-    )

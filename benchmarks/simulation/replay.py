@@ -22,34 +22,6 @@ def build_pair(
     return join_pair(settings, system.width, costs, trace, delay, limits if system.is_spectre else None)
 
 
-def decode_seconds(
-    target: TargetNode,
-    trace: Trace,
-    machine: Machine,
-    requests: list[tuple[int, int]],
-    batch: int,
-    prompt: int,
-) -> float:
-    """The time to decode requests of (start in the trace, tokens), `batch` at a time.
-
-    Their prompts, of `prompt` tokens, are in the target's cache. As on a server, the first to arrive gets its
-    first token alone, and that starts the clock.
-    """
-    seconds = 0.0
-    for first in range(0, len(requests), batch):
-        (start, count), *others = requests[first : first + batch]
-        target.submit([trace.prompt(start, prompt)], count, machine.verify(1, 1))
-        began = target.now
-        for start, count in others:
-            target.submit([trace.prompt(start, prompt)], count, 0.0)
-        if others:
-            target.now += machine.verify(len(others), 1)
-        while target.running:
-            target.run_round()
-        seconds += target.now - began
-    return seconds
-
-
 def steady_rate(target: TargetNode, trace: Trace, batch: int, warmup: int, rounds: int) -> float:
     """Tokens a second of a batch that stays full, once the controller has had `warmup` rounds."""
     starts = [index * len(trace.ranks) // batch for index in range(batch)]

@@ -1,9 +1,8 @@
-"""The saved sweep over batches, and the replays of real runs that check the simulator."""
+"""The saved sweep over batches."""
 
 import math
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from spectre.bench.report import Grid, markdown
@@ -11,10 +10,6 @@ from spectre.bench.results import Results
 
 NAME = "simulation"
 _BATCHES = (1, 16, 64, 128)
-_REPLAYS = {
-    "error_as_saved": "The fastest seen, from [`cpu_forward`](#forwards-cpu_forward)",
-    "error_scaled": "The same, scaled to each run's own mean verify time",
-}
 
 
 def _gains(cells: list[dict[str, Any]]) -> str:
@@ -36,21 +31,6 @@ def _floors(cells: list[dict[str, Any]]) -> str:
     )
 
 
-def _replays(checks: list[dict[str, Any]]) -> str:
-    lines = []
-    for kind, name in _REPLAYS.items():
-        errors = [check[kind] for check in checks]
-        close, spread = (
-            sum(abs(error) <= 0.1 for error in errors),
-            f"{min(errors):+.0%} to {max(errors):+.0%}",
-        )
-        lines.append([name, str(close), f"{median(map(abs, errors)):.0%}", spread])
-    table = markdown(Grid("", ["Forward times", "Runs within 10%", "Median error", "Range"], lines))
-    runs = f"the {len(checks)} greedy GSM8K and ShareGPT runs of `headline` and `throughput`"
-    return f"The simulator also replays {runs}:\n\n{table}"
-
-
 def tables(path: Path) -> str:
-    document = Results.load(path).document
-    cells = document["simulated"]
-    return "\n\n".join([_gains(cells), _floors(cells), _replays(document["validation"])])
+    cells = Results.load(path).document["simulated"]
+    return "\n\n".join([_gains(cells), _floors(cells)])

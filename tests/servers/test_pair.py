@@ -21,7 +21,7 @@ from tests.doubles.penalised import penalised_reply
 from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
 from tests.servers.merging import BEAMS, KINDS, assert_sharing_changes_nothing
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.main_job]
 
 
 def chat(server, topic, count, streamed=False, **options):

@@ -13,7 +13,7 @@ from rigs.traffic import prompt_of, stream
 from tests.conftest import CONTEXT
 from tests.doubles.penalised import PENALTIES, penalised_reply
 
-pytestmark = pytest.mark.server
+pytestmark = [pytest.mark.server, pytest.mark.main_job]
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 PROMPT = prompt_of(1)
