@@ -16,8 +16,8 @@ from spectre.plan.server import Server
 from spectre.settings import Settings
 from spectre.sim.script import TOP
 from spectre.sim.transcripts import Transcript
+from spectre.target import tuning
 from spectre.target.placements import DRAFT_HEADROOM
-from spectre.target.policy import tuning
 
 SHORTEST_REPLY = 3  # A target drafts for none that is shorter.
 

@@ -12,7 +12,7 @@ from spectre.plan.forecast import Forecast
 from spectre.plan.prediction import Prediction
 from spectre.plan.server import Server
 from spectre.plan.timing import Timings
-from spectre.target.policy import tuning
+from spectre.target import tuning
 
 VERSION = 1
 WORTHWHILE = 1.15  # A smaller gain is within the error that a prediction may have.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from spectre.link.events import Event, EventKind
 from spectre.link.vocabulary import Vocabulary
+from spectre.policy.values import Layout
 from spectre.settings import MAX_WIDTH, Settings
 from spectre.sim.drafter import DrafterNode
 from spectre.sim.network import VOCABULARY, Network, Node
@@ -33,16 +34,20 @@ class TargetNode(Node):
         is_ragged: bool = False,
         host: Callable[[int], float] = lambda batch: 0.0,
         vocabulary: Vocabulary = VOCABULARY,
+        token_buckets: Sequence[int] = (),
     ) -> None:
         super().__init__(network)
         fleet = Fleet(self, self.clock, vocabulary, network.vocab_size)
-        self.coordinator = Coordinator(settings, widths, fleet, is_ragged)
+        self.coordinator = Coordinator(
+            settings, Layout(sorted({1, *widths}), is_ragged, token_buckets), fleet
+        )
         self._model = model
         self._verify = verify
         self._host = host
         self.running: list[Request] = []
         self.widest = MAX_WIDTH  # that it can verify just now
         self.widths: list[int] = []
+        self._in_flight: tuple[Proposal, list[list[int]], list[int], float, float] | None = None
         for drafter in network.drafters:
             self.coordinator.fleet.add(drafter.name, f"drafter-{drafter.name}")
             self.post(self.now, EventKind.UP, drafter.name)
@@ -64,6 +69,7 @@ class TargetNode(Node):
         return drafter if drafter and drafter.next_time() <= self._wake_time(deadline) else None
 
     def idle(self, seconds: float) -> None:
+        self.catch_up(0)
         for _ in range(20):
             self.now += seconds / 20
             self.coordinator.fleet.tend()
@@ -80,21 +86,30 @@ class TargetNode(Node):
         return requests
 
     def run_round(self) -> Proposal:
+        """As under overlap, its tokens stay in flight until the next round, unless it ends a request."""
         batch = len(self.running)
-        is_synchronous = self.coordinator.begin(batch, self.widest)
-        proposal = self.coordinator.prepare(list(self.running))
+        proposal = self.coordinator.propose(list(self.running), self.catch_up, self.widest)
+        self.catch_up(0)  # The next verify needs the tokens of the last, which a device has without the host.
         samples = self._sample(proposal)
-        parts = self._verify(batch, proposal.rows / batch), self._host(batch)
+        parts = self._verify(batch, proposal.shape.tokens / batch), self._host(batch)
         # As on a server, a round of width 1 stands for plain decoding, and is priced as if it had overlapped.
         seconds = sum(parts) if proposal.width > 1 else max(parts)
-        exposed = sum(parts) - seconds if is_synchronous else 0.0
+        exposed = sum(parts) - seconds if proposal.shape.is_synchronous else 0.0
         self.now += seconds + exposed
         self.widths.append(proposal.width)
-        self.coordinator.commit(proposal, samples, list(map(len, samples)), seconds, exposed)
-        for request in [r for r in self.running if len(r.tokens) >= r.max_length]:
-            self.running.remove(request)
-            self.coordinator.close(request)
+        self._in_flight = proposal, samples, list(map(len, samples)), seconds, exposed
+        pairs = zip(proposal.requests, samples, strict=True)
+        if ended := [r for r, new in pairs if len(r.tokens) + len(new) >= r.max_length and not r.skip_reason]:
+            self.catch_up(0)
+            for request in ended:
+                self.running.remove(request)
+                self.coordinator.close(request)
         return proposal
+
+    def catch_up(self, lag: int) -> None:
+        if self._in_flight and not lag:
+            done, self._in_flight = self._in_flight, None
+            self.coordinator.commit(*done)
 
     def _sample(self, proposal: Proposal) -> list[list[int]]:
         samples = []

@@ -9,11 +9,11 @@ TOO_SLOW = "drafter too slow"
 PREFILLING = "drafter prefilling"
 BATCH_TOO_LARGE = "batch too large"
 VERIFY_TOO_COSTLY = "verify too costly"
-UNDRAFTED = "undrafted: "  # and then a request's excuse, or one of these two
+UNDRAFTED = "undrafted: "  # and then a request's skip reason, or one of these two
 DRAFTER_FULL = "drafter_full"
 OVER_MAX_BATCH_SIZE = "max_batch_size"
 
-# The others are requests' excuses, and the states in which a drafter refuses a target.
+# The others are requests' skip reasons, and the states in which a drafter refuses a target.
 COMMON = (
     *(HELPING, UNMEASURED, OFF, NO_DRAFTER, LOW_ACCEPTANCE, TOO_SLOW, PREFILLING, BATCH_TOO_LARGE),
     *(VERIFY_TOO_COSTLY, UNDRAFTED + DRAFTER_FULL, UNDRAFTED + OVER_MAX_BATCH_SIZE),

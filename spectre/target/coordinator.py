@@ -1,61 +1,70 @@
-"""The target's side of a round: `begin`, `prepare`, the host's verify, then `commit`."""
+"""The target's side of a round: `propose`, the host's verify, then `commit`."""
 
-from collections.abc import Hashable, Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Hashable
 
+from msgspec.structs import replace
+
+from spectre.policy import paper
+from spectre.policy.auto import Auto
+from spectre.policy.base import Policy
+from spectre.policy.cost import Shape
+from spectre.policy.values import NO_DRAFT, PLAIN, Draft, Guesses, Layout, Outcome, Plan, State
 from spectre.settings import MAX_WIDTH, Settings
+from spectre.target import causes
 from spectre.target.fleet import Fleet
-from spectre.target.ledger import Recent
-from spectre.target.policy import paper
-from spectre.target.policy.auto import Auto
-from spectre.target.policy.base import Policy
-from spectre.target.policy.planner import PLAIN
-from spectre.target.policy.ragged import Ragged
 from spectre.target.requests import Request, Requests
-from spectre.target.round import NO_DRAFT, Proposal, Verdict, find_copies, judge
-from spectre.target.sources import Offers, Source, most_confident
+from spectre.target.round import LOOKUP, BatchStats, Proposal, VerifyResult, result_of
+from spectre.target.sources import Offers, Source
 from spectre.target.sources.lookup import Lookup
 from spectre.target.sources.remote import Remote
+from spectre.target.stats import Recent, batch_stats
 
 POLICIES: dict[str, type[Policy]] = {**paper.MODES, "auto": Auto}
 
 
 class Coordinator:
-    def __init__(
-        self, settings: Settings, widths: Iterable[int], fleet: Fleet, is_ragged: bool = False
-    ) -> None:
-        """With `is_ragged`, the host can verify a length for each request. Otherwise it pads."""
-        self._is_ragged = is_ragged
+    def __init__(self, settings: Settings, layout: Layout, fleet: Fleet) -> None:
+        self._most_placed = settings.max_batch_size
         self.requests, self.fleet, self.totals = Requests(), fleet, fleet.totals
         self.remote = Remote(fleet, settings.max_batch_size)
-        self._offering: list[Source] = []
-        self._is_plain, self.is_on = False, True
-        self.retune(settings, widths)
+        self.rounds = dict.fromkeys(("plain", "serial", "ordinary", "parallel"), 0)
+        self.is_on, self._widest = True, MAX_WIDTH
+        self.retune(settings, layout)
 
-    def begin(self, batch: int, widest: int = MAX_WIDTH, may_draft: bool = True) -> bool:
-        """Returns whether any source will be asked. If so, commit every earlier round before `prepare`."""
-        may_draft = may_draft and self.is_on
-        plan = self.policy.plan(self.remote.view(batch, widest))
-        self._offering = [source for source in self.sources if source.begin(plan if may_draft else PLAIN)]
-        self._is_plain = plan.is_plain or not may_draft
-        return bool(self._offering)
+    def propose(
+        self, requests: list[Request], catch_up: Callable[[int], None], widest: int, may_draft: bool = True
+    ) -> Proposal:
+        """A round, up to its verify. `catch_up(lag)` commits every earlier round but the latest `lag`."""
+        self.fleet.pass_round()
+        batch, self._widest = self._survey(requests), widest
+        plan = self.policy.plan(self._state(len(requests), batch))
+        plan = plan if may_draft and self.is_on else PLAIN
+        self.fleet.placements.show(self.policy.keep, self.policy.long_prompt)
 
-    def prepare(self, requests: list[Request]) -> Proposal:
-        offers: Offers = {}
-        for source in self._offering:
-            offers = most_confident(offers, source.offer(requests, offers))
-        width, drafts = 1, [NO_DRAFT] * len(requests)
-        if offers:
-            width, drafts = self.policy.allot(requests, offers)
-        census, copies = self.remote.census(requests, self.is_on), find_copies(drafts) if width > 1 else ()
-        waited = self.remote.waited
-        proposal = Proposal(requests, drafts, width, waited, census, self._is_plain, copies, self._is_ragged)
-        for source in self.sources:
-            source.anticipate(proposal)
-        return proposal
+        # Drafts follow the last token. A round that wants none leaves the one before it in flight.
+        sources = [source for source in self.sources if source.is_wanted(plan)]
+        is_drafting = plan.width > 1 and batch.eligible > 0 and bool(self.fleet.usable)
+        is_synchronous = is_drafting or bool(sources)
+        catch_up(0 if is_synchronous else 1)
 
-    def commit(self, proposal: Proposal, samples: list[list[int]], counts: list[int], *times: float) -> None:
-        """`advance` and `count`, for a host that delivers every token."""
-        self.count(self.advance(proposal, samples, counts, *times), counts)
+        offers = self._local_drafts(requests, plan, sources)
+        drafted, kind = 0, "plain"
+        if is_drafting:
+            offers, guesses, drafted, kind = self._add_remote_drafts(requests, plan, offers)
+        else:
+            guesses = self.remote.probe(requests, plan, is_eager=not self.policy.is_measured)
+
+        drafts, width, count = self._allocate(requests, offers)
+        tokens = self.policy.layout.tokens(len(requests), width, count)
+        shape = Shape(tokens, len(requests), batch.kv_tokens, is_synchronous)
+        if drafted and plan.looks_ahead:
+            tested = 1 + round(count / len(requests))
+            fanout = self.policy.fanout(shape, drafted, tested)
+            self.remote.look_ahead(requests, drafts, plan.width, fanout, tested)
+        self.rounds[kind] += 1
+        waited, drafter_seconds = self.remote.end_round(is_drafting=drafted > 0)
+        return Proposal(requests, drafts, width, shape, plan, batch, guesses, waited, drafter_seconds)
 
     def advance(
         self,
@@ -64,29 +73,42 @@ class Coordinator:
         counts: list[int],
         seconds: float,
         exposed: float = 0.0,
-    ) -> Verdict:
+    ) -> VerifyResult:
         """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
-        verdict = judge(proposal, samples, counts, seconds, exposed)
         self.requests.commit(proposal.requests, samples, counts)
-        self.policy.observe(verdict)
-        for source in self.sources:
-            source.observe(verdict)
-        return verdict
+        result = result_of(proposal, counts, seconds, exposed)
+        self.remote.observe(result)
+        drafts = proposal.drafts, counts, result.of(LOOKUP).accepted, proposal.guesses
+        times = seconds + exposed, proposal.waited, proposal.drafter_seconds
+        price = self.policy.observe(Outcome(proposal.plan, proposal.shape, *drafts, *times))
+        return replace(result, price=price)
 
-    def count(self, verdict: Verdict, delivered: list[int]) -> None:
+    def count(self, result: VerifyResult, delivered: list[int]) -> None:
         """A reply gets fewer tokens than passed if it ends in the round, and none if it had ended before."""
-        kept = verdict
-        if delivered != verdict.counts:
-            kept = judge(verdict.proposal, verdict.samples, delivered, verdict.seconds, verdict.exposed)
+        kept = result if delivered == result.counts else result_of(result.proposal, delivered, result.seconds)
         self.totals.observe(kept)
-        self.recent.observe(verdict, kept, self.policy)
+        self.recent.observe(result, kept, self.policy)
+
+    def commit(self, proposal: Proposal, samples: list[list[int]], counts: list[int], *times: float) -> None:
+        """`advance` and `count`, for a host that delivers every token."""
+        self.count(self.advance(proposal, samples, counts, *times), counts)
 
     def introduce(self, requests: list[Request]) -> None:
-        for source in self.sources if self.is_on else ():
-            source.introduce(requests)
+        """Their prefill is about to start. Drafters get the prompts only if the batch will want drafts."""
+        if not (requests and self.is_on):
+            return
+        self.fleet.poll()
+        if self.fleet.usable:
+            running = list(self.requests.by_key.values())
+            self.policy.review(self._state(len(running), self._survey(running)))
+            if self.policy.wants_prompts:
+                self.remote.introduce(requests)
+            # A short reply may end with its prefill, and be in no round.
+            self.recent.count_skipped(r.skip_reason for r in requests if r.skip_reason and r.is_traffic)
 
     def close(self, *keys: Hashable) -> None:
         for request in self.requests.close(keys):
+            self.fleet.placements.close(request)
             for source in self.sources:
                 source.close(request)
 
@@ -100,17 +122,86 @@ class Coordinator:
         if not is_on:
             self.fleet.recall()
 
-    def retune(self, settings: Settings, widths: Iterable[int]) -> None:
+    def retune(self, settings: Settings, layout: Layout) -> None:
         """Forgets all that was learned."""
-        kind = POLICIES[settings.mode]
-        self.mode, self.policy = settings.mode, (Ragged if kind is Auto and self._is_ragged else kind)(widths)
-        self.recent = Recent(self.fleet.clock)
-        self.remote.retune(self.policy, settings.context_keep, self.recent)
-        self._has_lookup = not settings.no_lookup
+        self.mode = settings.mode
+        self.policy = POLICIES[self.mode](layout, settings.context_keep)
+        self.recent, self.rollback_ratio = Recent(self.fleet.clock), 0.0
+        self._surveyed: tuple[object, ...] = ()
+        self._has_lookup = self.mode == "auto" and not settings.no_lookup
+        self.fleet.forget_speeds()
+        self.fleet.placements.show(self.policy.keep, self.policy.long_prompt)
         self._choose_sources()
 
     def _choose_sources(self) -> None:
-        # A source that needs no wait goes first, so that nobody waits for what it has.
-        self.sources: list[Source] = [self.remote]
-        if isinstance(self.policy, Auto) and self._has_lookup and self.is_on:
-            self.sources.insert(0, Lookup(self.policy))
+        self._lookup = Lookup(self.policy.layout.widths[-1])
+        self.sources: list[Source] = [self._lookup] if self._has_lookup and self.is_on else []
+
+    def _survey(self, requests: list[Request]) -> BatchStats:
+        """Most rounds have the batch of the last one, and then nobody is looked at."""
+        placements, outage = self.fleet.placements, self.fleet.outage() if self.is_on else causes.OFF
+        if (placements.epoch, outage, requests) != self._surveyed:
+            self._surveyed = placements.epoch, outage, list(requests)
+            self._batch = batch_stats(requests, placements, outage, self.policy.long_prompt)
+        return self._batch
+
+    def _state(self, size: int, batch: BatchStats) -> State:
+        drafters = [drafter.snapshot() for drafter in self.fleet.usable]
+        eligible = min(batch.eligible, self._most_placed), batch.context, batch.long_prompts
+        return State(size, batch.kv_tokens, self._widest, *eligible, drafters, self._lookup.expected)
+
+    def _local_drafts(self, requests: list[Request], plan: Plan, wanted: list[Source]) -> Offers:
+        offers: Offers = {}
+        for source in self.sources:
+            if source in wanted:
+                offers = self._likeliest(offers, source.offer(requests, plan))
+            else:
+                source.follow(requests)
+        return offers
+
+    def _add_remote_drafts(
+        self, requests: list[Request], plan: Plan, offers: Offers
+    ) -> tuple[Offers, Guesses, int, str]:
+        """Also returns the guesses, how many requests are on drafters, and the kind of round that it is."""
+        remote, policy, is_on_time = self.remote, self.policy, True
+        if (late := remote.late(offers)) and policy.waits_for_lookahead(late):
+            is_on_time = remote.await_lookaheads(offers)
+        drafts, guesses = remote.take_lookaheads(offers)
+        if not (active := remote.place(requests)):
+            return offers, guesses, 0, "plain"
+        lacking = [p for p in active if p.request not in drafts and p.request not in offers]
+        rolled_back, depth = len([placement for placement in lacking if placement.ready]), 0
+        if ready := len(active) - len(lacking) + rolled_back:
+            self.rollback_ratio, depth = rolled_back / ready, policy.repair_depth(rolled_back, ready)
+        waits = is_on_time and depth > 0 and rolled_back > 0
+        # Without a look-ahead, this ask is also the only way that unready requests reach the drafter.
+        if waits or (lacking and not plan.looks_ahead):
+            drafts |= remote.repair(lacking, depth or plan.width - 1, waits)
+        kind = "serial" if not plan.looks_ahead else "ordinary" if depth else "parallel"
+        return self._likeliest(offers, drafts), guesses, len(active), kind
+
+    def _likeliest(self, ours: Offers, theirs: Offers) -> Offers:
+        if not ours:
+            return theirs
+        better = self.policy.acceptance.better
+        return ours | theirs | {r: better(draft, theirs[r]) for r, draft in ours.items() if r in theirs}
+
+    def _allocate(self, requests: list[Request], offers: Offers) -> tuple[list[Draft], int, int]:
+        """What the verify tests of each request's draft, its width, and how many tokens those drafts have."""
+        widths, batch = self.policy.widths, len(requests)
+        if not offers:
+            return [NO_DRAFT] * batch, 1, 0
+        drafts, most = [offers.get(request, NO_DRAFT) for request in requests], widths[-1] - 1
+        # Under overlap, a request that has all its tokens can be in one more batch.
+        room = [r.max_length - len(r.tokens) - 1 for r in requests]
+        lengths = [len(draft.tokens) for draft in drafts]
+        if max(lengths) > min(most, min(room)):
+            lengths = [max(min(length, left, most), 0) for length, left in zip(lengths, room, strict=True)]
+        lengths = self.policy.allocate(drafts, lengths) if any(lengths) else lengths
+        width = widths[bisect_right(widths, max(lengths))]
+        for index, (draft, length) in enumerate(zip(drafts, lengths, strict=True)):
+            if not length:
+                drafts[index] = NO_DRAFT
+            elif length < len(draft.tokens):
+                drafts[index] = Draft(draft.tokens[:length], draft.source, draft.stated[:length], draft.expected)
+        return drafts, width, sum(lengths)

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from spectre.link.protocol import Penalties, Reply, Welcome
+from spectre.policy.values import DrafterState
 from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
-from spectre.target.policy.costs import Speed, context_band
-from spectre.target.policy.tuning import (
+from spectre.target.requests import Request
+from spectre.target.speed import Speed
+from spectre.target.translation import Translation
+from spectre.target.tuning import (
     DEADLINE_LATENCIES,
     MAX_DEADLINE_SECONDS,
     MISSES_TO_OPEN,
     REST_ROUNDS,
     REST_SECONDS,
 )
-from spectre.target.requests import Request
-from spectre.target.translation import Translation
 
 _REMEMBERED_ASKS = 16
 NO_WELCOME = Welcome("", 0, 0)
@@ -65,8 +66,9 @@ class Placement:
 @dataclass
 class Pending:
     depth: int
-    band: int
+    context: int
     sent: float
+    work: float  # the seconds that its steps should take
     expected: float
     deadline: float
     due: float  # when it is a miss
@@ -160,9 +162,13 @@ class Drafter:
         """A reason lasts for one rest, and the time to answer its probe."""
         return self._rest_reason if now < self._reason_ends else TOO_SLOW
 
+    def snapshot(self) -> DrafterState:
+        speed, load = self.speed, (self.welcome.max_length, len(self.sequences), self.is_shared)
+        return DrafterState(speed.steps, speed.max_rows, speed.delay, speed.prefill_delay, *load)
+
     def review_contexts(self) -> None:
         if lengths := [p.length for number, p in self.sequences.items() if number not in self.prefilling]:
-            self.speed.move_to(context_band(sum(lengths) // len(lengths)))
+            self.speed.context = sum(lengths) // len(lengths)
 
     def start_prefills(self, numbers: list[int]) -> None:
         if held := self.sequences.keys() & numbers:
@@ -188,21 +194,21 @@ class Drafter:
 
     def record_ask(self, round_: int, now: float, shape: tuple[int, int, int], is_probe: bool) -> Pending:
         """`shape` is its rows, its depth, and the rows of its first step."""
-        latency, allowed = self.speed.expect(*shape)
+        speed, work = self.speed, self.speed.work(*shape)
+        latency = speed.delay + speed.prefill_delay + work
+        allowed = speed.allowance(latency, shape[0])
         is_busy = bool(self.prefilling) or now < self._busy_until
         if is_busy and any(p.deadline <= now < p.due for p in self.pending.values()):
             allowed = 0.0  # It is in a long chunk, or has died in one.
-        elif is_probe or not self.speed.steps:  # No round waits for a probe.
+        elif is_probe or not speed.is_measured:  # No round waits for a probe.
             allowed = MAX_DEADLINE_SECONDS
         deadline = now + min(allowed, MAX_DEADLINE_SECONDS)
         traffic = any(placement.request.is_traffic for placement in self.sequences.values())
-        ask = Pending(shape[1], self.speed.band, now, now + latency, deadline, deadline, traffic)
+        ask = Pending(shape[1], speed.context, now, work, now + latency, deadline, deadline, traffic)
         if is_busy:
             ask.postpone(self._busy_until)
         self.awaited = self.pending[round_] = ask
         self._last_round = round_
-        if is_probe:
-            self.speed.count_probe()
         if len(self.pending) > _REMEMBERED_ASKS:
             # The oldest stay until their deadlines, or a silent drafter would never be seen to miss one.
             missed = (number for number, pending in self.pending.items() if pending.missed)
@@ -242,7 +248,8 @@ class Drafter:
 
     def _learn_speed(self, pending: Pending, reply: Reply, arrived: float) -> None:
         backlog, self._last_arrival = max(self._last_arrival - pending.sent, 0.0), arrived
-        self.speed.observe_steps(reply.timings, pending.depth, pending.band)
+        # Longer contexts that became ready meanwhile may have been in these steps.
+        self.speed.observe_steps(reply.timings, pending.depth, max(pending.context, self.speed.context))
         if reply.superseded:
             return
         delay = arrived - pending.sent - sum(seconds for _, _, seconds in reply.timings)

@@ -8,12 +8,12 @@ from spectre.link.protocol import Ask, Entry, Hello, Notice, Reply, Welcome, enc
 from spectre.link.vocabulary import Vocabulary
 from spectre.target.causes import NO_DRAFTER
 from spectre.target.drafter import NO_WELCOME, Breaker, Drafter
-from spectre.target.ledger import Totals
 from spectre.target.placements import DRAFT_HEADROOM, SHORTEST_CONTEXT, Placements
-from spectre.target.policy.costs import Speed
-from spectre.target.policy.tuning import CATCH_UP_ROWS, HELLO_SECONDS
+from spectre.target.speed import Speed
 from spectre.target.state_log import StateLog
+from spectre.target.stats import Totals
 from spectre.target.translation import FILLER, Translation
+from spectre.target.tuning import CATCH_UP_ROWS, HELLO_SECONDS
 
 _FAULTS = {EventKind.REFUSED: "not authorised", EventKind.FOREIGN: "wrong port"}
 
@@ -28,7 +28,7 @@ class Fleet:
         self._foreign_decoder = protocol.Decoder(2**31)  # A translation checks its ids instead.
         self._log = StateLog(clock)
         self._asks = self._flushes = 0
-        self.placements = Placements()
+        self.placements, self._surveyed = Placements(), (0, 0)
         self.drafters: dict[int, Drafter] = {}
         self.usable: list[Drafter] = []
 
@@ -85,6 +85,10 @@ class Fleet:
             if drafter.breaker.pass_round():
                 drafter.next_hello = 0.0
         self.poll()
+        if self.placements.epoch != self._surveyed:
+            self._surveyed = self.placements.epoch
+            for drafter in self.usable:
+                drafter.review_contexts()
 
     def tend(self) -> None:
         """Keeps the link going between rounds."""
@@ -105,6 +109,7 @@ class Fleet:
     def forget_speeds(self) -> None:
         for drafter in self.drafters.values():
             drafter.speed = Speed()
+            drafter.review_contexts()
 
     def outage(self) -> str | None:
         """Why no drafter can be asked, if none can."""

@@ -2,16 +2,15 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from spectre.link.protocol import MAX_FEED_TOKENS, Entry, Notice
+from spectre.policy.values import Draft
 from spectre.settings import MAX_WIDTH
-from spectre.target import causes
+from spectre.target import causes, tuning
 from spectre.target.affinity import marks_of
 from spectre.target.drafter import Drafter, Placement
-from spectre.target.policy import tuning
 from spectre.target.requests import Request
-from spectre.target.round import Draft
 
 # A drafter holds the drafts under test and a look-ahead beyond the committed tokens.
 DRAFT_HEADROOM = 3 * MAX_WIDTH
@@ -25,6 +24,7 @@ class Placements:
     def __init__(self) -> None:
         self.of: dict[Request, Placement] = {}
         self._rounds = self._changes = self._last_number = 0
+        self._view = 1.0, 0
 
     @property
     def epoch(self) -> tuple[int, int]:
@@ -34,9 +34,19 @@ class Placements:
     def pass_round(self) -> None:
         self._rounds += 1
 
-    def place(
-        self, requests: list[Request], usable: list[Drafter], room: int, keep_for: Callable[[int], float]
-    ) -> list[Placement]:
+    def show(self, keep: float, long_prompt: int) -> None:
+        """From now on a drafter sees that share of each prompt that is at least so long."""
+        if (keep, long_prompt) != self._view:
+            before, self._view = {request: self._keep_of(request) for request in self.of}, (keep, long_prompt)
+            for request, placement in self.of.items():
+                if self._keep_of(request) != before[request]:
+                    self.withdraw(placement)
+
+    def _keep_of(self, request: Request) -> float:
+        keep, long_prompt = self._view
+        return keep if request.prompt_length >= long_prompt else 1.0
+
+    def place(self, requests: list[Request], usable: list[Drafter], room: int) -> list[Placement]:
         """Returns those that a usable drafter holds, after placing up to `room` more."""
         active = []
         for request in requests:
@@ -52,7 +62,7 @@ class Placements:
                     placement.turned_away = causes.OVER_MAX_BATCH_SIZE
                     continue
                 room -= 1
-                self._assign(placement, _choose(usable, request), keep_for(request.prompt_length))
+                self._assign(placement, _choose(usable, request), self._keep_of(request))
             active.append(placement)
         return active if usable else []
 
@@ -139,8 +149,8 @@ class Placements:
 
     def obstacle(self, request: Request, outage: str | None) -> str | None:
         """What keeps it from drafts. `outage` is why no drafter can be asked just now."""
-        if request.excuse:
-            return causes.UNDRAFTED + request.excuse
+        if request.skip_reason:
+            return causes.UNDRAFTED + request.skip_reason
         if outage or (placement := self.of.get(request)) is None or placement.ready:
             return outage
         if placement.drafter is not None and placement.number in placement.drafter.prefilling:
@@ -173,14 +183,18 @@ def _choose(usable: list[Drafter], request: Request) -> Drafter:
 def _quickest(handicaps: dict[Drafter, int]) -> Drafter:
     """A handicap is the prefill that another drafter would be spared, counted in sequences."""
     # A drafter not yet measured borrows the best speed, so that it gets tried.
-    best_step = min((d.speed.latency(1, 1) for d in handicaps if d.speed.steps), default=1.0)
+    best_step = min((_step_of(d) for d in handicaps if d.speed.is_measured), default=1.0)
 
     def delay(drafter: Drafter) -> float:
-        step = drafter.speed.latency(1, 1) if drafter.speed.steps else best_step
+        step = _step_of(drafter) if drafter.speed.is_measured else best_step
         load = drafter.welcome.occupancy + drafter.welcome.native_load
         return step * (len(drafter.sequences) + 1 + handicaps[drafter]) * (1 + tuning.LOAD_WEIGHT * load)
 
     return min(handicaps, key=delay)
+
+
+def _step_of(drafter: Drafter) -> float:
+    return drafter.speed.delay + drafter.speed.work(1, 1, 1)
 
 
 def choose_probed(active: list[Placement]) -> list[Placement]:

@@ -4,11 +4,11 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from spectre.target import causes
+from spectre.policy.paper import rollback_threshold
+from spectre.policy.tuning import WORTHWHILE_GAIN
+from spectre.target import causes, tuning
 from spectre.target.coordinator import Coordinator
-from spectre.target.ledger import Tally
-from spectre.target.policy import tuning
-from spectre.target.policy.paper import rollback_threshold
+from spectre.target.stats import Tally
 
 
 def diagnose(coordinator: Coordinator) -> str:
@@ -20,7 +20,7 @@ def diagnose(coordinator: Coordinator) -> str:
     is_missed = outage is not None and outage != causes.UNMEASURED and recent.held_back[outage]
     if outage is not None and (is_missed or outage not in causes.WHILE_RESTING):
         return outage
-    if _may_claim_gain(recent) and (_gain(recent) or 0.0) >= tuning.WORTHWHILE_GAIN:
+    if _may_claim_gain(recent) and (_gain(recent) or 0.0) >= WORTHWHILE_GAIN:
         return causes.HELPING
     return next(iter(_held_back(recent)), causes.UNMEASURED)
 
@@ -43,7 +43,7 @@ def _held_back(recent: Tally) -> dict[str, float]:
 
 def _limits_of_served(recent: Tally) -> Counter[str]:
     served = recent.served.total()
-    is_gaining = recent.served_plain_seconds > tuning.WORTHWHILE_GAIN * recent.served_seconds
+    is_gaining = recent.served_plain_seconds > WORTHWHILE_GAIN * recent.served_seconds
     if _may_claim_gain(recent) and is_gaining:
         return Counter()
     if recent.guesses < tuning.ENOUGH_GUESSES:
@@ -71,7 +71,7 @@ def _last_minute(recent: Tally) -> dict[str, Any]:
 
 
 def report(coordinator: Coordinator) -> dict[str, Any]:
-    policy, remote = coordinator.policy, coordinator.remote
+    policy, forecast = coordinator.policy, coordinator.policy.forecast
     width = policy.current.width if coordinator.is_on else 1
     return {
         "role": "target",
@@ -79,7 +79,7 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
         "speculation": "on" if coordinator.is_on else "off",
         "diagnosis": diagnose(coordinator),
         "last_minute": _last_minute(coordinator.recent.total()),
-        "rounds": dict(remote.rounds),
+        "rounds": dict(coordinator.rounds),
         "sequences": coordinator.fleet.placed,
         "drafters": [
             {
@@ -92,16 +92,16 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
         ],
         "totals": asdict(coordinator.totals),
         "live": {
-            "r": remote.rollback_ratio,
-            "r_star": rollback_threshold(*policy.terms) if policy.step else 0.0,
-            "acceptance": policy.acceptance.first,
-            "accepted_length": 1 + policy.planned_gain(),
-            "draft_step_seconds": policy.step,
-            "verify_seconds": policy.planned_seconds(),
-            "batch": policy.batch,
+            "r": coordinator.rollback_ratio,
+            "r_star": rollback_threshold(*forecast.terms) if forecast.step else 0.0,
+            "acceptance": policy.acceptance.rate,
+            "accepted_length": 1 + policy.current.accepted,
+            "draft_step_seconds": forecast.step,
+            "verify_seconds": policy.planned_seconds,
+            "batch": policy.state.batch,
             "width": width,
             "fanout": policy.current.fanout,
-            "context_keep": remote.compression.keep,
-            "predicted_gain": policy.gain,
+            "context_keep": policy.keep,
+            "predicted_gain": forecast.gain,
         },
     }

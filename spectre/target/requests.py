@@ -11,10 +11,11 @@ class Request:
     tokens: list[int]  # committed ones only
     prompt_length: int = 0
     max_length: int = 0  # 0 once it is closed, or if it gets no drafts
-    excuse: str | None = None  # why it gets none
+    skip_reason: str | None = None  # why it gets none
     is_traffic: bool = False  # What is not, such as warm-up, bears on no diagnosis.
     scope: bytes | None = None  # A drafter shares KV only among requests that have the same.
     penalties: Penalties | None = None
+    untracked: int = 0  # Tokens before `tokens`. A skipped request's prompt is not kept, but its KV is read.
 
 
 class Requests:
@@ -24,10 +25,15 @@ class Requests:
         self.by_key: dict[Hashable, Request] = {}
 
     def open(
-        self, key: Hashable, tokens: list[int], count: int, excuse: str | None = None, is_traffic: bool = True
+        self,
+        key: Hashable,
+        tokens: list[int],
+        count: int,
+        skip_reason: str | None = None,
+        is_traffic: bool = True,
     ) -> Request:
         """It may grow by `count` tokens."""
-        request = Request(tokens, len(tokens), len(tokens) + count, excuse, is_traffic)
+        request = Request(tokens, len(tokens), len(tokens) + count, skip_reason, is_traffic)
         self.by_key[request if key is None else key] = request
         return request
 

@@ -13,6 +13,7 @@ from rigs.servers import free_port
 from spectre.draft.engine import Feeds
 from spectre.link.vocabulary import Vocabulary
 from spectre.settings import Settings
+from spectre.target.sources.lookup import Lookup
 from tests.doubles.queued_device import QueuedDevice
 
 PREFILL, VERIFY, STEP, HOST = 0.2, 0.025, 0.002, 0.0005
@@ -27,7 +28,9 @@ def device():
 def target(device):
     from spectre.plugin.target import role as target_role
 
-    widths = mock.Mock(switched_off=[], is_ragged=False, up_to=lambda _: [1, 4], widest_at=lambda _: 4)
+    widths = mock.Mock(
+        switched_off=[], is_ragged=False, token_buckets=(), up_to=lambda _: [1, 4], widest_at=lambda _: 4
+    )
     widths.longest_sequence = 999
     scheduler = SimpleNamespace(
         draft_worker=SimpleNamespace(widest=4, widths=widths),
@@ -110,7 +113,7 @@ def test_the_round_after_a_prefill_does_not_look_cheaper_than_the_others(target,
 def test_a_probe_is_not_booked_the_host_work_that_plain_decoding_would_hide(target, device):
     req = new_request()
     prefill(target, device, req)
-    with mock.patch.object(target.coordinator, "begin", return_value=True):
+    with mock.patch.object(Lookup, "is_wanted", return_value=True):
         for _ in range(3):
             device.now = device.free_at + 0.01
             verify(target, device, [req])
@@ -122,7 +125,7 @@ def test_the_gain_counts_the_host_work_that_a_wait_for_tokens_exposed(target, de
     req = new_request()
     prefill(target, device, req)
     with (
-        mock.patch.object(target.coordinator, "begin", return_value=True),
+        mock.patch.object(Lookup, "is_wanted", return_value=True),
         mock.patch.object(target.coordinator.fleet, "outage", return_value=None),
     ):
         for _ in range(40):
@@ -164,7 +167,7 @@ def test_lookup_can_be_switched_while_a_request_runs(target, device):
     assert target.status()["totals"]["internal_errors"] == 0
 
 
-@pytest.mark.parametrize("broken", ["introduce", "begin", "prepare", "advance", "count", "close"])
+@pytest.mark.parametrize("broken", ["introduce", "propose", "advance", "count", "close"])
 def test_a_bug_anywhere_in_the_targets_policy_is_contained(target, device, broken):
     req = new_request()
     with mock.patch.object(target.coordinator, broken, side_effect=KeyError):

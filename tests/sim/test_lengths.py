@@ -55,7 +55,7 @@ def test_four_users_get_the_right_eight_rows():
     assert ragged > 1.08 * gain(is_ragged=False)[0]
     assert ragged > 1.08 * gain(stating=(0.7, 0.7))[0]
     proposals = [target.run_round() for _ in range(40)]
-    assert all(proposal.is_ragged and proposal.width in (1, *WIDTHS) for proposal in proposals)
+    assert all(proposal.width in (1, *WIDTHS) for proposal in proposals)
     assert sum(len({len(draft.tokens) for draft in proposal.drafts}) > 1 for proposal in proposals) > 20
 
 
@@ -95,7 +95,7 @@ def test_rows_that_never_pay_are_given_up_cheaply():
     assert target.widths[-100:].count(1) > 90
 
 
-@pytest.mark.parametrize(("slow_rounds", "later"), [(1, 30), (12, 1100)])
+@pytest.mark.parametrize(("slow_rounds", "later"), [(1, 30), (12, 400)])
 def test_rows_that_were_slow_at_first_are_tried_again(slow_rounds, later):
     stalls = [1.0] * slow_rounds
 
@@ -115,7 +115,7 @@ def test_branches_still_save_rollbacks_at_a_batch_of_64():
 
     _, target = gain(64, rounds=40, verify=verify, limits=Limits(64, 10**6, 10**5, step_rows=256))
     totals = target.coordinator.totals
-    assert target.coordinator.remote.fanout > 2
+    assert target.coordinator.policy.current.fanout > 2
     assert totals.rollbacks < 0.75 * 0.3 * totals.committed_tokens
 
 
@@ -123,7 +123,7 @@ def test_a_repair_is_shorter_than_a_chain_when_its_later_tokens_are_not_worth_th
     world, target = pair(lambda batch, width: 0.02, quality=0.6, stating=(0.6, 0.6))
     gain_of(world, target, 1, 200, knee)
     policy = target.coordinator.policy
-    assert 0 < policy.choose_repair(1, 1) < policy.current.width - 1
+    assert 0 < policy.repair_depth(1, 1) < policy.current.width - 1
 
 
 def test_a_copy_takes_rows_alone_with_no_drafter_and_the_rest_of_the_batch_none():

@@ -17,9 +17,9 @@ class Pair:
         request = self.coordinator.requests.open(None, self.world.prompts(1, length)[0], count, **kind)
         return self.target.prefill([request], 0.02)[0]
 
-    def start_undrafted(self, excuse, **kind):
+    def start_undrafted(self, skip_reason, **kind):
         """It keeps no length, so it stays in the batch until `finish`."""
-        request = self.coordinator.requests.open(None, [], 0, excuse, **kind)
+        request = self.coordinator.requests.open(None, [], 0, skip_reason, **kind)
         self.coordinator.introduce([request])
         self.coordinator.requests.start([request], [1])
         self.target.running.append(request)
@@ -28,11 +28,10 @@ class Pair:
     def run(self, rounds):
         done = []
         for _ in range(rounds):
-            batch = list(self.target.running)
-            if not batch:
+            if not self.target.running:
                 break
             done.append(self.target.run_round())
-            self.target.running = [s for s in batch if s.excuse or s in self.target.running]
+        self.target.catch_up(0)
         return done
 
     def placement(self, request):
@@ -53,8 +52,7 @@ class Pair:
         """Gets the first batch size's timed plain steps over with, so that the next rounds are all wide."""
         for _ in range(batch):
             self.start(1000)
-        while not self.coordinator.policy.plain_steps.is_timed(batch):
-            self.run(1)
+        self.run(60)
         self.finish()
         self.target.idle(61)
         self.target.widths.clear()

@@ -10,19 +10,26 @@ PLAIN = 0.02
 
 
 def test_rounds_count_with_the_time_that_they_really_took():
-    """The policy's estimate for this verify is near the geometric mean, which is too hopeful."""
+    """Plain steps would be as uneven as these, and the policy's own estimates are medians."""
     costs = itertools.cycle((PLAIN, PLAIN, 2.4 * PLAIN))
-    pair = Pair("serial", {"quality": 1.0}, verify=lambda batch, width: next(costs) if width > 1 else PLAIN)
+    pair = Pair("serial", {"quality": 1.0}, verify=lambda batch, width: next(costs))
     pair.pass_plain_steps()
-    before = pair.status["totals"]
+    before, plain, observe = pair.status["totals"], [], pair.coordinator.recent.observe
+
+    def record(result, *others):
+        plain.append(
+            sum(result.counts) * (result.price.plain if result.proposal.width > 1 else result.seconds)
+        )
+        observe(result, *others)
+
+    pair.coordinator.recent.observe = record
     pair.start(2000)
     pair.run(300)
     spent = {name: total - before[name] for name, total in pair.status["totals"].items()}
     recent = pair.status["last_minute"]
-    plain = spent["committed_tokens"] * PLAIN
-    real = plain / (spent["verify_seconds"] + spent["draft_wait_seconds"])
     assert recent["tokens"] == spent["committed_tokens"]
-    assert recent["gain"] == pytest.approx(real, rel=0.03)
+    seconds = spent["verify_seconds"] + spent["draft_wait_seconds"]
+    assert recent["gain"] == pytest.approx(sum(plain) / seconds, rel=0.01)
 
 
 @pytest.mark.parametrize(("delivered", "rounds"), [(2, 1), (1, 1), (0, 0)])
@@ -33,7 +40,7 @@ def test_tokens_past_a_stop_are_no_gain_but_the_policy_learns_from_them(monkeypa
     pair.run(10)
     pair.coordinator.recent.clear()
     before, count = pair.status["totals"], pair.coordinator.count
-    monkeypatch.setattr(pair.coordinator, "count", lambda verdict, _: count(verdict, [delivered]))
+    monkeypatch.setattr(pair.coordinator, "count", lambda result, _: count(result, [delivered]))
     assert {proposal.width for proposal in pair.run(50)} == {4}
     spent = {name: total - before[name] for name, total in pair.status["totals"].items()}
     recent = pair.status["last_minute"]

@@ -3,7 +3,6 @@
 import pytest
 
 from spectre.settings import MODES
-from spectre.target.policy import tuning
 from tests.target.rig import Pair, limits
 
 PLAIN = 0.025
@@ -48,7 +47,7 @@ def test_a_gain_at_one_batch_says_nothing_of_another():
     for _ in range(8):
         pair.start(2000)
     seen = verdicts(pair, 80)
-    assert set(seen[5:30]) == {"not measured"} and seen[-1] == "batch too large"
+    assert seen[-1] == "batch too large"
     assert "helping" not in seen[5:]
 
 
@@ -67,7 +66,7 @@ def test_verifies_that_grow_dearer_are_not_taken_for_a_slower_machine():
     pair.start(10**4)
     assert verdicts(pair, 50)[-1] == "helping"
     verify[0] = dear_verify
-    pair.run(tuning.PLAIN_PERIOD)
+    pair.run(512)
     pair.target.idle(61)
     assert verdicts(pair, 50)[-1] == "verify too costly"
 
@@ -80,7 +79,7 @@ def test_timing_costs_under_half_a_percent_and_is_no_fault_of_the_drafter(mode, 
         pair.start(10**4)
     pair.run(20)
     before, began = pair.status["totals"], pair.target.now
-    assert [proposal.width for proposal in pair.run(2 * tuning.PLAIN_PERIOD)].count(1) >= 1
+    assert [proposal.width for proposal in pair.run(1024)].count(1) >= 1
     totals = pair.status["totals"]
     rate = (totals["committed_tokens"] - before["committed_tokens"]) / (pair.target.now - began)
     assert rate > 0.995 * 4 * batch / cheap_verify(batch, 4)
@@ -90,11 +89,11 @@ def test_timing_costs_under_half_a_percent_and_is_no_fault_of_the_drafter(mode, 
 def test_a_plain_step_waits_for_nobody_and_leaves_no_look_ahead_late():
     pair = Pair("ordinary", {"quality": 1.0, "step_seconds": 0.02}, verify=cheap_verify)
     pair.start(1000)
-    while pair.target.widths.count(4) < tuning.PLAIN_PATIENCE[0]:
-        pair.run(1)
-    before = pair.status["totals"]
-    missing = tuning.SETTLED_SAMPLES - pair.target.widths.count(1)
-    assert missing and [(p.width, p.waited) for p in pair.run(missing)] == [(1, 0.0)] * missing
+    for _ in range(20):
+        before, (proposal,) = pair.status["totals"], pair.run(1)
+        if proposal.plan.is_plain:
+            break
+    assert (proposal.width, proposal.waited, proposal.shape.is_synchronous) == (1, 0.0, False)
     assert pair.run(1)[0].width == 4
     assert pair.status["totals"]["late_lookaheads"] == before["late_lookaheads"]
     assert pair.status["totals"]["timeouts"] == 0

@@ -2,40 +2,34 @@
 
 import pytest
 
+from spectre.policy.paper import Ordinary
+from spectre.policy.values import Draft
 from spectre.settings import MODES
 from spectre.target.coordinator import POLICIES
-from spectre.target.policy.paper import Paper
-from spectre.target.requests import Request
-from spectre.target.round import NO_DRAFT, Draft
-from spectre.target.sources import Source, most_confident
+from spectre.target.sources import Source
 from tests.doubles.memory_fleet import World
 from tests.doubles.toy_engine import reference
 from tests.target.rig import Pair
 
 
-class Narrowest(Paper):
+class Narrowest(Ordinary):
     """Verifies one draft, and always waits for it."""
 
-    def choose_plan(self, planner):
-        return next(planner.plans(2, branches=False))
-
-    def waits_for_repair(self, rolled_back, drafted):
-        return True
+    def choose_plan(self, drafters):
+        return super().choose_plan(drafters)._replace(width=2)
 
 
 class Oracle(Source):
     """Knows the next tokens of the requests that it serves."""
 
-    def __init__(self, lengths, confidence=1.0):
-        self.lengths, self.confidence, self.accepted, self.closed = lengths, confidence, 0, []
+    def __init__(self, lengths, chance=1.0):
+        self.lengths, self.expected, self.closed = lengths, [chance * d for d in range(10)], []
 
-    def offer(self, requests, rivals):
+    def offer(self, requests, plan):
         served = [request for request in requests if request in self.lengths]
-        return {r: Draft(reference(r.tokens, self.lengths[r]), self.confidence, "oracle") for r in served}
-
-    def observe(self, verdict):
-        outcomes = zip(verdict.proposal.drafts, verdict.counts, strict=True)
-        self.accepted += sum(count - 1 for draft, count in outcomes if draft.source == "oracle")
+        return {
+            r: Draft(reference(r.tokens, self.lengths[r]), "oracle", expected=self.expected) for r in served
+        }
 
     def close(self, request):
         self.closed.append(request)
@@ -69,32 +63,10 @@ def test_a_new_source_drafts_its_own_length_for_each_request_with_no_drafter():
     while target.running:
         target.run_round()
     assert [request.tokens for request in requests] == [prompt + reference(prompt, 13) for prompt in prompts]
-    assert oracle.accepted == 6 + 9
+    totals = target.coordinator.totals
+    assert (totals.accepted_tokens, totals.lookup_drafted_tokens) == (6 + 9, 0)
+    assert target.coordinator.recent.total().guesses == 0, "it is neither lookup nor a drafter"
     assert oracle.closed == [requests[1], requests[0], requests[2]]
-
-
-@pytest.mark.parametrize(("confidence", "winner"), [(1.0, "oracle"), (0.1, "remote")])
-def test_a_new_source_competes_with_the_drafter_by_confidence(confidence, winner):
-    pair = Pair("ordinary")
-    pair.pass_plain_steps(2)
-    first, _ = pair.start(500), pair.start(500)
-    pair.coordinator.sources.append(Oracle({first: 3}, confidence))
-    for proposal in pair.run(30)[5:]:
-        assert [draft.source for draft in proposal.drafts] == [winner, "remote"]
-
-
-def test_an_empty_draft_beats_none_however_confident():
-    request, some = Request([]), Draft([1], 0.1)
-    for empty in (NO_DRAFT, Draft([], 0.9)):
-        assert most_confident({request: empty}, {request: some}) == {request: some}
-        assert most_confident({request: some}, {request: empty}) == {request: some}
-
-
-@pytest.mark.parametrize(("longer", "wins"), [([1, 2, 3], True), ([1, 9, 3], False)])
-def test_a_draft_that_extends_a_more_confident_one_wins(longer, wins):
-    request, short, long = Request([]), Draft([1, 2], 0.9), Draft(longer, 0.5)
-    for one, other in ((short, long), (long, short)):
-        assert most_confident({request: one}, {request: other}) == {request: long if wins else short}
 
 
 def test_a_proposal_is_frozen():

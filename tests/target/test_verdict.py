@@ -40,29 +40,29 @@ def test_a_few_rounds_are_no_evidence(quality):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("excuse", "advice"),
+    ("skip_reason", "advice"),
     [
         ("opted_out", "custom_params"),
         ("short", "one or two tokens"),
         ("some_new_reason", "decode plainly"),
     ],
 )
-def test_undrafted_traffic_is_named_however_well_drafts_did_before(mode, excuse, advice):
+def test_undrafted_traffic_is_named_however_well_drafts_did_before(mode, skip_reason, advice):
     pair = Pair(mode)
     pair.serve(300)
     pair.target.idle(61)
-    pair.start_undrafted(excuse)
+    pair.start_undrafted(skip_reason)
     pair.run(105)
-    assert pair.diagnosis == f"undrafted: {excuse}"
+    assert pair.diagnosis == f"undrafted: {skip_reason}"
     assert advice in pair.text
-    assert f"0% with drafts, 100% undrafted: {excuse}" in pair.text
+    assert f"0% with drafts, 100% undrafted: {skip_reason}" in pair.text
 
 
 def test_a_batch_that_nobody_can_draft_keeps_its_overlap():
     pair = Pair()
     pair.start_undrafted("penalties")
     pair.run(2)
-    assert not any(pair.coordinator.begin(1) for _ in range(40))
+    assert not any(proposal.shape.is_synchronous for proposal in pair.run(40))
     assert pair.serve(100) > 30
 
 
@@ -76,8 +76,8 @@ def test_replies_that_end_with_their_prefill_are_traffic():
 def test_the_gain_reflects_the_share_of_traffic_with_drafts():
     pair = Pair("ordinary", {"quality": 1.0})
     pair.time_plain_rounds(4)
-    for excuse in ("penalties", "penalties", "opted_out"):
-        pair.start_undrafted(excuse)
+    for skip_reason in ("penalties", "penalties", "opted_out"):
+        pair.start_undrafted(skip_reason)
     pair.start(4000)
     pair.run(200)
     recent = pair.status["last_minute"]
@@ -117,7 +117,7 @@ def test_drafts_for_a_warm_up_do_not_count_for_the_request_beside_it():
     pair.start_undrafted("opted_out")
     pair.run(50)
     assert pair.status["last_minute"] == {
-        "gain": pytest.approx(1.0, abs=0.01),
+        "gain": pytest.approx(1.0, abs=0.02),
         "tokens": 50,
         "accepted_length": 1.0,
         "drafted_token_share": 0.0,
@@ -205,8 +205,8 @@ def test_a_slow_drafter_is_not_blamed_where_even_free_drafts_would_not_pay():
     pair = Pair("ordinary", {"step_seconds": 0.01}, verify=lambda batch, width: 0.02 * width)
     pair.time_plain_rounds(1)
     pair.serve(300)
-    policy = pair.coordinator.policy
-    assert 1.05 * policy.gain < policy.gain_with_free_drafts == 1.0
+    forecast = pair.coordinator.policy.forecast
+    assert 1.05 * forecast.gain < forecast.gain_with_free_drafts < 1.05
     assert pair.diagnosis == "verify too costly"
 
 

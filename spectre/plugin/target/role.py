@@ -26,12 +26,13 @@ from spectre.plugin.target.eligibility import (
     text_of_prompt,
 )
 from spectre.plugin.target.scopes import Scopes
+from spectre.policy.values import NO_DRAFT, Layout
 from spectre.settings import MODES, Settings
 from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
 from spectre.target.report import diagnose, report
 from spectre.target.requests import Request
-from spectre.target.round import NO_DRAFT, Proposal, Verdict
+from spectre.target.round import Proposal, VerifyResult
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +52,8 @@ class _InFlight:
     # T_T runs from here to `copied`. After another round it takes in the host's work between the two.
     started: Stamp | None = None
     last_round_ended: Stamp | None = None
-    was_synchronous: bool = False
     # A round is counted once it has both. Under overlap either may come first.
-    verdict: Verdict | None = None
+    result: VerifyResult | None = None
     delivered: list[int] | None = None
 
 
@@ -73,7 +73,7 @@ class TargetRole:
         self._vocab_size = scheduler.model_config.vocab_size
         fleet = Fleet(self.link, time.monotonic, vocabulary, self._vocab_size)
         widths = self._worker.widths
-        self.coordinator = Coordinator(settings, widths.up_to(self._width), fleet, widths.is_ragged)
+        self.coordinator = Coordinator(settings, self._layout(self._width), fleet)
         self._can_verify = widths.usable != [1]
         self.coordinator.switch(self._can_verify)
         directory = Directory(settings.drafter_addresses, same_user=is_same_user_only(settings))
@@ -90,7 +90,6 @@ class TargetRole:
         self._started: Stamp | None = None
         self._last_round_ended: Stamp | None = None
         self._hides_host = scheduler.enable_overlap and has_queue(self._device)
-        self._is_synchronous = False
         self._host_seconds = 0.0
         self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
@@ -99,7 +98,7 @@ class TargetRole:
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         if running_batch.is_empty():
-            self._settle(keep=len(self._in_flight) if last_batch else 0)
+            self._catch_up(lag=len(self._in_flight) if last_batch else 0)
             self.coordinator.fleet.tend()
 
     def housekeep(self) -> None:
@@ -128,7 +127,7 @@ class TargetRole:
             self._launch(
                 [None if req is batch.chunked_req else known.get(req) for req in batch.reqs], None, tokens
             )
-            self._settle(keep=8)
+            self._catch_up(lag=8)
 
     def before_verify(self, reqs: list[Any]) -> Proposal:
         # A request that has just finished may still be in the batch.
@@ -136,10 +135,7 @@ class TargetRole:
         self._proposal = Proposal(requests, [NO_DRAFT] * len(reqs))
         with self.contained:
             widest = self._worker.widths.widest_at(len(reqs))
-            # With no drafts to fetch, the last round is left in flight, so that overlap still hides the host.
-            self._is_synchronous = self.coordinator.begin(len(reqs), widest, self._has_room(reqs))
-            self._settle(keep=0 if self._is_synchronous else 1)
-            self._proposal = self.coordinator.prepare(requests)
+            self._proposal = self.coordinator.propose(requests, self._catch_up, widest, self._has_room(reqs))
         self._started = stamp(self._device)
         return self._proposal
 
@@ -207,8 +203,12 @@ class TargetRole:
         }
 
     def _adopt(self, settings: Settings, width: int) -> None:
-        self.coordinator.retune(settings, self._worker.widths.up_to(width))
+        self.coordinator.retune(settings, self._layout(width))
         self._settings, self._width = settings, width
+
+    def _layout(self, widest: int) -> Layout:
+        widths = self._worker.widths
+        return Layout(widths.up_to(widest), widths.is_ragged, widths.token_buckets)
 
     def _width_for(self, settings: Settings) -> int:
         """As if the server had started in this mode, but no wider than the buffers that it did start with."""
@@ -225,10 +225,12 @@ class TargetRole:
 
     def _open(self, req: Any) -> Request:
         is_traffic = self._traffic.includes(req)
-        if (excuse := reason_to_go_without_drafts(req, self._settings.opt_in)) is not None:
+        if (skip_reason := reason_to_go_without_drafts(req, self._settings.opt_in)) is not None:
             if is_traffic:
-                self._without_drafts[excuse] += 1
-            return self._requests.open(req, [], 0, excuse, is_traffic)
+                self._without_drafts[skip_reason] += 1
+            request = self._requests.open(req, [], 0, skip_reason, is_traffic)
+            request.untracked = req.seqlen
+            return request
         remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
         prompt = text_of_prompt(req, self._vocab_size)
         request = self._requests.open(req, [*prompt, *req.output_ids], remaining, None, is_traffic)
@@ -246,24 +248,24 @@ class TargetRole:
         counts = None if counts is None else counts.to("cpu", non_blocking=True)
         copied = stamp(self._device)
         stamps = copied, self._started, self._last_round_ended
-        self._in_flight.append(_InFlight(prefilled, proposal, tokens, counts, *stamps, self._is_synchronous))
+        self._in_flight.append(_InFlight(prefilled, proposal, tokens, counts, *stamps))
         self._last_round_ended = None if proposal is None else copied
 
-    def _settle(self, keep: int) -> None:
-        while len(self._in_flight) > keep:
+    def _catch_up(self, lag: int) -> None:
+        while len(self._in_flight) > lag:
             done = self._in_flight.popleft()
             done.copied.synchronize()
             tokens = done.tokens.tolist()
             if done.proposal is not None and done.counts is not None:
                 counts = done.counts.tolist()
-                done.verdict = self.coordinator.advance(done.proposal, tokens, counts, *self._time(done))
+                done.result = self.coordinator.advance(done.proposal, tokens, counts, *self._time(done))
                 self._count(done)
             else:
                 self._requests.start(done.prefilled, tokens)
 
     def _count(self, done: _InFlight) -> None:
-        if done.verdict is not None and done.delivered is not None:
-            self.coordinator.count(done.verdict, done.delivered)
+        if done.result is not None and done.delivered is not None:
+            self.coordinator.count(done.result, done.delivered)
 
     def _time(self, done: _InFlight) -> tuple[float, float]:
         """T_T, and what the round took beyond it and its waits.
@@ -277,7 +279,7 @@ class TargetRole:
                 self._host_seconds = max(host, 0.0)
         parts = seconds_between(done.started, done.copied), self._host_seconds
         # Such a round stands for plain decoding, which would have hidden the host behind the last forward.
-        is_hidden = done.was_synchronous and done.proposal.width == 1 and self._hides_host
+        is_hidden = done.proposal.shape.is_synchronous and done.proposal.width == 1 and self._hides_host
         return (max(parts), min(parts)) if is_hidden else (sum(parts), 0.0)
 
     def _recover(self) -> None:

@@ -82,6 +82,12 @@ class Widths:
         """The width whose backend and graphs run this one. Compact graphs take any chains up to their own."""
         return next((narrow for narrow in self._narrow if narrow >= width), self._widest)
 
+    @property
+    def token_buckets(self) -> tuple[int, ...]:
+        """The numbers of rows that `rows_to_run` rounds up to."""
+        has_buckets = self.is_ragged and self._has_graphs
+        return tuple(self._runner.decode_cuda_graph_runner.capture_num_tokens) if has_buckets else ()
+
     def rows_to_run(self, batch: int, rows: int) -> int:
         """The compact graphs in use were captured for some numbers of rows, whatever the batch."""
         graphs = self._runner.decode_cuda_graph_runner

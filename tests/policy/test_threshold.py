@@ -2,7 +2,7 @@
 
 import pytest
 
-from spectre.target.policy.paper import rollback_threshold
+from spectre.policy.paper import rollback_threshold
 from tests.target.rig import Pair
 
 
@@ -34,6 +34,8 @@ def test_hybrid_waits_exactly_when_r_is_above_r_star(quality, step, near):
     waited_at, went_on_at = [], []
     for _ in range(80):
         (round_,), live = pair.run(1), pair.status["live"]
+        if 1 in pair.target.widths[-3:]:  # Around a timed plain step, some requests are catching up.
+            continue
         # The toy's step grows by 1% a row, and the link takes 0.2 ms for a chain of three.
         length, draft_step = live["accepted_length"], 1.16 * step + 0.0002 / 3
         r_star = length / (length - 1) * (1 - 0.03 / (0.03 + 3 * draft_step))

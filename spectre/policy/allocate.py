@@ -1,0 +1,74 @@
+"""What a verify costs at one batch, and which drafts are worth their time in it."""
+
+from bisect import bisect_left
+
+import numpy as np
+
+from spectre.policy.cost import KNOTS, CostModel, Shape
+from spectre.policy.values import Layout
+
+
+class VerifyCosts:
+    """Item n of `mean` is the seconds of a verify that has n tokens more than a plain step.
+
+    `hoped` is lower by the doubt in it, relative to the shape `known`. That is how other sizes get tried.
+    """
+
+    def __init__(
+        self, model: CostModel, plain: Shape, layout: Layout, known: Shape | None, is_limited: bool
+    ) -> None:
+        batch, widths = plain.requests, layout.widths
+        self.batch, self.layout, self.plain, self.slowdown = (
+            batch,
+            layout,
+            model.seconds(plain),
+            model.slowdown,
+        )
+        self._padded = np.array([widths[bisect_left(widths, width)] for width in range(widths[-1] + 1)])
+        most = batch * widths[-1]
+        if is_limited:  # Unknown costs are hopeful, so a round may only go a little past the tokens measured.
+            wider = next((batch * width for width in widths if batch * width > model.most_tokens), most)
+            most = min(most, max(round(model.most_tokens * 1.5) + 2, wider))
+        sizes = [batch, *(size for size in layout.token_buckets or KNOTS if batch < size < most)]
+        sizes.append(layout.tokens(batch, widths[-1], most - batch) if layout.is_ragged else most)
+        shapes = [Shape(size, batch, plain.kv_tokens, True) for size in sizes]
+        mean = hoped = np.array([model.seconds(shape) for shape in shapes])
+        if known:
+            doubts = np.array([model.doubt(shape, known) for shape in shapes])
+            hoped = np.maximum.accumulate(np.maximum(mean * np.exp(-doubts), self.plain))
+        self._sizes, self._hoped, tokens = np.array(sizes) - batch, hoped, np.arange(batch, sizes[-1] + 1)
+        if layout.token_buckets:
+            self.mean, self.hoped = (curve[np.searchsorted(sizes, tokens)] for curve in (mean, hoped))
+            self._hoped = np.append(hoped[1], hoped[1:])
+        else:
+            self.mean, self.hoped = (np.interp(tokens, sizes, curve) for curve in (mean, hoped))
+
+    def at(self, widths: np.ndarray, drafts: np.ndarray) -> np.ndarray:
+        """The hoped seconds for about so many drafts, if the longest needs that width. Buckets get filled."""
+        extra = drafts if self.layout.is_ragged else self.batch * (self._padded[widths] - 1) + 0 * drafts
+        return np.interp(extra, self._sizes, self._hoped, right=np.inf)
+
+
+def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: bool) -> tuple[list[int], float]:
+    """Takes the likeliest drafts for as long as their tokens are worth their time, at `rate` a second.
+
+    `chances` is each draft token's cumulative acceptance. If the rate `is_floor`, this round's own counts
+    where it is higher. Returns each request's length, and the share of a round that hope is likely to waste.
+    """
+    batch, depth = chances.shape
+    flat = chances.T.ravel()  # By depth and sorted stably, so that no token comes before its parent.
+    if costs.layout.is_ragged:
+        order = np.argsort(-flat, kind="stable")[: min(np.count_nonzero(flat), len(costs.mean) - 1)]
+        extra = counts = np.arange(len(order) + 1)
+    else:  # A width pays for every token up to its depth.
+        order = np.arange(len(flat))
+        extra = np.array([batch * (w - 1) for w in costs.layout.widths if batch * (w - 1) < len(costs.mean)])
+        counts = np.minimum(extra, batch * depth)
+    gains = np.concatenate(([0.0], flat[order].cumsum()))[counts]
+    seconds = costs.mean[extra]
+    if is_floor:
+        rate = max(rate, ((batch + gains) / seconds).max())
+    worth = gains - rate * seconds
+    best = (gains - rate * costs.hoped[extra]).argmax()
+    lengths = np.bincount(order[: counts[best]] % batch, minlength=batch).tolist()
+    return lengths, float((worth.max() - worth[best]) / (rate * seconds[best]))

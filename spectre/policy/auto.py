@@ -1,0 +1,186 @@
+"""`auto`: every choice is the one that promises the most committed tokens a second.
+
+It explores while its bucket has credit. Costs then count as low as their doubt allows, and a drafter that
+is at rest gets probes.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from spectre.link.protocol import MAX_BRANCHES
+from spectre.policy import tuning
+from spectre.policy.allocate import VerifyCosts, allocate
+from spectre.policy.base import Policy
+from spectre.policy.cost import Shape
+from spectre.policy.planner import Drafters, Planner
+from spectre.policy.values import GUESS, PLACE, Draft, DrafterState, Late, Layout, Outcome, Plan, Price, State
+
+_COPY_GAIN = tuning.WORTHWHILE_GAIN**2  # A round that waits for lookup may find no match.
+
+
+class Auto(Policy):
+    def __init__(self, layout: Layout, keep: float | None = None) -> None:
+        super().__init__(layout, keep)
+        self.long_prompt = tuning.LONG_PROMPT if keep is None else 0
+        self._costs: VerifyCosts | None = None
+        self._planner: Planner | None = None
+        self._repairs: dict[tuple[int, bool], int] = {}  # Like the next, it lasts as long as a plan.
+        self._fanouts: dict[tuple[int, int, int], int] = {}
+        # What drafting has really saved lately, in rounds. It stops at 0, whatever the models say.
+        self._savings, self._is_losing = 2 * tuning.EXPLORATION_BURST, False
+        self._prefilling = 0.0  # the share of rounds with drafts in which a drafter prefills
+        self._drafters = self._guesses_owed = self._copy_rounds = 0
+        self._context_round = 2 * tuning.REPLAN_ROUNDS  # when the context is next chosen
+        # When the other context was left, with the drafters' speeds and the acceptance that it had.
+        self._left: tuple[int, Sequence[DrafterState], float] | None = None
+
+    def plan(self, state: State) -> Plan:
+        if len(state.drafters) > self._drafters:  # What was learned may not hold for a new one.
+            self.credit = tuning.EXPLORATION_BURST
+        self._drafters, self._copy_rounds = len(state.drafters), self._copy_rounds - 1
+        plan = super().plan(state)
+        if self._costs is None or self._costs.batch != state.batch:
+            self._costs = self._hoped_costs()
+        if plan.width > 1 or plan.is_plain or self.widths[-1] == 1:
+            return plan
+        # Rounds without a probe show what one costs.
+        probes = 0 if self._is_losing or self._rounds % 2 else PLACE
+        if not self.is_measured:
+            probes = PLACE
+        elif probes and self.credit <= 0:
+            probes = GUESS if self._guesses_owed > 0 or self.acceptance.may_have_risen else 0
+        looks_up = self._copy_rounds >= 0 or self._copies_pay()
+        return Plan(probes=probes, copies=looks_up * (self.widths[-1] - 1))
+
+    def choose_plan(self, drafters: Drafters | None) -> Plan:
+        costs = self._costs = self._hoped_costs()
+        self._planner, self._repairs, self._fanouts = None, {}, {}
+        if not (drafters and costs and self.widths[-1] > 1):
+            return Plan()
+        planner = self._planner = self._make_planner(costs, drafters)
+        plan, plain_rate = self._best(planner), costs.batch / costs.plain
+        if self.long_prompt and self.state.long_prompts and self._rounds >= self._context_round:
+            self._context_round = self._rounds + 2 * tuning.REPLAN_ROUNDS
+            self._choose_context(planner, plan.rate, plain_rate)
+        least = 1 + tuning.EXPLORATION_RATE if self.current.width > 1 else tuning.WORTHWHILE_GAIN
+        pays = plan.rate > least * plain_rate
+        if not pays:
+            self._savings = max(self._savings, tuning.EXPLORATION_BURST)
+        self._is_losing = self._savings < (1 if self._is_losing else 0)
+        extra = min(self._shape_of(plan).tokens - costs.batch, len(costs.mean) - 1)
+        rate = plan.rate * costs.hoped[extra] / costs.mean[extra]
+        if not pays or self._is_losing:
+            self.forecast = self._forecast(planner, self.widths[-1], plain_rate)
+            return Plan()
+        self.forecast = self._forecast(planner, plan.width, float(rate))
+        return plan._replace(rate=float(max(rate, plain_rate)), copies=self.widths[-1] - 1)
+
+    def waits_for_lookahead(self, late: Late) -> bool:
+        """If that is sooner than the repair that it may save, and its drafts are worth the time."""
+        assert self._planner
+        plan, drafters, survival = self.current, self._planner.drafters, self.acceptance.survival
+        chance = survival(late.width, late.fanout) if late.fanout > 1 else late.passed * self.acceptance.rate
+        repair = drafters.latency(late.requests, plan.width - 1) + self.forecast.step / 2
+        # Without drafts, the next look-ahead survives more often.
+        worth = self.forecast.length - 1
+        worth /= 1 + survival(1, plan.fanout) - survival(plan.width, plan.fanout)
+        return late.seconds < chance * min(repair, late.requests * worth / plan.rate)
+
+    def repair_depth(self, rolled_back: int, drafted: int) -> int:
+        if not (self._planner and rolled_back):
+            return 0
+        # A large batch has about the same share rolled back in every round of a plan.
+        key = round(8 * rolled_back / drafted), rolled_back == drafted
+        if key not in self._repairs:
+            self._repairs[key] = self._planner.repair_depth(self.current, rolled_back, drafted - rolled_back)
+        return self._repairs[key]
+
+    def allocate(self, drafts: list[Draft], lengths: list[int]) -> list[int]:
+        super().allocate(drafts, lengths)
+        if self._costs is None:
+            return [0] * len(drafts)
+        # The plan's rate knows nothing of copies, and counts the time that a busy drafter adds.
+        rate = self.current.rate * math.exp(self._costs.slowdown * self.current.busy)
+        is_floor = not rate or any([draft.expected for draft in drafts])
+        chosen, waste = allocate(self.acceptance.cumulative(drafts, lengths), self._costs, rate, is_floor)
+        self.credit -= waste
+        return chosen if self.layout.is_ragged else list(map(min, chosen, lengths))
+
+    def fanout(self, shape: Shape, drafted: int, tested: int) -> int:
+        """Rounds differ in their tokens, and a short one hides fewer branches."""
+        plan, key = self.current, (shape.tokens, drafted, tested)
+        if self._planner and key not in self._fanouts:
+            seconds = self.verify.seconds(shape._replace(busy=plan.busy)) / tuning.LOOKAHEAD_MARGIN
+            fanout, latency = plan.fanout, self._planner.drafters.latency
+            while fanout > 1 and latency(drafted, plan.width, fanout, tested) > seconds:
+                fanout = fanout * 3 // 4
+            self._fanouts[key] = fanout
+        return self._fanouts.get(key, 1)
+
+    def observe(self, outcome: Outcome) -> Price:
+        price, plan, batch = super().observe(outcome), outcome.plan, len(outcome.counts)
+        plain_seconds = sum(outcome.counts) / batch * price.plain
+        if outcome.copied >= 2 * batch and plain_seconds > _COPY_GAIN * price.seconds:
+            self._copy_rounds = tuning.COPY_ROUNDS
+        is_prefilling, savings = math.isinf(outcome.drafter_seconds), tuning.EXPLORATION_RATE
+        if plan.width > 1:
+            saved = plain_seconds - price.seconds - outcome.waited
+            savings += saved * plan.rate / (batch * (1 + plan.accepted))
+            self._prefilling += (1 - tuning.ACCEPTANCE_MEMORY) * (is_prefilling - self._prefilling)
+        elif is_prefilling:  # A prompt's work is wasted unless some guesses follow.
+            self._guesses_owed = tuning.GUESSES_A_PROMPT
+        self._guesses_owed -= len(outcome.guesses.right + outcome.guesses.wrong)
+        self._savings = min(max(self._savings + savings, -1.0), 2 * tuning.EXPLORATION_BURST)
+        if self._savings < 0 and not self._is_losing:
+            self._planned_for = None
+        if self.is_measured and self.forecast.gain <= 1 and outcome.drafter_seconds:
+            busy = min(outcome.drafter_seconds / price.seconds, 1.0)
+            cost = busy * (tuning.DRAFTER_WORTH + self.verify.slowdown) + 1 - self.forecast.gain
+            self.credit -= max(cost, tuning.DRAFTER_WORTH / 2)
+        return price
+
+    def _hoped_costs(self) -> VerifyCosts | None:
+        known = self._shape_of(self.current)._replace(busy=0.0) if self.credit > 0 else None
+        return self._price_verifies(known, is_limited=True) if self.verify.most_tokens else None
+
+    def _best(self, planner: Planner) -> Plan:
+        # As with verifies, unknown costs are hopeful.
+        most = min(3 * sum([drafter.steps.most_tokens for drafter in planner.drafters.states]), MAX_BRANCHES)
+        widest, count = self.widths[-1], self.state.eligible
+        fanouts = [fanout for fanout in tuning.FANOUTS if fanout == 1 or count * fanout <= most]
+        if any(drafter.is_shared for drafter in planner.drafters.states):
+            widest, fanouts = min(widest, max(tuning.SHARED_WIDTH, self.widths[1])), [1]
+        return planner.best(range(2, widest + 1), fanouts, round(1 + self.current.drafts), self._prefilling)
+
+    def _choose_context(self, planner: Planner, rate: float, plain_rate: float) -> None:
+        """Plans for the other context too: by what was known when it was last in use, which fades to hope."""
+        is_cut, acceptance, state = self.keep < 1, self.acceptance.rate, self.state
+        keep = 1.0 if is_cut else tuning.CUT_KEEP
+        other = planner.drafters._replace(context=self._context(keep))
+        rows = state.eligible * self.current.fanout
+        speedup, chance = 1.0, math.sqrt(acceptance) if is_cut else acceptance
+        if self.credit > 0 and not is_cut:
+            shapes = [Shape(rows, 0, rows * each.context) for each in (planner.drafters, other)]
+            speedup = math.exp(min(2 * other.states[0].steps.doubt(*shapes), 1))
+        if self._left:
+            left_at, states, passed = self._left
+            trust = math.exp((left_at - self._rounds) / tuning.CONTEXT_MEMORY)
+            known = other._replace(states=states).step(state.eligible, self.current.fanout)
+            speedup += trust * (other.step(state.eligible, self.current.fanout) / known - speedup)
+            chance += trust * ((max if is_cut else min)(passed, acceptance) - chance)
+        rival = self._make_planner(planner.costs, other._replace(speedup=speedup), chance / acceptance)
+        gain = max(self._best(rival).rate, plain_rate) / max(rate, plain_rate)
+        if gain * tuning.WORTHWHILE_GAIN > 1 if is_cut else gain > tuning.CUT_GAIN:
+            self.keep, self._left = keep, (self._rounds, other.states, acceptance)
+            self.acceptance.forget()
+
+    def _copies_pay(self) -> bool:
+        """Whether lookup is worth the overlap. Its matches are a round old, so their next token is spent."""
+        copies, costs = self.state.copies[: self.widths[-1] + 1], self._costs
+        if not (costs and copies) or copies[-1] - copies[1] < (_COPY_GAIN - 1) * costs.batch:
+            return False
+        gains = np.array(copies[1:]) - copies[1]
+        seconds = costs.at(np.arange(1, len(gains) + 1), np.ceil(gains))
+        return bool(((1 + gains / costs.batch) * costs.plain / seconds).max() >= _COPY_GAIN)

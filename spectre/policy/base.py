@@ -1,0 +1,165 @@
+"""What every policy learns, and what it must decide. A new one is a subclass, and an entry in `POLICIES`."""
+
+import math
+from abc import ABC, abstractmethod
+
+from spectre.policy import tuning
+from spectre.policy.acceptance import Acceptance
+from spectre.policy.allocate import VerifyCosts
+from spectre.policy.cost import CostModel, Shape
+from spectre.policy.planner import Drafters, Planner
+from spectre.policy.values import PLAIN, Draft, Forecast, Late, Layout, Outcome, Plan, Price, State
+
+
+def _rounded(count: int) -> int:
+    """Small counts exactly, and larger ones up to steps of an eighth to a quarter."""
+    step = 1 << max(0, count.bit_length() - 3) if count > 16 else 1
+    return -(-count // step) * step
+
+
+class Policy(ABC):
+    """All that a plan would not choose is paid from `credit`, a token bucket that counts in rounds."""
+
+    def __init__(self, layout: Layout, keep: float | None = None) -> None:
+        self.layout, self.widths = layout, layout.widths  # The latter are those that this batch may have.
+        # A drafter sees this share of each prompt that is at least so long.
+        self.keep, self.long_prompt = keep or 1.0, 0
+        self.acceptance, self.verify = Acceptance(), CostModel.prior(kv_tokens=200_000)
+        self.state, self.current, self.forecast = State(1, 0, 1), Plan(), Forecast()
+        self.is_measured = False
+        self.credit = tuning.EXPLORATION_BURST
+        self._rounds, self._planned_acceptance = 0, 0.0
+        self._planned_for: tuple[object, ...] | None = None
+        # Each wide round adds its urgency to the need for a plain step, which a gain is measured against.
+        self._urgency: float | None = None
+        self._need_of_plain, self._has_timed, self._is_certain = 0.0, False, False
+
+    @abstractmethod
+    def choose_plan(self, drafters: Drafters | None) -> Plan:
+        """For the next few rounds. Until verifies and some drafter are measured, there are no `drafters`."""
+
+    @abstractmethod
+    def waits_for_lookahead(self, late: Late) -> bool: ...
+
+    @abstractmethod
+    def repair_depth(self, rolled_back: int, drafted: int) -> int:
+        """Of `drafted` requests, `rolled_back` have no drafts. With 0, the verify waits for none."""
+
+    def allocate(self, drafts: list[Draft], lengths: list[int]) -> list[int]:
+        """How much of each draft to verify, up to its length."""
+        self.acceptance.remember(b"".join([draft.stated for draft in drafts]))
+        return lengths
+
+    def fanout(self, shape: Shape, drafted: int, tested: int) -> int:
+        """Of the look-ahead that runs behind this verify, which tests so many tokens of each request."""
+        return 1
+
+    @property
+    def wants_prompts(self) -> bool:
+        return self.current.width > 1 or not self.is_measured
+
+    @property
+    def planned_seconds(self) -> float:
+        return self.verify.seconds(self._shape_of(self.current))
+
+    def review(self, state: State) -> None:
+        """Plans anew if much has changed."""
+        self.state = state
+        measured = [drafter for drafter in state.drafters if drafter.steps.most_tokens]
+        is_shared = any([drafter.is_shared for drafter in measured])
+        load = _rounded(state.batch), _rounded(state.eligible), state.widest, len(measured), is_shared
+        if load != self._planned_for:
+            self._planned_for, self._planned_acceptance, self._urgency = load, self.acceptance.rate, None
+            self.widths = [width for width in self.layout.widths if width <= state.widest]
+            self.is_measured = bool(measured and self.verify.most_tokens and state.eligible)
+            self.forecast = Forecast()
+            drafters = Drafters(measured, self._context(self.keep)) if self.is_measured else None
+            self.current = self.choose_plan(drafters)
+
+    def plan(self, state: State) -> Plan:
+        self._rounds += 1
+        if self._rounds % tuning.REPLAN_ROUNDS == 0:
+            self._planned_for = None
+        self.review(state)
+        # A plain step forgoes its own drafts, and the look-ahead that it would have hidden.
+        price = 2 * (1 - 1 / max(self.forecast.gain, tuning.WORTHWHILE_GAIN))
+        if self._need_of_plain >= tuning.PLAIN_PATIENCE and self.credit >= price * self._is_certain:
+            self._need_of_plain, self._has_timed, self.credit = 0.0, True, self.credit - price
+            return PLAIN
+        return self.current
+
+    def observe(self, outcome: Outcome) -> Price:
+        self.credit = min(self.credit + tuning.EXPLORATION_RATE, tuning.EXPLORATION_BURST)
+        self._observe_drafts(outcome)
+        shape, expected = outcome.shape, self.verify.seconds(outcome.shape)
+        if outcome.drafter_seconds:
+            busy = min(outcome.drafter_seconds / (expected or outcome.seconds or 1), 1.0)
+            shape, expected = Shape(*shape[:-1], busy), expected * math.exp(self.verify.slowdown * busy)
+        verify = self.verify = self.verify.after(shape, outcome.seconds)
+        seconds, mean = verify.seconds(shape), math.exp(verify.noise / 2)  # The model's times are medians.
+        if not 1 / tuning.WORTHWHILE_GAIN < expected / seconds < tuning.WORTHWHILE_GAIN:
+            self._planned_for = None
+        if is_wide := shape.tokens > shape.requests:
+            self._urgency = self._review_plain_cost(shape) if self._urgency is None else self._urgency
+            self._need_of_plain += self._urgency
+        elif outcome.plan.is_plain:
+            self._urgency = None
+        return Price(seconds * mean, verify.seconds(shape.plain) * mean, self._is_certain or not is_wide)
+
+    def _review_plain_cost(self, wide: Shape) -> float:
+        """Notes whether the gain over a plain step is known, and returns the urgency of timing one."""
+        doubt, noise = self.verify.doubt(wide.plain, wide), math.sqrt(self.verify.noise)
+        self._is_certain = self._has_timed and doubt < 2 * max(tuning.PLAIN_DOUBT, noise)
+        # The nearer the gain is to 1, the more a plain step can change, and the less it costs.
+        allowed = max(min(abs(self.forecast.gain - 1) / 4, tuning.PLAIN_DOUBT), noise / 2, tuning.LEAST_NOISE)
+        # The first rounds may have been plain, but they were also the coldest.
+        return min(max((doubt / allowed) ** 2 - 1, 0), 4) if self._has_timed else 2
+
+    def _observe_drafts(self, outcome: Outcome) -> None:
+        guesses, acceptance = outcome.guesses, self.acceptance
+        tried, passed = guesses.right + guesses.wrong, guesses.right
+        if tried and guesses.width == 1:
+            acceptance.remember(tried)
+        if outcome.shape.tokens > outcome.shape.requests:
+            # The draft that was rejected, if one was, is the last that the verify reached.
+            pairs = [(d.stated, n) for d, n in zip(outcome.drafts, outcome.counts, strict=True) if d.stated]
+            tried += b"".join([stated[:count] for stated, count in pairs])
+            passed += b"".join([stated[: count - 1] for stated, count in pairs])
+        if tried:
+            acceptance.observe(tried, passed)
+            acceptance.observe_branches(guesses, 1 + outcome.plan.accepted)
+            is_young = acceptance.evidence < 2 * tuning.PRIOR_DRAFTS
+            if is_young or abs(acceptance.rate - self._planned_acceptance) > tuning.WORTHWHILE_GAIN - 1:
+                self._planned_for = None
+
+    def _shape_of(self, plan: Plan) -> Shape:
+        batch = self.state.batch
+        width = next(width for width in self.layout.widths if width >= plan.width)
+        tokens = self.layout.tokens(batch, width, round(batch * plan.drafts))
+        return Shape(tokens, batch, self.state.kv_tokens, plan.width > 1, plan.busy)
+
+    def _context(self, keep: float) -> int:
+        return self.state.context - round((1 - keep) * self.state.long_prompts)
+
+    def _price_verifies(self, known: Shape | None = None, is_limited: bool = False) -> VerifyCosts:
+        plain = Shape(self.state.batch, self.state.batch, self.state.kv_tokens)
+        return VerifyCosts(self.verify, plain, self.layout._replace(widths=self.widths), known, is_limited)
+
+    def _make_planner(self, costs: VerifyCosts, drafters: Drafters, scale: float = 1.0) -> Planner:
+        """With `scale`, every draft passes that much more often."""
+        chances = self.acceptance.typical(self.widths[-1] - 1, scale)
+        return Planner(costs, drafters, self.state.eligible, chances, self.acceptance.spread)
+
+    def _forecast(self, planner: Planner, width: int, rate: float) -> Forecast:
+        batch, kv_tokens, seconds = self.state.batch, self.state.kv_tokens, self.verify.seconds
+        lengths, plain_rate = 1 + planner.gains[:, -1], batch / planner.costs.plain
+        gain, alone = rate / plain_rate, Shape(1, 1, kv_tokens // batch)
+        pays_alone = gain >= tuning.WORTHWHILE_GAIN or any(
+            lengths[w - 1] * seconds(alone) >= tuning.WORTHWHILE_GAIN * seconds(alone._replace(tokens=w))
+            for w in self.widths
+        )
+        delay = max(drafter.delay for drafter in planner.drafters.states)
+        step = planner.drafters.step(self.state.eligible, 1) + delay / (width - 1)
+        verify = seconds(Shape(batch * width, batch, kv_tokens, True, self.current.busy))
+        free = max(planner.rate_with_free_drafts() / plain_rate, 1.0)
+        return Forecast(gain, free, pays_alone, float(lengths[width - 1]), step, verify, width)

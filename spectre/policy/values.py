@@ -1,0 +1,142 @@
+"""What goes into a policy, and what comes out. Nobody changes one, or a list in it."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from spectre.policy.cost import CostModel, Shape
+
+
+class Draft(Struct, frozen=True, gc=False):
+    """Its tokens follow the request's last one. It has one of the two kinds of probabilities."""
+
+    tokens: list[int]
+    source: str | None = None
+    stated: bytes = b""  # a drafter's own for each token, in 255ths, which need calibrating
+    expected: Sequence[float] = ()  # Item d is the tokens that d of them should add.
+
+
+NO_DRAFT = Draft([])
+
+
+class Layout(NamedTuple):
+    """How a host runs a verify."""
+
+    widths: Sequence[int]
+    is_ragged: bool = False  # Each request has a length of its own. Otherwise all are padded to one width.
+    token_buckets: Sequence[int] = ()  # A ragged verify is padded to the next of these, if there is one.
+
+    def tokens(self, batch: int, width: int, drafts: int) -> int:
+        """Those that it computes."""
+        if width == 1 or not self.is_ragged:
+            return batch * width
+        place = bisect_left(self.token_buckets, batch + drafts)
+        return self.token_buckets[place] if place < len(self.token_buckets) else batch + drafts
+
+
+class DrafterState(NamedTuple):
+    steps: CostModel
+    max_rows: int = 0  # in one step, known once it has split one
+    delay: float = 0.0  # of a reply beyond its steps: the link, and the drafter's other work
+    prefill_delay: float = 0.0  # and behind our own prompts
+    max_length: int = 2**31
+    sequences: int = 0
+    is_shared: bool = False  # It has users of its own just now.
+
+    def step(self, rows: int, context: int) -> float:
+        """The seconds of a draft step."""
+        full, rest = divmod(rows, self.max_rows) if self.max_rows else (0, rows)
+        seconds = self.steps.seconds(Shape(rest, 0, rest * context)) if rest else 0.0
+        if full:
+            seconds += full * self.steps.seconds(Shape(self.max_rows, 0, self.max_rows * context))
+        return seconds
+
+
+class State(NamedTuple):
+    batch: int
+    kv_tokens: int
+    widest: int  # that the host can verify at this batch
+    eligible: int = 0  # requests that a drafter could serve
+    context: int = 0  # their mean length
+    long_prompts: int = 0  # the part of that mean that compression may cut
+    drafters: Sequence[DrafterState] = ()
+    copies: Sequence[float] = ()  # Item d is the tokens that lookup's d drafts should add, a round ago.
+
+
+class Plan(NamedTuple):
+    width: int = 1  # A drafter's drafts are shorter than this.
+    fanout: int = 1
+    rate: float = 0.0  # tokens a second
+    drafts: float = 0.0  # that are verified for a request, on average
+    accepted: float = 0.0  # of those
+    busy: float = 0.0  # the share of a verify in which a drafter works
+    looks_ahead: bool = True
+    copies: int = 0  # the most tokens that lookup may draft for a request
+    probes: int = 0  # With 1 a few placed requests get a guess, and with 2 one more request may be placed.
+    is_plain: bool = False  # No source may draft.
+
+
+PLAIN = Plan(is_plain=True)
+GUESS, PLACE = 1, 2
+
+
+class Late(NamedTuple):
+    """A look-ahead that is still on its way."""
+
+    requests: int
+    seconds: float  # until it should be here
+    fanout: int
+    width: float  # of the verify that it looks past, on average
+    passed: float  # the share of that verify's requests that had no draft rejected
+
+
+class Guesses(NamedTuple):
+    """What a drafter stated for its guesses at tokens that no verify tested: bonus tokens, and probes."""
+
+    right: bytes = b""
+    wrong: bytes = b""
+    width: int = 1  # of the verify before those tokens
+    # Of look-aheads: how many there were, how many survived, and how many would have without branches.
+    fanout: int = 1
+    tried: int = 0
+    survived: int = 0
+    by_chain: int = 0
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    shape: Shape
+    drafts: list[Draft]
+    counts: list[int]  # the tokens that each request gained
+    copied: int  # the drafts from lookup that were accepted
+    guesses: Guesses
+    seconds: float
+    waited: float  # for drafts, before those seconds
+    drafter_seconds: float  # of work during the verify, which is endless while it prefills
+
+
+class Price(NamedTuple):
+    """By the cost model: a round's seconds, and a plain step's at its batch."""
+
+    seconds: float
+    plain: float
+    is_certain: bool
+
+
+class Forecast(NamedTuple):
+    """What the plan rests on. Gains are over plain decoding."""
+
+    gain: float = 1.0
+    gain_with_free_drafts: float = 1.0
+    pays_alone: bool = True  # Free drafts might gain at a batch of one.
+    length: float = 1.0  # L
+    step: float = 0.0  # T_D, with the link's delay spread over a chain
+    verify: float = 0.0  # T_T
+    width: int = 1  # γ
+
+    @property
+    def terms(self) -> tuple[float, float, float, int]:
+        """Those of r*."""
+        return self.length, self.step, self.verify, self.width
