@@ -203,5 +203,7 @@ class Coordinator:
             if not length:
                 drafts[index] = NO_DRAFT
             elif length < len(draft.tokens):
-                drafts[index] = Draft(draft.tokens[:length], draft.source, draft.stated[:length], draft.expected)
+                drafts[index] = Draft(
+                    draft.tokens[:length], draft.source, draft.stated[:length], draft.expected
+                )
         return drafts, width, sum(lengths)

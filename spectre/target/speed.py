@@ -45,7 +45,9 @@ class Speed:
             shape, self._longest = Shape(rows, 0, rows * context), max(self._longest, context)
             self._slowness = seconds / steps / (self.steps.seconds(shape) or seconds / steps or 1)
             # A fit costs host time, so a model that is right is fitted only now and then.
-            is_right = abs(self._slowness - 1) < SURPRISE * self.steps.noise**0.5 and self.steps.has_seen(rows)
+            is_right = abs(self._slowness - 1) < SURPRISE * self.steps.noise**0.5 and self.steps.has_seen(
+                rows
+            )
             if not is_right or self._replies % tuning.FITTED_REPLIES == 0:
                 self.steps = self.steps.after(shape, seconds / steps)
         if sum(steps for _, steps, _ in timings) > depth:

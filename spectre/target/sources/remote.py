@@ -89,7 +89,9 @@ class Remote:
             return survivors, Guesses()
         # A look-ahead past a copy fails with the copy, which is no measure of the drafter's branches.
         if last.by_source.keys() - {REMOTE}:
-            copied = {r for r, d in zip(last.proposal.requests, last.proposal.drafts, strict=True) if d.expected}
+            copied = {
+                r for r, d in zip(last.proposal.requests, last.proposal.drafts, strict=True) if d.expected
+            }
             chains = {request: is_right for request, is_right in chains.items() if request not in copied}
         counts = len(chains), len(chains.keys() & survivors), sum(chains.values())
         return survivors, Guesses(bytes(right), bytes(wrong), last.proposal.width, fanout, *counts)
@@ -125,7 +127,7 @@ class Remote:
     def look_ahead(
         self, requests: list[Request], drafts: list[Draft], depth: int, fanout: int, tested: int
     ) -> None:
-        """The verify has `tested` tokens of each request. A drafter has KV for its own, unless it branches."""
+        """The verify has `tested` tokens a request. A drafter has KV for its own, unless it branches."""
         work = zip(map(self._placements.of.get, requests), drafts, strict=True)
         fed = tested if fanout > 1 or any([draft.expected for draft in drafts]) else 1
         self._lookaheads, self._fanout = self._ask(work, depth, fanout, fed), fanout
@@ -138,7 +140,9 @@ class Remote:
         self._lookaheads, guesses = {}, self._score_probes()
         now = self._clock()
         # A new ask would supersede one that a slow drafter is still working on.
-        if plan.probes and not any(now < min(2 * p.expected - p.sent, p.deadline) for p in self._probes.values()):
+        if plan.probes and not any(
+            now < min(2 * p.expected - p.sent, p.deadline) for p in self._probes.values()
+        ):
             held = [p.request for drafter in self._fleet.usable for p in drafter.sequences.values()]
             if is_eager:
                 held = requests
@@ -167,7 +171,9 @@ class Remote:
         for drafter, pending in list(self._probes.items()):
             if (reply := pending.reply) is not None:
                 del self._probes[drafter]
-                for (number, position, tokens), stated in zip(reply.drafts, _stated_in(reply, 1), strict=True):
+                for (number, position, tokens), stated in zip(
+                    reply.drafts, _stated_in(reply, 1), strict=True
+                ):
                     if tokens and (placement := drafter.sequences.get(number)) and position == placement.sent:
                         self._placements.mark([placement], ready=True)
                         self._guesses[placement.request, position + placement.skip] = tokens[0], stated
