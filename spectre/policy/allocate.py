@@ -11,19 +11,17 @@ from spectre.policy.values import Layout
 class VerifyCosts:
     """Item n of `mean` is the seconds of a verify that has n tokens more than a plain step.
 
-    `hoped` is lower by the doubt in it, relative to the shape `known`. That is how other sizes get tried.
+    `hoped` is lower by the doubt in it, relative to the `planned` shape. That is how other sizes get tried.
     """
 
     def __init__(
-        self, model: CostModel, plain: Shape, layout: Layout, known: Shape | None, is_limited: bool
+        self, model: CostModel, planned: Shape, layout: Layout, hopes: bool = False, is_limited: bool = False
     ) -> None:
-        batch, widths = plain.requests, layout.widths
-        self.batch, self.layout, self.plain, self.slowdown = (
-            batch,
-            layout,
-            model.seconds(plain),
-            model.slowdown,
-        )
+        batch, widths = planned.requests, layout.widths
+        self.batch, self.layout, self.plain = batch, layout, model.seconds(planned.plain)
+        # A plan spares a drafter work only for a slowdown that is certain. The rest counts as fixed.
+        self.slowdown = model.least_slowdown
+        busy = planned.busy * (1 - self.slowdown / (model.slowdown or 1))
         self._padded = np.array([widths[bisect_left(widths, width)] for width in range(widths[-1] + 1)])
         most = batch * widths[-1]
         if is_limited:  # Unknown costs are hopeful, so a round may only go a little past the tokens measured.
@@ -31,10 +29,10 @@ class VerifyCosts:
             most = min(most, max(round(model.most_tokens * 1.5) + 2, wider))
         sizes = [batch, *(size for size in layout.token_buckets or KNOTS if batch < size < most)]
         sizes.append(layout.tokens(batch, widths[-1], most - batch) if layout.is_ragged else most)
-        shapes = [Shape(size, batch, plain.kv_tokens, True) for size in sizes]
+        shapes = [Shape(size, batch, planned.kv_tokens, True, busy) for size in sizes]
         mean = hoped = np.array([model.seconds(shape) for shape in shapes])
-        if known:
-            doubts = np.array([model.doubt(shape, known) for shape in shapes])
+        if hopes:
+            doubts = np.array([model.doubt(shape, planned._replace(busy=busy)) for shape in shapes])
             hoped = np.maximum.accumulate(np.maximum(mean * np.exp(-doubts), self.plain))
         self._sizes, self._hoped, tokens = np.array(sizes) - batch, hoped, np.arange(batch, sizes[-1] + 1)
         if layout.token_buckets:

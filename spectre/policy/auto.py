@@ -29,7 +29,7 @@ class Auto(Policy):
         self._repairs: dict[tuple[int, bool], int] = {}  # Like the next, it lasts as long as a plan.
         self._fanouts: dict[tuple[int, int, int], int] = {}
         # What drafting has really saved lately, in rounds. It stops at 0, whatever the models say.
-        self._savings, self._is_losing = 2 * tuning.EXPLORATION_BURST, False
+        self._savings, self._is_losing = tuning.EXPLORATION_BURST, False
         self._prefilling = 0.0  # the share of rounds with drafts in which a drafter prefills
         self._drafters = self._guesses_owed = self._copy_rounds = 0
         self._context_round = 2 * tuning.REPLAN_ROUNDS  # when the context is next chosen
@@ -66,7 +66,7 @@ class Auto(Policy):
             self._choose_context(planner, plan.rate, plain_rate)
         least = 1 + tuning.EXPLORATION_RATE if self.current.width > 1 else tuning.WORTHWHILE_GAIN
         pays = plan.rate > least * plain_rate
-        if not pays:
+        if plan.rate * tuning.WORTHWHILE_GAIN < plain_rate:  # The models have explained any loss.
             self._savings = max(self._savings, tuning.EXPLORATION_BURST)
         self._is_losing = self._savings < (1 if self._is_losing else 0)
         extra = min(self._shape_of(plan).tokens - costs.batch, len(costs.mean) - 1)
@@ -114,7 +114,8 @@ class Auto(Policy):
         if self._planner and key not in self._fanouts:
             seconds = self.verify.seconds(shape._replace(busy=plan.busy)) / tuning.LOOKAHEAD_MARGIN
             fanout, latency = plan.fanout, self._planner.drafters.latency
-            while fanout > 1 and latency(drafted, plan.width, fanout, tested) > seconds:
+            is_unplanned = self.layout.is_ragged or shape.tokens != self._shape_of(plan).tokens
+            while is_unplanned and fanout > 1 and latency(drafted, plan.width, fanout, tested) > seconds:
                 fanout = fanout * 3 // 4
             self._fanouts[key] = fanout
         return self._fanouts.get(key, 1)
@@ -124,6 +125,8 @@ class Auto(Policy):
         plain_seconds = sum(outcome.counts) / batch * price.plain
         if outcome.copied >= 2 * batch and plain_seconds > _COPY_GAIN * price.seconds:
             self._copy_rounds = tuning.COPY_ROUNDS
+        elif outcome.copied and plan.width == 1:  # Hope may have been why, and there is less of it now.
+            self._costs = self._hoped_costs()
         is_prefilling, savings = math.isinf(outcome.drafter_seconds), tuning.EXPLORATION_RATE
         if plan.width > 1:
             saved = plain_seconds - price.seconds - outcome.waited
@@ -132,7 +135,8 @@ class Auto(Policy):
         elif is_prefilling:  # A prompt's work is wasted unless some guesses follow.
             self._guesses_owed = tuning.GUESSES_A_PROMPT
         self._guesses_owed -= len(outcome.guesses.right + outcome.guesses.wrong)
-        self._savings = min(max(self._savings + savings, -1.0), 2 * tuning.EXPLORATION_BURST)
+        most = max(self._savings, tuning.EXPLORATION_BURST * min(plan.width, 2))
+        self._savings = min(max(self._savings + savings, -1.0), most)
         if self._savings < 0 and not self._is_losing:
             self._planned_for = None
         if self.is_measured and self.forecast.gain <= 1 and outcome.drafter_seconds:
@@ -142,8 +146,7 @@ class Auto(Policy):
         return price
 
     def _hoped_costs(self) -> VerifyCosts | None:
-        known = self._shape_of(self.current)._replace(busy=0.0) if self.credit > 0 else None
-        return self._price_verifies(known, is_limited=True) if self.verify.most_tokens else None
+        return self._price_verifies(self.credit > 0, is_limited=True) if self.verify.most_tokens else None
 
     def _best(self, planner: Planner) -> Plan:
         # As with verifies, unknown costs are hopeful.

@@ -113,7 +113,7 @@ class Policy(ABC):
         # The nearer the gain is to 1, the more a plain step can change, and the less it costs.
         allowed = max(min(abs(self.forecast.gain - 1) / 4, tuning.PLAIN_DOUBT), noise / 2, tuning.LEAST_NOISE)
         # The first rounds may have been plain, but they were also the coldest.
-        return min(max((doubt / allowed) ** 2 - 1, 0), 4) if self._has_timed else 2
+        return min(max((doubt / allowed) ** 2 - 1, 0), 4) if self._has_timed else 4
 
     def _observe_drafts(self, outcome: Outcome) -> None:
         guesses, acceptance = outcome.guesses, self.acceptance
@@ -141,9 +141,9 @@ class Policy(ABC):
     def _context(self, keep: float) -> int:
         return self.state.context - round((1 - keep) * self.state.long_prompts)
 
-    def _price_verifies(self, known: Shape | None = None, is_limited: bool = False) -> VerifyCosts:
-        plain = Shape(self.state.batch, self.state.batch, self.state.kv_tokens)
-        return VerifyCosts(self.verify, plain, self.layout._replace(widths=self.widths), known, is_limited)
+    def _price_verifies(self, hopes: bool = False, is_limited: bool = False) -> VerifyCosts:
+        layout = self.layout._replace(widths=self.widths)
+        return VerifyCosts(self.verify, self._shape_of(self.current), layout, hopes, is_limited)
 
     def _make_planner(self, costs: VerifyCosts, drafters: Drafters, scale: float = 1.0) -> Planner:
         """With `scale`, every draft passes that much more often."""

@@ -27,7 +27,7 @@ _MEAN, _DEVIATION, _LOWEST, _HIGHEST = np.array(
         (0.0, 0.3, -20, 20),  # log level
         (math.log(0.01), 1.2, -12, 2),  # log a
         (0.0, 1.5, -18, -3),  # log b, whose mean depends on the model
-        (0.0, 0.08, 0, 3),  # c
+        (0.0, 0.1, 0, 3),  # c
         (0.0, 0.15, 0, 3),  # d
         (0.0, 0.2, 0, 3),  # the logarithm of what warm-up does to the first forward of each size
         *[(0.2, 0.42, 0, 2)] * len(KNOTS),  # the exponent from each knot on
@@ -82,6 +82,11 @@ class CostModel(NamedTuple):
         """The logarithm of what a busy neighbour does to a forward."""
         return float(self.mean[_BUSY])
 
+    @property
+    def least_slowdown(self) -> float:
+        """The part of that which cannot be luck."""
+        return max(self.slowdown - 2 * math.sqrt(abs(self.covariance[_BUSY, _BUSY])), 0.0)
+
     def seconds(self, shape: Shape) -> float:
         """0 before any measurement."""
         return self._terms(shape)[0] if self.most_tokens else 0.0
@@ -115,6 +120,7 @@ class CostModel(NamedTuple):
             mean[_KV] = self._kv_that_explains(shape, error)
             mean[_LEVEL] += math.log(expected / CostModel(mean)._terms(shape)[0]) + error
             covariance += min(error**2, 1.0) * _PRIOR
+            covariance[_BUSY, _BUSY] += min(error**2, 1.0) * shape.busy  # The other server may be the cause.
             gradient = CostModel(mean)._gradient(shape)[1]
             gradient[_FIRST] = is_first
             error, is_slow, pull = 0.0, False, covariance.dot(gradient)

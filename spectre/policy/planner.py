@@ -38,6 +38,12 @@ class Drafters(NamedTuple):
         return self.delay + first + (depth - 1) * self.step(requests, fanout)
 
 
+def _later(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The mean end of two things that run at once. Times vary, so if they are equal, either may be late."""
+    longer, shorter = np.maximum(one, other), np.minimum(one, other)
+    return longer * (1 + (tuning.LOOKAHEAD_MARGIN - 1) * (shorter / longer) ** 12)
+
+
 class Planner:
     """A round verifies the drafts whose cumulative acceptance clears a threshold, so each one is tried.
 
@@ -76,9 +82,9 @@ class Planner:
         width, fanout = np.array(widths)[:, None, None], np.array(fanouts)[:, None]
         drafts, gains = (part[widths[0] - 1 : widths[-1], None] for part in (self._drafts, self.gains))
         later = np.array([drafters.step(count, f) for f in fanouts])[:, None]
-        first = np.where(fanout > 1, drafters.step(count, tested), later)
+        first = np.where(fanout > 1, drafters.step(count, tested) * tuning.RANKING_COST, later)
         work = first + (width - 1) * later
-        lookahead = (drafters.delay + work) * tuning.LOOKAHEAD_MARGIN
+        lookahead = drafters.delay + work
         # Each committed token may be the one that no prepared outcome foresaw.
         miss = (1 - self._first) * unforeseen(fanout, 1 + gains, self._spread)
 
@@ -88,13 +94,13 @@ class Planner:
             return seconds * np.exp(self.costs.slowdown * busy), busy
 
         share = (1 - miss) / (1 + miss * gains)  # of the requests that have drafts, if nobody waits
-        going_on = (batch + count * share * gains) / np.maximum(verify_of(share)[0], lookahead)
+        going_on = (batch + count * share * gains) / _later(verify_of(share)[0], lookahead)
 
         (verify, busy), rolled_back = verify_of(1.0), np.clip(miss * (1 + gains), 1e-9, 1)
         any_rollback = 1 - (1 - rolled_back) ** count
         one, everyone = (drafters.delay + (width - 1) * drafters.step(n, 1) for n in (1, count))
         repair = one + (everyone - one) * (count * rolled_back / any_rollback - 1) / max(count - 1, 1)
-        repaired = np.maximum(verify, lookahead) + any_rollback * repair
+        repaired = _later(verify, lookahead) + any_rollback * repair
         # The repair finds the drafter half-way through a step that it cannot drop.
         abandoned = verify + everyone + (work > verify) * later / 2
         waiting = (batch + count * gains) / np.minimum(repaired, abandoned)

@@ -4,7 +4,7 @@
 FIRST_NOISE, LEAST_NOISE = 0.1, 0.02  # of one forward's time, which is then learned
 NOISE_GAIN = 0.1  # of a new error in that estimate
 LEVEL_DRIFT = 0.02  # A forward, as a share of the noise's variance. The level follows about the last seven.
-FORGETTING = 1e-4  # Of the prior's variance, regained with each forward. Curves change far less than levels.
+FORGETTING = 5e-5  # Of the prior's variance, regained with each forward. Curves change far less than levels.
 SURPRISE = 3.0  # Standard deviations. Less is luck, for times and for acceptance.
 
 # The acceptance model
@@ -17,8 +17,9 @@ PLANNED_CHAINS = 512  # like the latest ones, which is enough to plan with
 REPLAN_ROUNDS = 16  # Planning costs host time, and estimates move slowly.
 THRESHOLDS = 16  # Steps in the least acceptance that earns a verify. The rate is flat near the best one.
 FANOUTS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 24, 32)  # Sparse where one more branch changes little.
-LOOKAHEAD_MARGIN = 1.05  # Times vary, so a look-ahead that only just fits will often be late.
-BRANCH_COST, DEPTH_COST = 0.001, 0.003  # Of the rate, so that a drafter works only where that helps.
+LOOKAHEAD_MARGIN = 1.03  # Times vary, so a look-ahead that only just fits will often be late.
+RANKING_COST = 1.25  # Of a first step that ranks branches, since the device then waits for its host.
+BRANCH_COST, DEPTH_COST = 0.001, 0.002  # Of the rate, so that a drafter works only where that helps.
 SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get the paper's short chains.
 WORTHWHILE_GAIN = 1.05  # To start drafting. Less is within the error of the estimates.
 CUT_GAIN = 1.15  # To cut long prompts, which risks acceptance and costs a prefill.

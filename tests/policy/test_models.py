@@ -130,6 +130,6 @@ def test_of_two_drafts_the_likelier_wins_unless_the_other_extends_it(longer, win
 )
 def test_drafts_are_verified_while_they_are_worth_their_time(layout, rate, lengths):
     model = fitted(knee, [shape._replace(is_synchronous=True) for shape in SIZES])
-    costs = VerifyCosts(model, Shape(4, 4), layout, None, is_limited=False)
+    costs = VerifyCosts(model, Shape(4, 4), layout)
     worth = np.array([[0.95, 0.9, 0.85], [0.4, 0.38, 0], [0.95, 0.3, 0], [0.3, 0, 0]])
     assert allocate(worth, costs, rate, is_floor=False) == (lengths, 0.0)

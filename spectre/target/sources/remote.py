@@ -28,7 +28,7 @@ class Remote:
         self._lookaheads: Asked = {}
         self._fanout = 1  # that they were asked for
         self._last: VerifyResult | None = None  # of the verify that they look past
-        self._are_behind = False  # The last round told the drafters of only some requests, or of none.
+        self._untold = 0  # rounds in a row that told the drafters of only some requests, or of none
         self._probes: Asked = {}
         # By request and position, a probe's token and its stated probability.
         self._guesses: dict[tuple[Request, int], tuple[int, int]] = {}
@@ -99,7 +99,7 @@ class Remote:
     def place(self, requests: list[Request]) -> list[Placement]:
         """Returns those that a usable drafter holds."""
         active, self._probes, self._guesses = self._place(requests), {}, {}
-        if self._are_behind:
+        if self._untold > 1:
             self._prefill(split_by_lag(active)[1])
         return active
 
@@ -152,13 +152,12 @@ class Remote:
             near, far = split_by_lag(choose_probed(self._place(held)))
             # The others of `far` get their turn in the next rounds.
             self._prefill([placement for placement in far if placement.missed > tuning.CATCH_UP_ROWS])
-            self._are_behind = True
             self._probes = self._ask(zip(near, repeat(NO_DRAFT)), depth=1, is_probe=True)
         return guesses
 
     def end_round(self, is_drafting: bool) -> tuple[float, float]:
         """Returns the seconds that it waited, and those for which some drafter should work from now on."""
-        waited, self.waited, self._are_behind = self.waited, 0.0, not is_drafting
+        waited, self.waited, self._untold = self.waited, 0.0, 0 if is_drafting else self._untold + 1
         now, working = self._clock(), [0.0]
         for drafter in self._fleet.usable:
             if drafter.prefilling:
@@ -223,7 +222,7 @@ class Remote:
             number = self._fleet.ask(drafter, entries, depth, fanout)
             if depth:
                 first_rows = len(entries) * fed
-                if self._are_behind:
+                if self._untold:
                     first_rows += min(
                         sum(max(len(entry[2]) - 1, 0) for entry in entries), tuning.CATCH_UP_ROWS
                     )
