@@ -9,7 +9,9 @@ from tests.sim.scenarios import CPU, SCENARIOS, Conditions, Serving, best_fixed_
 RECOVERY_ROUNDS = 100
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * ("padded" in name)) for name in SCENARIOS]
+)
 def test_auto_is_near_the_best_fixed_plan_soon_after_each_change(name):
     serving = Serving(SCENARIOS[name][0])
     for stage in SCENARIOS[name]:
