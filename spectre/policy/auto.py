@@ -162,11 +162,8 @@ class Auto(Policy):
         is_cut, acceptance, state = self.keep < 1, self.acceptance.rate, self.state
         keep = 1.0 if is_cut else tuning.CUT_KEEP
         other = planner.drafters._replace(context=self._context(keep))
-        rows = state.eligible * self.current.fanout
-        speedup, chance = 1.0, math.sqrt(acceptance) if is_cut else acceptance
-        if self.credit > 0 and not is_cut:
-            shapes = [Shape(rows, 0, rows * each.context) for each in (planner.drafters, other)]
-            speedup = math.exp(min(2 * other.states[0].steps.doubt(*shapes), 1))
+        # Steps at one length say little of what the length costs.
+        speedup, chance = (1.0, math.sqrt(acceptance)) if is_cut else (tuning.CUT_HOPE, acceptance)
         if self._left:
             left_at, states, passed = self._left
             trust = math.exp((left_at - self._rounds) / tuning.CONTEXT_MEMORY)

@@ -42,7 +42,8 @@ def test_a_faulty_network_never_changes_a_token_or_leaks(mode, is_ragged, seed):
     for prompt, count, sequence in jobs:
         output = sequence.tokens[len(prompt) :]
         assert output == reference(prompt, count)[: len(output)]
-    assert target.coordinator.totals.accepted_tokens > 50
+    # On the worst links `auto` soon stops drafting.
+    assert target.coordinator.totals.accepted_tokens > (15 if mode == "auto" else 50)
     target.idle(20)
     for drafter in drafters:
         assert_empty(drafter)
@@ -65,8 +66,9 @@ def test_a_finished_sequence_that_runs_one_more_round_gets_no_drafts():
     world.add_drafter(quality=1.0)
     target = world.add_target("ordinary")
     finished, _ = (target.start(prompt, 100) for prompt in world.prompts(2))
-    for _ in range(10):
-        target.run_round()
+    while not target.run_round().plan.is_plain:
+        pass
+    target.run_round()
     finished.max_length = len(finished.tokens)
     assert [len(draft.tokens) for draft in target.run_round().drafts] == [0, 3]
 
