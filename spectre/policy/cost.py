@@ -28,7 +28,7 @@ _MEAN, _DEVIATION, _LOWEST, _HIGHEST = np.array(
         (math.log(0.01), 1.2, -12, 2),  # log a
         (0.0, 1.5, -18, -3),  # log b, whose mean depends on the model
         (0.0, 0.1, 0, 3),  # c
-        (0.0, 0.15, 0, 3),  # d
+        (0.0, 0.35, 0, 3),  # d
         (0.0, 0.2, 0, 3),  # the logarithm of what warm-up does to the first forward of each size
         *[(0.2, 0.42, 0, 2)] * len(KNOTS),  # the exponent from each knot on
     ]

@@ -47,6 +47,7 @@ class Machine:
     interruptible: bool = True  # A GPU runs one step ahead. Not cutting its chains at all errs against us.
     is_ragged: bool = False  # It verifies no padding, so a width is the batch's mean.
     host: HostTime = HostTime()
+    token_buckets: tuple[int, ...] = ()  # that a ragged verify is padded to
 
     def plain_step(self, batch: int) -> float:
         """Overlap hides the host behind the forward."""
@@ -67,7 +68,7 @@ def compact(padded: Machine) -> Machine:
             width = graphs[bisect_left(graphs, rows)] / batch
         return padded.verify(batch, width)
 
-    return replace(padded, verify=verify, widths=CPU_WIDTHS, is_ragged=True)
+    return replace(padded, verify=verify, widths=CPU_WIDTHS, is_ragged=True, token_buckets=tuple(graphs))
 
 
 def interpolated(seconds: Mapping[int, float]) -> Curve:

@@ -60,5 +60,6 @@ def join_pair(
         drafter = DrafterNode(network, lambda node: _TimedEngine(node, script, at, noise), limits)
         drafter.interruptible = machine.interruptible
     widths = [width for width in machine.widths if width <= widest]
-    target = TargetNode(network, settings, widths, script, verify, machine.is_ragged, machine.host.of_round)
+    host, buckets = machine.host.of_round, machine.token_buckets
+    target = TargetNode(network, settings, widths, script, verify, machine.is_ragged, host, token_buckets=buckets)
     return target

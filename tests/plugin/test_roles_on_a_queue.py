@@ -125,7 +125,7 @@ def test_the_gain_counts_the_host_work_that_a_wait_for_tokens_exposed(target, de
     req = new_request()
     prefill(target, device, req)
     with (
-        mock.patch.object(Lookup, "is_wanted", return_value=True),
+        mock.patch.multiple(Lookup, is_wanted=lambda *_: True, offer=lambda *_: {}),
         mock.patch.object(target.coordinator.fleet, "outage", return_value=None),
     ):
         for _ in range(40):
