@@ -135,7 +135,7 @@ class Auto(Policy):
         elif is_prefilling:  # A prompt's work is wasted unless some guesses follow.
             self._guesses_owed = tuning.GUESSES_A_PROMPT
         self._guesses_owed -= len(outcome.guesses.right + outcome.guesses.wrong)
-        most = max(self._savings, tuning.EXPLORATION_BURST * min(plan.width, 2))
+        most = tuning.EXPLORATION_BURST * min(max(self.forecast.gain, 1), 2)
         self._savings = min(max(self._savings + savings, -1.0), most)
         if self._savings < 0 and not self._is_losing:
             self._planned_for = None

@@ -28,7 +28,7 @@ _MEAN, _DEVIATION, _LOWEST, _HIGHEST = np.array(
         (math.log(0.01), 1.2, -12, 2),  # log a
         (0.0, 1.5, -18, -3),  # log b, whose mean depends on the model
         (0.0, 0.1, 0, 3),  # c
-        (0.0, 0.35, 0, 3),  # d
+        (0.0, 0.22, 0, 3),  # d
         (0.0, 0.2, 0, 3),  # the logarithm of what warm-up does to the first forward of each size
         *[(0.2, 0.42, 0, 2)] * len(KNOTS),  # the exponent from each knot on
     ]
@@ -115,8 +115,8 @@ class CostModel(NamedTuple):
         score = error / math.sqrt(variance)
         noise = self.noise * (1 + tuning.NOISE_GAIN * (min(score**2, 2 * tuning.SURPRISE) - 1))
         noise, is_slow = max(noise, tuning.LEAST_NOISE**2), score > tuning.SURPRISE
-        # Noise only adds time, so one slow forward may be a stall. Two, or a quick one, are a change.
-        if (is_slow and self.was_slow) or score < -tuning.SURPRISE:
+        # Noise only adds time, so one slow forward may be a stall. Two, or a very quick one, are a change.
+        if (is_slow and self.was_slow) or score < -1.5 * tuning.SURPRISE:
             mean[_KV] = self._kv_that_explains(shape, error)
             mean[_LEVEL] += math.log(expected / CostModel(mean)._terms(shape)[0]) + error
             covariance += min(error**2, 1.0) * _PRIOR
