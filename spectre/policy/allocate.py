@@ -21,7 +21,7 @@ class VerifyCosts:
         self.batch, self.layout, self.plain = batch, layout, model.seconds(planned.plain)
         # A plan spares a drafter work only for a slowdown that is certain. The rest counts as fixed.
         self.slowdown = model.least_slowdown
-        busy = (planned.busy or 1 / 2) * (1 - self.slowdown / (model.slowdown or 1))
+        busy = (planned.busy or 1 / 4) * (1 - self.slowdown / (model.slowdown or 1))
         self._padded = np.array([widths[bisect_left(widths, width)] for width in range(widths[-1] + 1)])
         most = batch * widths[-1]
         if is_limited:  # Unknown costs are hopeful, so a round may only go a little past the tokens measured.

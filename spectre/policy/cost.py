@@ -120,7 +120,8 @@ class CostModel(NamedTuple):
             mean[_KV] = self._kv_that_explains(shape, error)
             mean[_LEVEL] += math.log(expected / CostModel(mean)._terms(shape)[0]) + error
             covariance += min(error**2, 1.0) * _PRIOR
-            covariance[_BUSY, _BUSY] += min(error**2, 1.0) * shape.busy  # The other server may be the cause.
+            # The other server may be the cause, whether it has begun to work or has stopped.
+            covariance[_BUSY, _BUSY] += min(error**2, 1.0) * max(shape.busy, self.last.busy)
             gradient = CostModel(mean)._gradient(shape)[1]
             gradient[_FIRST] = is_first
             error, is_slow, pull = 0.0, False, covariance.dot(gradient)

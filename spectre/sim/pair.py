@@ -61,5 +61,7 @@ def join_pair(
         drafter.interruptible = machine.interruptible
     widths = [width for width in machine.widths if width <= widest]
     host, buckets = machine.host.of_round, machine.token_buckets
-    target = TargetNode(network, settings, widths, script, verify, machine.is_ragged, host, token_buckets=buckets)
+    target = TargetNode(
+        network, settings, widths, script, verify, machine.is_ragged, host, token_buckets=buckets
+    )
     return target

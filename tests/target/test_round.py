@@ -64,7 +64,9 @@ def test_a_new_source_drafts_its_own_length_for_each_request_with_no_drafter():
         target.run_round()
     assert [request.tokens for request in requests] == [prompt + reference(prompt, 13) for prompt in prompts]
     totals = target.coordinator.totals
-    assert (totals.accepted_tokens, totals.lookup_drafted_tokens) == (5 + 9, 0), "one round timed a plain step"
+    assert (totals.accepted_tokens, totals.lookup_drafted_tokens) == (5 + 9, 0), (
+        "one round timed a plain step"
+    )
     assert target.coordinator.recent.total().guesses == 0, "it is neither lookup nor a drafter"
     assert oracle.closed == [requests[1], requests[0], requests[2]]
 
