@@ -28,7 +28,7 @@ class Policy(ABC):
         self.state, self.current, self.forecast = State(1, 0, 1), Plan(), Forecast()
         self.is_measured = False
         self.credit = tuning.EXPLORATION_BURST
-        self._rounds, self._planned_acceptance = 0, 0.0
+        self._rounds, self._planned_acceptance, self._planned_latency = 0, 0.0, 0.0
         self._planned_for: tuple[object, ...] | None = None
         # Each wide round adds its urgency to the need for a plain step, which a gain is measured against.
         self._urgency: float | None = None
@@ -68,7 +68,9 @@ class Policy(ABC):
         measured = [drafter for drafter in state.drafters if drafter.steps.most_tokens]
         is_shared = any([drafter.is_shared for drafter in measured])
         load = _rounded(state.batch), _rounded(state.eligible), state.widest, len(measured), is_shared
-        if load != self._planned_for:
+        latency = sum([drafter.delay + drafter.step(1, 0) for drafter in measured])
+        if load != self._planned_for or latency > 2 * self._planned_latency:
+            self._planned_latency = latency
             self._planned_for, self._planned_acceptance, self._urgency = load, self.acceptance.rate, None
             self.widths = [width for width in self.layout.widths if width <= state.widest]
             self.is_measured = bool(measured and self.verify.most_tokens and state.eligible)
