@@ -5,7 +5,7 @@ import sys
 from benchmarks.experiment import Experiment, Inputs
 from benchmarks.runner import main
 from spectre.bench.compare import FEWEST_TRIALS
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 from spectre.bench.systems import Conditions
 
 FAULTS = (Conditions(slowdown=10), Conditions(drafter="absent"), Conditions(drafter="wrong"))

@@ -5,7 +5,7 @@ import sys
 from benchmarks.experiment import Experiment, Inputs
 from benchmarks.runner import main
 from spectre.bench.data import Request, Workload
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 from spectre.bench.systems import Conditions
 
 # Written by a model for this experiment, so that no target knows it by heart.

@@ -13,7 +13,7 @@ from spectre.bench.client import Load
 from spectre.bench.compare import Record, Row
 from spectre.bench.data import DataError, Request, Workload
 from spectre.bench.fleet import Fleet
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 from spectre.bench.plots import plot_throughput
 from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.report import SECTIONS, Column

@@ -5,7 +5,7 @@ import sys
 from benchmarks.experiment import Cases, Experiment, Inputs, compared, find
 from benchmarks.runner import main
 from spectre.bench.compare import FEWEST_TRIALS
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 
 # (data set, concurrency, prompts, tokens)
 _CPU_CASES = (

@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, fixed_settings, toughest
 from benchmarks.runner import main
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 
 FIXED_MODES = ("serial", "parallel", "ordinary")
 

@@ -16,7 +16,7 @@ from benchmarks.summary import PROMPT_TOKENS
 from spectre.bench.compare import FEWEST_TRIALS
 from spectre.bench.data import Request, Workload
 from spectre.bench.data.workload import Messages, user_message
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 
 # A core prefills about 30 tokens a second, once for each system, so these lengths take most of the time.
 CPU_PROMPTS, CPU_TOKENS, CPU_CONTEXT = 3, 32, 1024

@@ -4,7 +4,7 @@ import sys
 
 from benchmarks.experiment import Experiment, Inputs
 from benchmarks.runner import main
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 
 
 def plan(inputs: Inputs) -> list[Cell]:

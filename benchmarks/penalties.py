@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benchmarks.experiment import Cases, Experiment, Inputs
 from benchmarks.runner import main
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 
 SETTINGS: tuple[dict[str, float], ...] = ({}, {"repetition_penalty": 1.05}, {"presence_penalty": 1.5})
 

@@ -22,7 +22,7 @@ from spectre.bench.client import Load
 from spectre.bench.compare import FEWEST_TRIALS
 from spectre.bench.endpoint import BenchError
 from spectre.bench.fleet import Deployment, Fleet, RunningFleet
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 from spectre.bench.results import Results
 from spectre.bench.sweep import run_sweep
 from spectre.bench.systems import Conditions, System

@@ -17,9 +17,9 @@ from spectre.bench.data import Request, Workload
 from spectre.bench.data.workload import Messages, user_message
 from spectre.bench.endpoint import BenchError, Endpoint, sum_counters
 from spectre.bench.fleet import Fleet
-from spectre.bench.heats import Cell
 from spectre.bench.meter import Meter, Method, Trial
 from spectre.bench.metrics import divide
+from spectre.bench.paired_runs import Cell
 from spectre.bench.report import DETAIL, SPEED, Column, figure
 from spectre.bench.systems import Conditions, System
 

@@ -18,8 +18,8 @@ from spectre.bench import options
 from spectre.bench.compare import group_by_case
 from spectre.bench.endpoint import BenchError
 from spectre.bench.fleet import Fleet
-from spectre.bench.heats import Cell
 from spectre.bench.meter import Method
+from spectre.bench.paired_runs import Cell
 from spectre.bench.report import print_report
 from spectre.bench.results import Results
 from spectre.bench.sweep import run_sweep
@@ -192,7 +192,7 @@ class Run:
             for series in part.series_left():
                 self._console.print(f"Measuring {series}")
                 try:
-                    part.results.add_heat(series.measure(fleet))
+                    part.results.add_paired_run(series.measure(fleet))
                 except (BenchError, LaunchError) as error:
                     failures += 1
                     self._console.print(f"{series}: {error}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.experiment import Cases, Experiment, Inputs, compared
 from benchmarks.runner import main
 from spectre.bench.compare import DECODE_RATE, Row
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 from spectre.bench.plots import panels
 from spectre.bench.report import NATIVE
 from spectre.bench.systems import Conditions

@@ -6,7 +6,7 @@ import sys
 from benchmarks.experiment import Cases, Experiment, Inputs, compared, find, fixed_settings, toughest
 from benchmarks.runner import main
 from spectre.bench.data import Workload
-from spectre.bench.heats import Cell
+from spectre.bench.paired_runs import Cell
 from spectre.bench.systems import AUTO_WIDTH
 from spectre.settings import MODES
 

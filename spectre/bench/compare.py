@@ -77,10 +77,12 @@ class Row:
         return fmean(values) if (values := self.values(metric)) else None
 
     def _paired_runs(self, other: "Row") -> list[tuple[Record, Record]]:
-        """A baseline runs once for each heat, so a repeat may have several runs to choose from."""
-        by_heat = {run["heat"]: run for run in other.runs if "heat" in run}
+        """A baseline runs once for each paired run, so a repeat may have several runs to choose from."""
+        by_paired_run = {run["heat"]: run for run in other.runs if "heat" in run}
         by_repeat = {run["repeat"]: run for run in other.runs}
-        pairs = ((run, by_heat.get(run.get("heat")) or by_repeat.get(run["repeat"])) for run in self.runs)
+        pairs = (
+            (run, by_paired_run.get(run.get("heat")) or by_repeat.get(run["repeat"])) for run in self.runs
+        )
         return [(run, partner) for run, partner in pairs if partner]
 
     def _paired_requests(self, other: "Row") -> list[tuple[Record, Record]]:
@@ -97,7 +99,7 @@ class Row:
         }
 
     def ratio_to(self, other: "Row | None", metric: str = DECODE_RATE) -> Ratio | None:
-        """Systems of different heats are compared by what each gained on its baseline in the same trial."""
+        """Systems that ran apart are compared by what each gained on its baseline in the same trial."""
         if other is None:
             return None
         mine, theirs = self._trial_ratios(self.plain, metric), other._trial_ratios(other.plain, metric)

@@ -34,7 +34,7 @@ class Fleet(Protocol):
     def stage_of(self, system: System, conditions: Conditions) -> Stage:
         """Systems of one stage can be up together. Stages run in sorted order.
 
-        A plain server that stays up comes last, for the runs that no other system's heat included.
+        A plain server that stays up comes last, for the runs that no other system's paired run included.
         """
 
     def prepare(self, needs: Sequence[Need], on_wait: Callable[[Sequence[Server]], None]) -> None: ...

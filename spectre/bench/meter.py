@@ -11,8 +11,8 @@ from spectre.bench.data import Request
 from spectre.bench.diagnoses import causes_in
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment
-from spectre.bench.heats import Cell
 from spectre.bench.metrics import Metrics, Prices
+from spectre.bench.paired_runs import Cell
 from spectre.bench.systems import Conditions, System
 
 BRIEF_WARMUP_TOKENS = 4

@@ -71,7 +71,7 @@ class Results:
     def has(self, identity: dict[str, Any]) -> bool:
         return any(all(cell[key] == value for key, value in identity.items()) for cell in self.cells)
 
-    def add_heat(self, records: list[dict[str, Any]]) -> None:
+    def add_paired_run(self, records: list[dict[str, Any]]) -> None:
         """Runs that took turns share a number, by which their trials are paired."""
         self.cells.extend([record | {"heat": len(self.cells)} for record in records])
         self.save()

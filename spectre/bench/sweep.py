@@ -1,4 +1,4 @@
-"""Runs heats. Their systems take turns at short trials, so that a machine's drift falls on all alike."""
+"""In a paired run the systems take turns at short trials, so that a machine's drift falls on all alike."""
 
 import contextlib
 import itertools
@@ -9,14 +9,14 @@ from rich.console import Console
 
 from spectre.bench.endpoint import BenchError
 from spectre.bench.fleet import Fleet, Need
-from spectre.bench.heats import Cell, Heat, Job, plan_heats
 from spectre.bench.meter import Meter, Method, Trial
+from spectre.bench.paired_runs import Cell, Job, PairedRun, plan_paired_runs
 from spectre.bench.progress import SweepProgress
 from spectre.launch.servers import LaunchError, Server
 
 
-def _cells_left(heats: Sequence[Heat]) -> list[Cell]:
-    return [cell for heat in heats for lineup in heat.lineups() for cell in lineup]
+def _cells_left(paired_runs: Sequence[PairedRun]) -> list[Cell]:
+    return [cell for paired in paired_runs for lineup in paired.lineups() for cell in lineup]
 
 
 class _Sweep:
@@ -25,19 +25,21 @@ class _Sweep:
         self._failed: set[Need] = set()  # in the repeat under way
         self.failures = 0
 
-    def run_stage(self, heats: Sequence[Heat]) -> None:
-        needs = list(dict.fromkeys(cell.need for cell in _cells_left(heats)))
+    def run_stage(self, paired_runs: Sequence[PairedRun]) -> None:
+        needs = list(dict.fromkeys(cell.need for cell in _cells_left(paired_runs)))
         try:
-            for heat in heats:
-                self._run_heat(heat, needs)
+            for paired in paired_runs:
+                self._run_paired(paired, needs)
         except LaunchError as error:
-            skipped = sum(not heat.results.has(cell.identity) for heat in heats for cell in heat.cells)
+            skipped = sum(
+                not paired.results.has(cell.identity) for paired in paired_runs for cell in paired.cells
+            )
             self.failures += skipped
             self._progress.say(f"skipping {skipped} runs: {error}")
 
-    def _run_heat(self, heat: Heat, needs: Sequence[Need]) -> None:
+    def _run_paired(self, paired: PairedRun, needs: Sequence[Need]) -> None:
         warm: set[Need] = set()
-        for lineup in heat.lineups():
+        for lineup in paired.lineups():
             # Also after a failure, so that a server that died costs one repeat and a restart.
             if self._failed or not warm:
                 self._fleet.prepare(needs, self._show_starting)
@@ -46,7 +48,7 @@ class _Sweep:
                 with self._attempt(cell), self._fleet.deploy(*cell.need) as deployment:
                     self._meter.warm_up(cell, deployment)
                     warm.add(cell.need)
-            self._save(heat, lineup, self._take_turns(lineup, heat.in_trials))
+            self._save(paired, lineup, self._take_turns(lineup, paired.in_trials))
 
     def _take_turns(self, lineup: list[Cell], in_trials: bool) -> dict[Need, list[Trial]]:
         trials: dict[Need, list[Trial]] = {cell.need: [] for cell in lineup}
@@ -58,14 +60,14 @@ class _Sweep:
                     trials[cell.need].append(trial)
         return trials
 
-    def _save(self, heat: Heat, lineup: list[Cell], trials: dict[Need, list[Trial]]) -> None:
+    def _save(self, paired: PairedRun, lineup: list[Cell], trials: dict[Need, list[Trial]]) -> None:
         records = []
         for cell in self._unfailed(lineup):
             with self._attempt(cell):
                 records.append(self._meter.record(cell, trials[cell.need]))
                 self._progress.say(f"{cell}: {_headline_of(records[-1])}")
         if records:
-            heat.results.add_heat(records)
+            paired.results.add_paired_run(records)
 
     def _unfailed(self, cells: list[Cell]) -> list[Cell]:
         return [cell for cell in cells if cell.need not in self._failed]
@@ -86,13 +88,15 @@ class _Sweep:
 
 def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Console) -> int:
     """Measure the cells that their results lack, and return how many failed. The fleet is left up."""
-    heats = plan_heats(jobs, fleet)
-    joined = {id(cell) for heat in heats for cell in _cells_left([heat]) if heat.baselines}
-    # A baseline's own heat is left with nothing to do once the baseline has run in another.
-    planned = [c for heat in heats for c in _cells_left([heat]) if heat.baselines or id(c) not in joined]
+    paired_runs = plan_paired_runs(jobs, fleet)
+    joined = {id(cell) for paired in paired_runs for cell in _cells_left([paired]) if paired.baselines}
+    # A baseline's own paired run is left with nothing to do once the baseline has run in another.
+    planned = [
+        c for paired in paired_runs for c in _cells_left([paired]) if paired.baselines or id(c) not in joined
+    ]
     with SweepProgress(console, sum(len(cell.workload.requests) for cell in planned)) as progress:
         sweep = _Sweep(fleet, method, progress)
-        for _, stage in itertools.groupby(heats, key=lambda heat: heat.stage):
+        for _, stage in itertools.groupby(paired_runs, key=lambda paired: paired.stage):
             sweep.run_stage(list(stage))
     return sweep.failures
 

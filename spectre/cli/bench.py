@@ -19,10 +19,10 @@ from spectre.bench.compare import group_by_case
 from spectre.bench.diagnoses import losing_runs
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment, Fleet, RunningFleet
-from spectre.bench.heats import Cell
 from spectre.bench.meter import Method
 from spectre.bench.metrics import Prices
 from spectre.bench.options import non_negative, positive_int
+from spectre.bench.paired_runs import Cell
 from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.report import print_report
 from spectre.bench.results import Results

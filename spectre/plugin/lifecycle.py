@@ -20,8 +20,8 @@ from spectre.host import (
 )
 from spectre.link.vocabulary import Vocabulary
 from spectre.plugin.control import admin_key
+from spectre.plugin.control.applying import apply
 from spectre.plugin.control.envelope import holds_order
-from spectre.plugin.control.obeying import obey
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
@@ -125,8 +125,8 @@ def retune(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
     if holds_order(request.server_args):
         # Other tensor-parallel ranks follow rank 0's rounds, and nobody reads their answer.
         role = _Process.role
-        obeyed, outcome = obey(role, request.server_args, scheduler.server_args) if role else (True, "")
-        return SetInternalStateReqOutput(updated=obeyed, rid=outcome)
+        applied, outcome = apply(role, request.server_args, scheduler.server_args) if role else (True, "")
+        return SetInternalStateReqOutput(updated=applied, rid=outcome)
     if not request.server_args or not all(name.startswith(_PREFIX) for name in request.server_args):
         return original(scheduler, request)
     try:

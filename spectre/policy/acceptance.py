@@ -13,7 +13,7 @@ from spectre.policy.values import Draft, Guesses
 # In 255ths. Most drafts are near the top, and bin 0 is for a drafter that states nothing.
 _EDGES = (1, 38, 64, 90, 115, 140, 166, 192, 217, 236, 248)
 _BIN_OF = bytes(bisect_right(_EDGES, stated) for stated in range(256))
-# Hopeful, so that a new drafter is tried. A target agrees with a draft more often than its drafter expects.
+# Optimistic, so that a new drafter is tried. Drafts pass more often than their drafter expects.
 _CEILING = 0.98
 _PRIOR = np.array([0.6] + [((low + high) / 510) ** 0.6 * _CEILING for low, high in pairwise((*_EDGES, 255))])
 _PASSED_BIN_OF = bytes(len(_PRIOR) + place for place in _BIN_OF)

@@ -11,11 +11,16 @@ from spectre.policy.values import Layout
 class VerifyCosts:
     """Item n of `mean` is the seconds of a verify that has n tokens more than a plain step.
 
-    `hoped` is lower by the doubt in it, relative to the `planned` shape. That is how other sizes get tried.
+    `optimistic` is lower by its uncertainty beside the `planned` shape. That is how other sizes get tried.
     """
 
     def __init__(
-        self, model: CostModel, planned: Shape, layout: Layout, hopes: bool = False, is_limited: bool = False
+        self,
+        model: CostModel,
+        planned: Shape,
+        layout: Layout,
+        explores: bool = False,
+        is_limited: bool = False,
     ) -> None:
         batch, widths = planned.requests, layout.widths
         self.batch, self.layout, self.plain = batch, layout, model.seconds(planned.plain)
@@ -24,34 +29,42 @@ class VerifyCosts:
         busy = (planned.busy or 1 / 4) * (1 - self.slowdown / (model.slowdown or 1))
         self._padded = np.array([widths[bisect_left(widths, width)] for width in range(widths[-1] + 1)])
         most = batch * widths[-1]
-        if is_limited:  # Unknown costs are hopeful, so a round may only go a little past the tokens measured.
+        if (
+            is_limited
+        ):  # Unknown costs are optimistic, so a round may only go a little past the tokens measured.
             wider = next((batch * width for width in widths if batch * width > model.most_tokens), most)
             most = min(most, max(round(model.most_tokens * 1.5) + 2, wider))
         sizes = [batch, *(size for size in layout.token_buckets or KNOTS if batch < size < most)]
         sizes.append(layout.tokens(batch, widths[-1], most - batch) if layout.is_ragged else most)
         shapes = [Shape(size, batch, planned.kv_tokens, True, busy) for size in sizes]
-        mean = hoped = np.array([model.seconds(shape) for shape in shapes])
-        if hopes:
+        mean = optimistic = np.array([model.seconds(shape) for shape in shapes])
+        if explores:
             doubts = np.array([model.doubt(shape, planned._replace(busy=busy)) for shape in shapes])
-            hoped = np.maximum.accumulate(np.maximum(mean * np.exp(-doubts), self.plain))
-        self._sizes, self._hoped, tokens = np.array(sizes) - batch, hoped, np.arange(batch, sizes[-1] + 1)
+            optimistic = np.maximum.accumulate(np.maximum(mean * np.exp(-doubts), self.plain))
+        self._sizes, self._optimistic, tokens = (
+            np.array(sizes) - batch,
+            optimistic,
+            np.arange(batch, sizes[-1] + 1),
+        )
         if layout.token_buckets:
-            self.mean, self.hoped = (curve[np.searchsorted(sizes, tokens)] for curve in (mean, hoped))
-            self._hoped = np.append(hoped[1], hoped[1:])
+            self.mean, self.optimistic = (
+                curve[np.searchsorted(sizes, tokens)] for curve in (mean, optimistic)
+            )
+            self._optimistic = np.append(optimistic[1], optimistic[1:])
         else:
-            self.mean, self.hoped = (np.interp(tokens, sizes, curve) for curve in (mean, hoped))
+            self.mean, self.optimistic = (np.interp(tokens, sizes, curve) for curve in (mean, optimistic))
 
     def at(self, widths: np.ndarray, drafts: np.ndarray) -> np.ndarray:
-        """The hoped seconds for about so many drafts, if the longest needs that width. Buckets get filled."""
+        """Optimistic seconds for about so many drafts, the longest of that width. Buckets get filled."""
         extra = drafts if self.layout.is_ragged else self.batch * (self._padded[widths] - 1) + 0 * drafts
-        return np.interp(extra, self._sizes, self._hoped, right=np.inf)
+        return np.interp(extra, self._sizes, self._optimistic, right=np.inf)
 
 
 def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: bool) -> tuple[list[int], float]:
     """Takes the likeliest drafts for as long as their tokens are worth their time, at `rate` a second.
 
     `chances` is each draft token's cumulative acceptance. If the rate `is_floor`, this round's own counts
-    where it is higher. Returns each request's length, and the share of a round that hope is likely to waste.
+    where it is higher. Returns each request's length, and the share of a round that optimism may waste.
     """
     batch, depth = chances.shape
     flat = chances.T.ravel()  # By depth and sorted stably, so that no token comes before its parent.
@@ -67,6 +80,6 @@ def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: boo
     if is_floor:
         rate = max(rate, ((batch + gains) / seconds).max())
     worth = gains - rate * seconds
-    best = (gains - rate * costs.hoped[extra]).argmax()
+    best = (gains - rate * costs.optimistic[extra]).argmax()
     lengths = np.bincount(order[: counts[best]] % batch, minlength=batch).tolist()
     return lengths, float((worth.max() - worth[best]) / (rate * seconds[best]))

@@ -42,7 +42,7 @@ class Auto(Policy):
         self._drafters, self._copy_rounds = len(state.drafters), self._copy_rounds - 1
         plan = super().plan(state)
         if self._costs is None or self._costs.batch != state.batch:
-            self._costs = self._hoped_costs()
+            self._costs = self._optimistic_costs()
         if plan.width > 1 or plan.is_plain or self.widths[-1] == 1:
             return plan
         # Rounds without a probe show what one costs.
@@ -55,7 +55,7 @@ class Auto(Policy):
         return Plan(probes=probes, copies=looks_up * (self.widths[-1] - 1))
 
     def choose_plan(self, drafters: Drafters | None) -> Plan:
-        costs = self._costs = self._hoped_costs()
+        costs = self._costs = self._optimistic_costs()
         self._planner, self._repairs, self._fanouts = None, {}, {}
         if not (drafters and costs and self.widths[-1] > 1):
             return Plan()
@@ -70,7 +70,7 @@ class Auto(Policy):
             self._savings = max(self._savings, tuning.EXPLORATION_BURST)
         self._is_losing = self._savings < (1 if self._is_losing else 0)
         extra = min(self._shape_of(plan).tokens - costs.batch, len(costs.mean) - 1)
-        rate = plan.rate * costs.hoped[extra] / costs.mean[extra]
+        rate = plan.rate * costs.optimistic[extra] / costs.mean[extra]
         if not pays or self._is_losing:
             self.forecast = self._forecast(planner, self.widths[-1], plain_rate)
             return Plan()
@@ -125,8 +125,8 @@ class Auto(Policy):
         plain_seconds = sum(outcome.counts) / batch * price.plain
         if outcome.copied >= 2 * batch and plain_seconds > _COPY_GAIN * price.seconds:
             self._copy_rounds = tuning.COPY_ROUNDS
-        elif outcome.copied and plan.width == 1:  # Hope may have been why, and there is less of it now.
-            self._costs = self._hoped_costs()
+        elif outcome.copied and plan.width == 1:  # Optimism may have been why, and there is less of it now.
+            self._costs = self._optimistic_costs()
         is_prefilling, savings = math.isinf(outcome.drafter_seconds), tuning.EXPLORATION_RATE
         if plan.width > 1:
             saved = plain_seconds - price.seconds - outcome.waited
@@ -145,11 +145,11 @@ class Auto(Policy):
             self.credit -= max(cost, tuning.DRAFTER_WORTH / 2)
         return price
 
-    def _hoped_costs(self) -> VerifyCosts | None:
+    def _optimistic_costs(self) -> VerifyCosts | None:
         return self._price_verifies(self.credit > 0, is_limited=True) if self.verify.most_tokens else None
 
     def _best(self, planner: Planner) -> Plan:
-        # As with verifies, unknown costs are hopeful.
+        # As with verifies, unknown costs are optimistic.
         most = min(3 * sum([drafter.steps.most_tokens for drafter in planner.drafters.states]), MAX_BRANCHES)
         widest, count = self.widths[-1], self.state.eligible
         fanouts = [fanout for fanout in tuning.FANOUTS if fanout == 1 or count * fanout <= most]
@@ -158,12 +158,12 @@ class Auto(Policy):
         return planner.best(range(2, widest + 1), fanouts, round(1 + self.current.drafts), self._prefilling)
 
     def _choose_context(self, planner: Planner, rate: float, plain_rate: float) -> None:
-        """Plans for the other context too: by what was known when it was last in use, which fades to hope."""
+        """Plans for the other context too: by what was known when it was last in use, which then fades."""
         is_cut, acceptance, state = self.keep < 1, self.acceptance.rate, self.state
         keep = 1.0 if is_cut else tuning.CUT_KEEP
         other = planner.drafters._replace(context=self._context(keep))
         # Steps at one length say little of what the length costs.
-        speedup, chance = (1.0, math.sqrt(acceptance)) if is_cut else (tuning.CUT_HOPE, acceptance)
+        speedup, chance = (1.0, math.sqrt(acceptance)) if is_cut else (tuning.CUT_SPEEDUP_PRIOR, acceptance)
         if self._left:
             left_at, states, passed = self._left
             trust = math.exp((left_at - self._rounds) / tuning.CONTEXT_MEMORY)

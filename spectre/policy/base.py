@@ -143,9 +143,9 @@ class Policy(ABC):
     def _context(self, keep: float) -> int:
         return self.state.context - round((1 - keep) * self.state.long_prompts)
 
-    def _price_verifies(self, hopes: bool = False, is_limited: bool = False) -> VerifyCosts:
+    def _price_verifies(self, explores: bool = False, is_limited: bool = False) -> VerifyCosts:
         layout = self.layout._replace(widths=self.widths)
-        return VerifyCosts(self.verify, self._shape_of(self.current), layout, hopes, is_limited)
+        return VerifyCosts(self.verify, self._shape_of(self.current), layout, explores, is_limited)
 
     def _make_planner(self, costs: VerifyCosts, drafters: Drafters, scale: float = 1.0) -> Planner:
         """With `scale`, every draft passes that much more often."""

@@ -20,7 +20,7 @@ KNOTS = sorted({1, *(count << power for power in range(12) for count in (2, 3))}
 _STARTS = np.log(KNOTS)
 _LENGTHS = np.append(np.diff(_STARTS), np.inf)
 
-# Each parameter's mean, standard deviation and bounds. The curve's are hopeful, so that more gets tried.
+# Each parameter's mean, standard deviation and bounds. The curve's are optimistic, so that more gets tried.
 _LEVEL, _KV, _BUSY, _FIRST, _CURVE = 0, 2, 4, 5, 6
 _MEAN, _DEVIATION, _LOWEST, _HIGHEST = np.array(
     [

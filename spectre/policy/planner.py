@@ -16,7 +16,7 @@ class Drafters(NamedTuple):
 
     states: Sequence[DrafterState]
     context: int
-    speedup: float = 1.0  # that is hoped for
+    speedup: float = 1.0  # that an optimistic prior gives
 
     @property
     def delay(self) -> float:

@@ -33,7 +33,7 @@ class Speed:
 
     def allowance(self, latency: float, rows: int) -> float:
         """The most that a reply may take, if it should take `latency`."""
-        # The cost of more than was ever measured is a hopeful guess, and no fault of the drafter.
+        # The cost of more than was ever measured is an optimistic guess, and no fault of the drafter.
         growth = 0 if self.max_rows else rows / max(self.steps.most_tokens, 1)
         doubt = max(growth, self.context / self._longest, self._slowness, 1)
         allowed = tuning.DEADLINE_LATENCIES * latency * doubt + tuning.DEADLINE_JITTERS * self._jitter

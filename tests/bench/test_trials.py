@@ -14,8 +14,8 @@ from spectre.bench.compare import FEWEST_TRIALS, Ratio, group_by_case
 from spectre.bench.data import Request, Workload
 from spectre.bench.endpoint import Endpoint
 from spectre.bench.fleet import Deployment, LaunchedFleet, RunningFleet
-from spectre.bench.heats import Cell, plan_heats
 from spectre.bench.meter import Meter, Method
+from spectre.bench.paired_runs import Cell, plan_paired_runs
 from spectre.bench.report import APART, METHOD, SPEED, TRIALS, footnotes, grids
 from spectre.bench.results import Results
 from spectre.bench.sweep import run_sweep
@@ -162,14 +162,14 @@ def test_the_interval_is_the_sign_tests(count):
     assert count < FEWEST_TRIALS or (ratio.low, ratio.high) == (expected.low, expected.high)
 
 
-def test_systems_of_two_heats_are_compared_through_their_baselines(tmp_path):
+def test_systems_of_two_paired_runs_are_compared_through_their_baselines(tmp_path):
     def run(system, *rates):
         trials = [{"decode_tokens_per_second": rate} for rate in rates]
         return Cell(System(system), workload("a", "b"), Load()).identity | {"trials": trials}
 
     results = open_results(tmp_path)
-    results.add_heat([run("plain", 1, 2), run("auto", 3, 6)])
-    results.add_heat([run("plain", 5, 4), run("hybrid", 10, 8)])
+    results.add_paired_run([run("plain", 1, 2), run("auto", 3, 6)])
+    results.add_paired_run([run("plain", 5, 4), run("hybrid", 10, 8)])
     ((plain, auto, hybrid),) = group_by_case(results.cells)
     assert [a.ratio_to(b).mean for a, b in ((auto, plain), (hybrid, plain), (auto, hybrid))] == [3, 2, 1.5]
 
@@ -186,11 +186,13 @@ def test_no_batch_is_short_of_the_concurrency(load, sizes):
 def planned(folder, gpus, *systems):
     fleet, results = LaunchedFleet(Setup("large", "small", gpus, (0, 1), 1), folder), open_results(folder)
     cells = [Cell(System(s), workload("a"), Load(), Conditions(), n) for n in range(2) for s in systems]
-    heats = plan_heats([(cell, results) for cell in cells], fleet)
-    return [([str(cell.system) for cell in next(heat.lineups())], heat.in_trials) for heat in heats]
+    paired_runs = plan_paired_runs([(cell, results) for cell in cells], fleet)
+    return [
+        ([str(cell.system) for cell in next(paired.lineups())], paired.in_trials) for paired in paired_runs
+    ]
 
 
-def test_auto_shares_its_heat_only_with_plain(tmp_path):
+def test_auto_shares_its_paired_run_only_with_plain(tmp_path):
     assert planned(tmp_path, (), "plain", "hybrid", "auto", "serial", "plain-twin") == [
         (["plain", "hybrid", "serial"], True),
         (["plain", "auto"], True),

@@ -24,7 +24,9 @@ def test_a_faulty_network_never_changes_a_token_or_leaks(mode, is_ragged, seed):
     world = World(seed, Wire(loss=0.04 * (seed % 4), duplication=0.1, jitter=0.02 * (seed % 3)))
     small = Limits(sequences=5, tokens=700, length=192, step_rows=12, chunk=40)
     drafters = [world.add_drafter(limits=small if seed % 2 else None) for _ in range(1 + seed % 3 // 2)]
-    target = world.add_target(mode, widths=(2, 4, 8), is_ragged=is_ragged, no_lookup=seed < 4)
+    # On the worst of these links, `auto` drafts only for a slow target.
+    seconds = 0.1 if mode == "auto" else 0.02
+    target = world.add_target(mode, (2, 4, 8), lambda *_: seconds, is_ragged, no_lookup=seed < 4)
     jobs = []
     for _ in range(400):
         chance = world.random.random()
@@ -42,8 +44,7 @@ def test_a_faulty_network_never_changes_a_token_or_leaks(mode, is_ragged, seed):
     for prompt, count, sequence in jobs:
         output = sequence.tokens[len(prompt) :]
         assert output == reference(prompt, count)[: len(output)]
-    # On the worst links `auto` soon stops drafting.
-    assert target.coordinator.totals.accepted_tokens > (15 if mode == "auto" else 50)
+    assert target.coordinator.totals.accepted_tokens > 50
     target.idle(20)
     for drafter in drafters:
         assert_empty(drafter)

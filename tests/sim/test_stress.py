@@ -230,7 +230,7 @@ def test_with_speculation_off_a_drafter_holds_no_kv_of_that_target(is_lost):
     assert len(drafter.engine.kv) == drafter.service.cache.idle_tokens == others
 
 
-def test_a_late_word_to_forget_spares_what_came_after_it_and_is_obeyed_once():
+def test_a_late_word_to_forget_spares_what_came_after_it_and_is_applied_once():
     world = World()
     drafter, target, others = with_idle_and_live_kv(world)
     finish(target, *target.running)

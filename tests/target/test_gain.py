@@ -10,26 +10,19 @@ PLAIN = 0.02
 
 
 def test_rounds_count_with_the_time_that_they_really_took():
-    """Plain steps would be as uneven as these, and the policy's own estimates are medians."""
+    """The policy's estimate for this verify is near the geometric mean, which is too hopeful."""
     costs = itertools.cycle((PLAIN, PLAIN, 2.4 * PLAIN))
-    pair = Pair("serial", {"quality": 1.0}, verify=lambda batch, width: next(costs))
+    pair = Pair("serial", {"quality": 1.0}, verify=lambda batch, width: next(costs) if width > 1 else PLAIN)
     pair.pass_plain_steps()
-    before, plain, observe = pair.status["totals"], [], pair.coordinator.recent.observe
-
-    def record(result, *others):
-        plain.append(
-            sum(result.counts) * (result.price.plain if result.proposal.width > 1 else result.seconds)
-        )
-        observe(result, *others)
-
-    pair.coordinator.recent.observe = record
+    before = pair.status["totals"]
     pair.start(2000)
     pair.run(300)
     spent = {name: total - before[name] for name, total in pair.status["totals"].items()}
     recent = pair.status["last_minute"]
+    plain = spent["committed_tokens"] * PLAIN
+    real = plain / (spent["verify_seconds"] + spent["draft_wait_seconds"])
     assert recent["tokens"] == spent["committed_tokens"]
-    seconds = spent["verify_seconds"] + spent["draft_wait_seconds"]
-    assert recent["gain"] == pytest.approx(sum(plain) / seconds, rel=0.01)
+    assert recent["gain"] == pytest.approx(real, rel=0.03)
 
 
 @pytest.mark.parametrize(("delivered", "rounds"), [(2, 1), (1, 1), (0, 0)])

@@ -117,7 +117,7 @@ def test_drafts_for_a_warm_up_do_not_count_for_the_request_beside_it():
     pair.start_undrafted("opted_out")
     pair.run(50)
     assert pair.status["last_minute"] == {
-        "gain": pytest.approx(1.0, abs=0.02),
+        "gain": pytest.approx(1.0, abs=0.01),
         "tokens": 50,
         "accepted_length": 1.0,
         "drafted_token_share": 0.0,

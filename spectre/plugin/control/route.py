@@ -78,7 +78,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 async def _pass_on(order: Order, manager: Any) -> JSONResponse:
-    """The manager's own `set_internal_state` would keep only whether each rank obeyed, and not why."""
+    """The manager's own `set_internal_state` would keep only whether each rank applied, and not why."""
     from spectre.host import SetInternalStateReq
 
     manager.auto_create_handle_loop()

@@ -101,7 +101,7 @@ class DraftRole:
         self._rows.forget_rows()
         self.service.drop_everything()
 
-    def obey(self, order: Order) -> list[str]:
+    def apply(self, order: Order) -> list[str]:
         """Returns what now holds."""
         if self.service.leaving and not order.drain:
             raise Refusal("this drafter is shutting down; start it again instead")

@@ -156,7 +156,7 @@ class TargetRole:
         with self.contained:
             self.coordinator.close(req)
 
-    def obey(self, order: Order) -> list[str]:
+    def apply(self, order: Order) -> list[str]:
         """Returns what now holds. What can be refused goes first."""
         if order.speculation and not self._can_verify:
             raise Refusal("no verify passed this server's self-check; try another --attention-backend")

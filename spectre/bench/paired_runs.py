@@ -1,4 +1,4 @@
-"""Cells, each one system under one load, and the heats in which they take turns."""
+"""Cells, each one system under one load, and the paired runs in which they take turns."""
 
 import hashlib
 import itertools
@@ -64,7 +64,7 @@ Job = tuple[Cell, Results]
 
 
 @dataclass
-class Heat:
+class PairedRun:
     """Cells of one workload and load whose servers are up together."""
 
     results: Results
@@ -93,7 +93,7 @@ def _company_of(cell: Cell, fleet: Fleet) -> Hashable:
     return fleet.stage_of(*cell.need), learned_from if cell.system.kind == "auto" else None
 
 
-def plan_heats(jobs: Sequence[Job], fleet: Fleet) -> list[Heat]:
+def plan_paired_runs(jobs: Sequence[Job], fleet: Fleet) -> list[PairedRun]:
     """In the order to run them. Where no two systems of a case can take turns, each run is whole."""
     baselines: dict[Hashable, dict[int, Cell]] = defaultdict(dict)
     companies: dict[Hashable, dict[Hashable, set[Need]]] = defaultdict(lambda: defaultdict(set))
@@ -103,11 +103,13 @@ def plan_heats(jobs: Sequence[Job], fleet: Fleet) -> list[Heat]:
         else:
             companies[_case_of(cell, results)][_company_of(cell, fleet)].add(cell.need)
 
-    heats: dict[Hashable, Heat] = {}
+    paired_runs: dict[Hashable, PairedRun] = {}
     for index, (cell, results) in enumerate(jobs):
         case = _case_of(cell, results)
         in_trials = any(baselines[case] or len(needs) > 1 for needs in companies[case].values())
         beside = {} if cell.system.kind == "plain" else baselines[case]
-        heat = Heat(results, fleet.stage_of(*cell.need), in_trials, baselines=beside)
-        heats.setdefault((case, _company_of(cell, fleet)) if in_trials else index, heat).cells.append(cell)
-    return sorted(heats.values(), key=lambda heat: heat.stage)
+        paired = PairedRun(results, fleet.stage_of(*cell.need), in_trials, baselines=beside)
+        paired_runs.setdefault((case, _company_of(cell, fleet)) if in_trials else index, paired).cells.append(
+            cell
+        )
+    return sorted(paired_runs.values(), key=lambda paired: paired.stage)

@@ -18,14 +18,14 @@ _WRONG_ROLE = {
 }
 
 
-def obey(role: TargetRole | DraftRole, fields: dict[str, Any], server_args: Any) -> tuple[bool, str]:
+def apply(role: TargetRole | DraftRole, fields: dict[str, Any], server_args: Any) -> tuple[bool, str]:
     """Returns whether it was carried out, and what now holds or why not."""
     with role.contained:
         try:
             order = envelope.unwrap(fields, server_args)
             if (order.role == "target") != isinstance(role, TargetRole):
                 raise Refusal(_WRONG_ROLE[order.role])
-            outcome = "; ".join(role.obey(order))
+            outcome = "; ".join(role.apply(order))
         except Refusal as refusal:
             logger.warning("SPECTRE control refused: %s", refusal)
             return False, str(refusal)
