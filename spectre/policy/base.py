@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import deque
+from statistics import fmean
 
 from spectre.policy import tuning
 from spectre.policy.acceptance import Acceptance
@@ -33,6 +35,7 @@ class Policy(ABC):
         # Each wide round adds its urgency to the need for a plain step, which a gain is measured against.
         self._urgency: float | None = None
         self._need_of_plain, self._has_timed, self._is_certain = 0.0, False, False
+        self._plain_steps: deque[tuple[Shape, float]] = deque(maxlen=tuning.TIMED_PLAIN_STEPS)
 
     @abstractmethod
     def choose_plan(self, drafters: Drafters | None) -> Plan:
@@ -106,7 +109,13 @@ class Policy(ABC):
             self._need_of_plain += self._urgency
         elif outcome.plan.is_plain:
             self._urgency = None
-        return Price(seconds * mean, verify.seconds(shape.plain) * mean, self._is_certain or not is_wide)
+        if not is_wide and not shape.is_synchronous:
+            self._plain_steps.append((shape, outcome.seconds))
+        plain = verify.seconds(shape.plain)
+        # The model may take dearer verifies for a slower machine, which would flatter the gain.
+        timed = [time / verify.seconds(step) for step, time in self._plain_steps] if is_wide else ()
+        baseline = plain * min(mean, fmean(timed or [mean]))
+        return Price(seconds * mean, plain * mean, baseline, self._is_certain or not is_wide)
 
     def _review_plain_cost(self, wide: Shape) -> float:
         """Notes whether the gain over a plain step is known, and returns the urgency of timing one."""

@@ -122,6 +122,7 @@ class Price(NamedTuple):
 
     seconds: float
     plain: float
+    baseline: float  # for the reported gain: no more than the latest plain steps really took
     is_certain: bool
 
 

@@ -60,7 +60,7 @@ class VerifyResult(Struct, frozen=True):
     exposed: float  # host time beyond `seconds`, which plain decoding would have hidden
     total: Counts
     by_source: dict[str | None, Counts]
-    price: Price = Price(0.0, 0.0, False)
+    price: Price = Price(0.0, 0.0, 0.0, False)
 
     def of(self, source: str) -> Counts:
         return self.by_source.get(source, _NONE)

@@ -141,7 +141,7 @@ class Recent:
         # The round's own time, short of a stall, which would have struck plain decoding too.
         seconds = min(result.seconds, tuning.STALL_RATIO * price.seconds)
         # At width 1 it is plain decoding's own step, with the same waste.
-        plain, gained = (price.plain, accepted - ended) if proposal.width > 1 else (seconds, 0)
+        plain, gained = (price.baseline, accepted - ended) if proposal.width > 1 else (seconds, 0)
         tally.price(traffic, batch.served, gained, seconds + proposal.waited + result.exposed, plain)
 
     def _present(self) -> Tally:

@@ -115,9 +115,9 @@ def test_drafts_for_a_warm_up_do_not_count_for_the_request_beside_it():
     pair.time_plain_rounds(2)
     pair.start(1000, is_traffic=False)
     pair.start_undrafted("opted_out")
-    pair.run(50)
+    waited = sum(proposal.waited for proposal in pair.run(50))
     assert pair.status["last_minute"] == {
-        "gain": pytest.approx(1.0, abs=0.01),
+        "gain": pytest.approx(1 / (1 + waited), abs=0.005),  # The 50 verifies take a second.
         "tokens": 50,
         "accepted_length": 1.0,
         "drafted_token_share": 0.0,
