@@ -70,7 +70,7 @@ def measure(settings, **users):
     target.generate(world.prompts(1), 100)
     drafter.now = max(drafter.now, target.now)
     local = share(drafter, settings, **users)
-    speed = sum(target.generate(world.prompts(1, 80), 150) for _ in range(4)) / 4
+    speed = sum(target.generate(world.prompts(1, 80), 150) for _ in range(24)) / 24
     return speed, np.percentile(local.waits or [0], 99) / STEP
 
 

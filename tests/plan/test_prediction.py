@@ -50,7 +50,8 @@ def test_a_useless_drafter_gains_nothing(acceptance, drafter):
     assert predicted(pair_of(acceptance), drafter=drafter).speedup == pytest.approx(1, abs=0.1)
 
 
-def test_a_batch_that_drains_waits_for_its_slowest_request():
+def test_a_batch_that_drains_waits_for_its_slowest_request(monkeypatch):
+    monkeypatch.setattr("spectre.sim.pair._NOISE", 0)  # or luck could take it just past plain decoding
     pair = pair_of(0.9)
     pair = replace(pair, transcripts=[*pair.transcripts[:3], transcripts(0.0)[0]])
     found = predict(pair, timings(0.2, free_rows=64), SMALL, 4, lambda: None)
