@@ -92,6 +92,7 @@ def prepare_scheduler():
     from sglang.srt.model_executor.runner import eager_runner
     from triton.runtime.interpreter import InterpretedFunction
 
+    from spectre.cpu import model_tuning
     from tests.graphs import attention
     from tests.graphs.backend import controls, move_weights
 
@@ -99,6 +100,7 @@ def prepare_scheduler():
         return as_kernel(lambda *args, **kw: (real if controls.get("real_kernels") else quick)(*args, **kw))
 
     ATTENTION_BACKENDS["fa3"] = create_fa3
+    model_tuning.narrow_weights = lambda *args: None  # They are never packed here.
     prepare_lora()
     prepare_experts()
     InterpretedFunction.run = as_kernel(InterpretedFunction.run)

@@ -11,7 +11,7 @@ spectre.cpu.PLATFORM_CLASS = "tests.graphs.platform:GraphPlatform"
 def _undo_cpu_defaults():
     keep_graphs_on()
     for target, (_, name) in list(tables.CPU_HOOKS.items()):
-        if name in ("hooks:narrow_weights", "hooks:refuse_weight_update"):
+        if name == "hooks:refuse_weight_update":
             del tables.CPU_HOOKS[target]
 
 

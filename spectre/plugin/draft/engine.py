@@ -12,6 +12,7 @@ import torch
 
 from spectre.draft.engine import Feeds, Step
 from spectre.host import ForwardMode, ScheduleBatch
+from spectre.plugin.batches import batch_on
 from spectre.plugin.draft.rows import DraftRows
 from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
 from spectre.plugin.uploads import Uploads, aligned_rows
@@ -196,18 +197,7 @@ class DraftEngine:
         )
 
     def new_batch(self, mode: ForwardMode, **fields: Any) -> ScheduleBatch:
-        scheduler = self._scheduler
-        return ScheduleBatch(
-            reqs=[],
-            req_to_token_pool=scheduler.req_to_token_pool,
-            token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator,
-            tree_cache=scheduler.tree_cache,
-            model_config=scheduler.model_config,
-            device=scheduler.device,
-            spec_algorithm=scheduler.spec_algorithm,
-            forward_mode=mode,
-            **fields,
-        )
+        return batch_on(self._scheduler, reqs=[], forward_mode=mode, **fields)
 
     def on_forward_stream(self) -> contextlib.AbstractContextManager[Any]:
         scheduler = self._scheduler

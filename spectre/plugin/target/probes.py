@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from spectre.host import Req, SamplingParams, ScheduleBatch, get_alloc_reserve_per_decode
+from spectre.host import Req, SamplingParams, get_alloc_reserve_per_decode
+from spectre.plugin.batches import batch_on
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.verify import NO_DRAFT
 
@@ -92,15 +93,7 @@ class Probes:
             req.full_untruncated_fill_ids, req.extend_end = req.origin_input_ids, length
             req.logprob_start_len = -1
             reqs.append(req)
-        batch = ScheduleBatch(
-            reqs=reqs,
-            req_to_token_pool=scheduler.req_to_token_pool,
-            token_to_kv_pool_allocator=scheduler.token_to_kv_pool_allocator,
-            tree_cache=scheduler.tree_cache,
-            model_config=scheduler.model_config,
-            device=scheduler.device,
-            spec_algorithm=scheduler.spec_algorithm,
-        )
+        batch = batch_on(scheduler, reqs=reqs)
         batch.prepare_for_extend()
         batch.input_ids, batch.prefill_input_ids_cpu = batch.prefill_input_ids_cpu.to(batch.device), None
         scheduler.tp_worker.forward_batch_generation(copy.copy(batch), is_verify=True)
