@@ -92,6 +92,10 @@ def test_llama_4_is_verified_only_within_its_first_chunk_on_flash_attention(serv
     assert widths.longest_sequence == longest and bool(widths.switched_off) == (longest == 8192)
 
 
+def test_a_context_shorter_than_the_chunk_still_ends_the_verifies(server):
+    assert widths_of(server(is_local_attention_model=True, context_len=4096), [1, 4]).longest_sequence == 4096
+
+
 @pytest.mark.parametrize(
     ("flags", "usable"),
     [

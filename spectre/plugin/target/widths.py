@@ -53,7 +53,8 @@ class Widths:
         self.failed: set[int] = set()  # in the self-check
         self._chunk = unverified_chunk(model_runner)
         # Position and page tables end with the context.
-        self.longest_sequence: int = self._chunk or model_runner.model_config.context_len
+        context = model_runner.model_config.context_len
+        self.longest_sequence: int = min(self._chunk or context, context)
         # The (owner, name) of all that a width has for itself, and by width their values
         self._places = [(model_runner, "attn_backend"), (model_runner, "decode_cuda_graph_runner")]
         self._places += adapters.graph_records(model_runner.lora_manager)
