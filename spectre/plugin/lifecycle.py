@@ -148,8 +148,7 @@ def close_request(req: Any, *args: Any, **kwargs: Any) -> None:
 
 def close_offloaded(_manager: Any, req: Any) -> None:
     """SGLang 0.5 frees this request's KV by itself."""
-    if isinstance(_Process.role, TargetRole):
-        _Process.role.close(req)
+    close_request(req)
 
 
 def forget_flushed(flushed: bool, *args: Any, **kwargs: Any) -> None:

@@ -93,16 +93,20 @@ def window_shape(model: Any) -> tuple[int, int]:
     return model.hf_text_config.swa_num_key_value_heads, model.swa_head_dim
 
 
+def backend_of(flags: Any, phase: str) -> str:
+    """The attention backend for "prefill" or "decode"."""
+    return getattr(flags, f"{phase}_attention_backend") or flags.attention_backend
+
+
 def check_sliding_window(has_window: bool, backends: Any, speculation: Any) -> None:
     """FlashInfer plans a verify without the window, so a chain's later tokens would see too far back."""
-    phase = speculation.speculative_attention_mode
-    verifies = getattr(backends, f"{phase}_attention_backend") or backends.attention_backend
+    verifies = backend_of(backends, speculation.speculative_attention_mode)
     if has_window and verifies == "flashinfer":
         raise SettingsError(
             "FlashInfer cannot verify a sliding-window model exactly; "
             "use --attention-backend triton, or fa3 where the GPU has it"
         )
-    decodes = backends.decode_attention_backend or backends.attention_backend
+    decodes = backend_of(backends, "decode")
     if has_window and decodes == "triton" != verifies:
         raise SettingsError(
             f"{verifies} would verify with another sliding window than triton decodes with; "

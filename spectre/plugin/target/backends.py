@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from spectre.host import envs, get_exec, get_spec, require_mlp_sync, uses_ssm_state
+from spectre.plugin.validation import backend_of
 from spectre.settings import SettingsError
 
 
@@ -76,5 +77,4 @@ def unverified_chunk(runner: Any) -> int | None:
 
 
 def _backend_of(phase: str) -> str:
-    flags = get_exec().kernel
-    return getattr(flags, f"{phase}_attention_backend") or flags.attention_backend
+    return backend_of(get_exec().kernel, phase)

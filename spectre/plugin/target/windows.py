@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from spectre.host import get_exec
+from spectre.plugin.validation import backend_of
 
 
 def verify_as_decoded(
@@ -30,5 +31,4 @@ def verify_as_decoded(
 
 
 def _decodes_with_triton() -> bool:
-    kernel = get_exec().kernel
-    return (kernel.decode_attention_backend or kernel.attention_backend) == "triton"
+    return backend_of(get_exec().kernel, "decode") == "triton"
