@@ -73,10 +73,12 @@ ARCHITECTURES = {
 _KEPT_IN_FLOAT32 = {"qwen3_5": ("A_log", "linear_attn.norm.weight")}
 
 
-def build_architecture(path, name, *, seed=1, noise=0.0) -> Path:
+def build_architecture(path, name, *, seed=1, noise=0.0, **shape) -> Path:
     """`noise` perturbs the weights of the same seed."""
     folder = build_tiny_model(path, seed=seed, context=_SHAPE["max_position_embeddings"])
-    model = _BUILDERS.get(name, _text_only)(folder, name, _SHAPE | ARCHITECTURES[name])
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)  # Transformers draws some biases itself.
+        model = _BUILDERS.get(name, _text_only)(folder, name, _SHAPE | ARCHITECTURES[name] | shape)
     signal, perturbation = (torch.Generator().manual_seed(2 * seed + stream) for stream in (0, 1))
     with torch.no_grad():
         for label, weight in model.named_parameters():

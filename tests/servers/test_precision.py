@@ -17,6 +17,8 @@ pytestmark = pytest.mark.server
 SLACK = {"auto": 1e-3, "bfloat16": 1.5}
 # A later SGLang refuses embeddings on any server that speculates.
 TAKE_EMBEDDINGS = ("llama", "gpt_oss", "gemma3_text") if VERSION == "0.5.23" else ()
+# Rounding may send a token to another expert than the judge's, and then no slack tells right from wrong.
+EVERY_EXPERT = {name: {"num_experts_per_tok": 4} for name in ("gpt_oss", "qwen3_next")}
 ALWAYS = ("llama-auto", "gpt_oss-bfloat16")
 SETUPS = [f"{name}-{dtype}" for name in ("llama", *ARCHITECTURES) for dtype in SLACK]
 
@@ -26,7 +28,10 @@ SETUPS = [f"{name}-{dtype}" for name in ("llama", *ARCHITECTURES) for dtype in S
 )
 def test_a_target_verifies_drafts_and_takes_embeddings(setup, tmp_path):
     (name, dtype), port = setup.split("-"), free_port()
-    model = build_tiny_model(tmp_path, seed=1) if name == "llama" else build_architecture(tmp_path, name)
+    if name == "llama":
+        model = build_tiny_model(tmp_path, seed=1)
+    else:
+        model = build_architecture(tmp_path, name, **EVERY_EXPERT.get(name, {}) if dtype != "auto" else {})
     flags = ("--spectre-role=target", "--spectre-mode=ordinary", f"--spectre-zmq-port={port}")
     flags += (f"--dtype={dtype}", "--disable-radix-cache")
     with MockDrafter(port) as mock, Sglang("target", model, tmp_path, *flags, module=FORKING) as target:
