@@ -12,7 +12,8 @@ ROLES = ("target", "draft")
 # SGLang's routers forward only the headers that begin like this one.
 CONSENT_HEADER = "X-Request-Id-Spectre"
 
-MAX_WIDTH = 16
+MAX_WIDTH = 16  # of a verify of chains
+MAX_TREE_WIDTH = 64
 MAX_BATCH_SIZE = 4096
 DEFAULT_PRIORITY_STEPS = 10
 

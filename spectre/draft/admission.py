@@ -47,7 +47,7 @@ class Admission:
         self.finish(target, ask.closed)
         starts, notice, seen, is_full, ahead = {}, Notice(), set(), False, 2 * ask.depth
         held, waiting, scopes = target.held.sequences, target.prefilling.waiting, dict(ask.scopes)
-        is_quiet, follow, penalties = ahead and not target.job, self._cache.follow, dict(ask.penalties)
+        is_quiet, follow, sampling = ahead and not target.job, self._cache.follow, dict(ask.sampling)
         lengths, nearby = dict(ask.lengths), min(tuning.CATCH_UP_TOKENS, self._cache.limits.block)
         for number, start, delta, tested in ask.entries:
             if number in seen:
@@ -77,8 +77,8 @@ class Admission:
                     sequence := self._open(target, number, delta, scopes.get(number), whole)
                 ):
                     start, delta = len(delta), []
-                    if number in penalties:
-                        self._cache.pool.penalise_row(sequence.row, penalties[number])
+                    if number in sampling:
+                        self._cache.pool.set_sampling(sequence.row, sampling[number])
                 is_full = may_evict and not sequence
             if start > (known := sequence.committed if sequence else 0):
                 notice.missing.append((number, known))

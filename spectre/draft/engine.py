@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from spectre.draft import tuning
-from spectre.link.protocol import Penalties
+from spectre.link.protocol import Sampling
 
 
 class Limits(NamedTuple):
@@ -60,7 +60,7 @@ class Pool(Protocol):
 
     def open_row(self) -> int | None: ...
 
-    def penalise_row(self, row: int, penalties: Penalties) -> None:
+    def set_sampling(self, row: int, sampling: Sampling) -> None:
         """They apply to its drafts and its forks', until it is freed."""
 
     def grow_row(self, row: int, length: int) -> bool:

@@ -20,6 +20,7 @@ MAX_FANOUT = 32
 MAX_BRANCHES = 256
 SCOPE_BYTES = 16
 MAX_BUSY_SECONDS = 60
+MAX_TEMPERATURE = 100
 
 _VERSION_BYTE = bytes([VERSION])
 
@@ -47,13 +48,17 @@ class VersionError(RemoteError):
     """The peer speaks another version of the protocol."""
 
 
-class Penalties(msgspec.Struct, frozen=True, array_like=True):
-    """They count a sequence's tokens from `reply_start` on."""
+class Sampling(msgspec.Struct, frozen=True, array_like=True):
+    """How the target chooses a sequence's tokens. The penalties count those from `reply_start` on."""
 
     frequency: Annotated[float, Meta(ge=-2, le=2)]
     presence: Annotated[float, Meta(ge=-2, le=2)]
     repetition: Annotated[float, Meta(gt=0, le=2)]
     reply_start: _Number
+    # At a temperature, the noise for the token at position p comes from `key` and p + `offset`.
+    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] = 0.0
+    key: _Number = 0
+    offset: _Number = 0
 
 
 class Hello(msgspec.Struct, frozen=True, tag="hello"):
@@ -91,8 +96,8 @@ class Ask(msgspec.Struct, frozen=True, tag="ask"):
     closed: _Numbers = []
     # (sequence, scope) for entries that start at 0. Only sequences of one scope share KV.
     scopes: Annotated[list[tuple[_Number, _Scope]], Meta(max_length=MAX_BATCH_SIZE)] = []
-    # (sequence, penalties), for the same entries
-    penalties: Annotated[list[tuple[_Number, Penalties]], Meta(max_length=MAX_BATCH_SIZE)] = []
+    # (sequence, sampling), for the same entries
+    sampling: Annotated[list[tuple[_Number, Sampling]], Meta(max_length=MAX_BATCH_SIZE)] = []
     # (sequence, tokens that it needs room for), for the same entries. One with no tokens only reserves it.
     lengths: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
 

@@ -5,7 +5,6 @@ is at rest gets probes.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,15 +14,16 @@ from spectre.policy.allocate import VerifyCosts, allocate
 from spectre.policy.base import Policy
 from spectre.policy.cost import Shape
 from spectre.policy.planner import Drafters, Planner
-from spectre.policy.values import GUESS, PLACE, Draft, DrafterState, Late, Layout, Outcome, Plan, Price, State
+from spectre.policy.values import GUESS, PLACE, Draft, Late, Layout, Outcome, Plan, Price, State
 
 _COPY_GAIN = tuning.WORTHWHILE_GAIN**2  # A round that waits for lookup may find no match.
 
 
 class Auto(Policy):
+    chooses_context = True
+
     def __init__(self, layout: Layout, keep: float | None = None) -> None:
         super().__init__(layout, keep)
-        self.long_prompt = tuning.LONG_PROMPT if keep is None else 0
         self._costs: VerifyCosts | None = None
         self._planner: Planner | None = None
         self._repairs: dict[tuple[int, bool], int] = {}  # Like the next, it lasts as long as a plan.
@@ -32,9 +32,6 @@ class Auto(Policy):
         self._savings, self._is_losing = tuning.EXPLORATION_BURST, False
         self._prefilling = 0.0  # the share of rounds with drafts in which a drafter prefills
         self._drafters = self._guesses_owed = self._copy_rounds = 0
-        self._context_round = 2 * tuning.REPLAN_ROUNDS  # when the context is next chosen
-        # When the other context was left, with the drafters' speeds and the acceptance that it had.
-        self._left: tuple[int, Sequence[DrafterState], float] | None = None
 
     def plan(self, state: State) -> Plan:
         if len(state.drafters) > self._drafters:  # What was learned may not hold for a new one.
@@ -61,9 +58,11 @@ class Auto(Policy):
             return Plan()
         planner = self._planner = self._make_planner(costs, drafters)
         plan, plain_rate = self._best(planner), costs.batch / costs.plain
-        if self.long_prompt and self.state.long_prompts and self._rounds >= self._context_round:
-            self._context_round = self._rounds + 2 * tuning.REPLAN_ROUNDS
-            self._choose_context(planner, plan.rate, plain_rate)
+
+        def rate_with(others: Drafters, scale: float) -> float:
+            return max(self._best(self._make_planner(costs, others, scale)).rate, plain_rate)
+
+        self.context.review(self.state, self._rounds, drafters, self.current, self.acceptance, rate_with)
         least = 1 + tuning.EXPLORATION_RATE if self.current.width > 1 else tuning.WORTHWHILE_GAIN
         pays = plan.rate > least * plain_rate
         if plan.rate * tuning.WORTHWHILE_GAIN < plain_rate:  # The models have explained any loss.
@@ -156,25 +155,6 @@ class Auto(Policy):
         if any(drafter.is_shared for drafter in planner.drafters.states):
             widest, fanouts = min(widest, max(tuning.SHARED_WIDTH, self.widths[1])), [1]
         return planner.best(range(2, widest + 1), fanouts, round(1 + self.current.drafts), self._prefilling)
-
-    def _choose_context(self, planner: Planner, rate: float, plain_rate: float) -> None:
-        """Plans for the other context too: by what was known when it was last in use, which then fades."""
-        is_cut, acceptance, state = self.keep < 1, self.acceptance.rate, self.state
-        keep = 1.0 if is_cut else tuning.CUT_KEEP
-        other = planner.drafters._replace(context=self._context(keep))
-        # Steps at one length say little of what the length costs.
-        speedup, chance = (1.0, math.sqrt(acceptance)) if is_cut else (tuning.CUT_SPEEDUP_PRIOR, acceptance)
-        if self._left:
-            left_at, states, passed = self._left
-            trust = math.exp((left_at - self._rounds) / tuning.CONTEXT_MEMORY)
-            known = other._replace(states=states).step(state.eligible, self.current.fanout)
-            speedup += trust * (other.step(state.eligible, self.current.fanout) / known - speedup)
-            chance += trust * ((max if is_cut else min)(passed, acceptance) - chance)
-        rival = self._make_planner(planner.costs, other._replace(speedup=speedup), chance / acceptance)
-        gain = max(self._best(rival).rate, plain_rate) / max(rate, plain_rate)
-        if gain * tuning.WORTHWHILE_GAIN > 1 if is_cut else gain > tuning.CUT_GAIN:
-            self.keep, self._left = keep, (self._rounds, other.states, acceptance)
-            self.acceptance.forget()
 
     def _copies_pay(self) -> bool:
         """Whether lookup is worth the overlap. Its matches are a round old, so their next token is spent."""

@@ -8,6 +8,7 @@ from statistics import fmean
 from spectre.policy import tuning
 from spectre.policy.acceptance import Acceptance
 from spectre.policy.allocate import VerifyCosts
+from spectre.policy.context import Context
 from spectre.policy.cost import CostModel, Shape
 from spectre.policy.planner import Drafters, Planner
 from spectre.policy.values import PLAIN, Draft, Forecast, Late, Layout, Outcome, Plan, Price, State
@@ -22,10 +23,11 @@ def _rounded(count: int) -> int:
 class Policy(ABC):
     """All that a plan would not choose is paid from `credit`, a token bucket that counts in rounds."""
 
+    chooses_context = False
+
     def __init__(self, layout: Layout, keep: float | None = None) -> None:
         self.layout, self.widths = layout, layout.widths  # The latter are those that this batch may have.
-        # A drafter sees this share of each prompt that is at least so long.
-        self.keep, self.long_prompt = keep or 1.0, 0
+        self.context = Context(keep, self.chooses_context)
         self.acceptance, self.verify = Acceptance(), CostModel.prior(kv_tokens=200_000)
         self.state, self.current, self.forecast = State(1, 0, 1), Plan(), Forecast()
         self.is_measured = False
@@ -78,7 +80,7 @@ class Policy(ABC):
             self.widths = [width for width in self.layout.widths if width <= state.widest]
             self.is_measured = bool(measured and self.verify.most_tokens and state.eligible)
             self.forecast = Forecast()
-            drafters = Drafters(measured, self._context(self.keep)) if self.is_measured else None
+            drafters = Drafters(measured, self.context.mean_length(state)) if self.is_measured else None
             self.current = self.choose_plan(drafters)
 
     def plan(self, state: State) -> Plan:
@@ -148,9 +150,6 @@ class Policy(ABC):
         width = next(width for width in self.layout.widths if width >= plan.width)
         tokens = self.layout.tokens(batch, width, round(batch * plan.drafts))
         return Shape(tokens, batch, self.state.kv_tokens, plan.width > 1, plan.busy)
-
-    def _context(self, keep: float) -> int:
-        return self.state.context - round((1 - keep) * self.state.long_prompts)
 
     def _price_verifies(self, explores: bool = False, is_limited: bool = False) -> VerifyCosts:
         layout = self.layout._replace(widths=self.widths)

@@ -22,12 +22,6 @@ RANKING_COST = 1.25  # Of a first step that ranks branches, since the device the
 BRANCH_COST, DEPTH_COST = 0.001, 0.002  # Of the rate, so that a drafter works only where that helps.
 SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get the paper's short chains.
 WORTHWHILE_GAIN = 1.05  # To start drafting. Less is within the error of the estimates.
-CUT_GAIN = 1.15  # To cut long prompts, which risks acceptance and costs a prefill.
-LONG_PROMPT, CUT_KEEP = 2048, 0.1  # A shorter prompt slows no step, and a milder cut repays no prefill.
-CUT_SPEEDUP_PRIOR = (
-    2.0  # Until a cut is tried, draft steps may be this much quicker with it than the model says.
-)
-CONTEXT_MEMORY = 2000  # Rounds. To try the other context again costs two prefills of every long prompt.
 COPY_ROUNDS = 3  # A copy that paid and then breaks off will likely resume within so many.
 
 # Exploration

@@ -16,6 +16,9 @@ class Draft(Struct, frozen=True, gc=False):
     source: str | None = None
     stated: bytes = b""  # a drafter's own for each token, in 255ths, which need calibrating
     expected: Sequence[float] = ()  # Item d is the tokens that d of them should add.
+    # Empty for a chain. In a tree, token i follows token `parents[i] - 1`, which comes earlier, or with 0 the
+    # request's last. No two children of one token are equal.
+    parents: bytes = b""
 
 
 NO_DRAFT = Draft([])
@@ -59,8 +62,7 @@ class State(NamedTuple):
     kv_tokens: int
     widest: int  # that the host can verify at this batch
     eligible: int = 0  # requests that a drafter could serve
-    context: int = 0  # their mean length
-    long_prompts: int = 0  # the part of that mean that compression may cut
+    lengths: Sequence[tuple[int, int]] = ()  # of their prompts, and of their whole texts
     drafters: Sequence[DrafterState] = ()
     copies: Sequence[float] = ()  # Item d is the tokens that lookup's d drafts should add, a round ago.
 

@@ -35,7 +35,7 @@ class _EndlessPool:
     def open_row(self) -> int | None:
         return next(self._rows)
 
-    def penalise_row(self, row: int, penalties: object) -> None:
+    def set_sampling(self, row: int, sampling: object) -> None:
         """A script has no logits to apply them to."""
 
     def grow_row(self, row: int, length: int) -> bool:

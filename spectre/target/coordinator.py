@@ -33,14 +33,19 @@ class Coordinator:
         self.retune(settings, layout)
 
     def propose(
-        self, requests: list[Request], catch_up: Callable[[int], None], widest: int, may_draft: bool = True
+        self,
+        requests: list[Request],
+        catch_up: Callable[[int], None],
+        widest: int,
+        may_draft: bool = True,
+        trees: tuple[int, ...] = (),
     ) -> Proposal:
         """A round, up to its verify. `catch_up(lag)` commits every earlier round but the latest `lag`."""
         self.fleet.pass_round()
         batch, self._widest = self._survey(requests), widest
         plan = self.policy.plan(self._state(len(requests), batch))
         plan = plan if may_draft and self.is_on else PLAIN
-        self.fleet.placements.show(self.policy.keep, self.policy.long_prompt)
+        self.fleet.placements.show(self.policy.context.view)
 
         # Drafts follow the last token. A round that wants none leaves the one before it in flight.
         sources = [source for source in self.sources if source.is_wanted(plan)]
@@ -130,7 +135,7 @@ class Coordinator:
         self._surveyed: tuple[object, ...] = ()
         self._has_lookup = self.mode == "auto" and not settings.no_lookup
         self.fleet.forget_speeds()
-        self.fleet.placements.show(self.policy.keep, self.policy.long_prompt)
+        self.fleet.placements.show(self.policy.context.view)
         self._choose_sources()
 
     def _choose_sources(self) -> None:
@@ -142,12 +147,12 @@ class Coordinator:
         placements, outage = self.fleet.placements, self.fleet.outage() if self.is_on else causes.OFF
         if (placements.epoch, outage, requests) != self._surveyed:
             self._surveyed = placements.epoch, outage, list(requests)
-            self._batch = batch_stats(requests, placements, outage, self.policy.long_prompt)
+            self._batch = batch_stats(requests, placements, outage)
         return self._batch
 
     def _state(self, size: int, batch: BatchStats) -> State:
         drafters = [drafter.snapshot() for drafter in self.fleet.usable]
-        eligible = min(batch.eligible, self._most_placed), batch.context, batch.long_prompts
+        eligible = min(batch.eligible, self._most_placed), batch.lengths
         return State(size, batch.kv_tokens, self._widest, *eligible, drafters, self._lookup.expected)
 
     def _local_drafts(self, requests: list[Request], plan: Plan, wanted: list[Source]) -> Offers:

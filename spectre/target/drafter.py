@@ -3,14 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from spectre.link.protocol import Penalties, Reply, Welcome
+from spectre.link.protocol import Reply, Welcome
 from spectre.policy.values import DrafterState
 from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
-from spectre.target.requests import Request
 from spectre.target.speed import Speed
 from spectre.target.translation import Translation
 from spectre.target.tuning import (
@@ -20,16 +17,16 @@ from spectre.target.tuning import (
     REST_ROUNDS,
     REST_SECONDS,
 )
+from spectre.target.window import Window
 
 _REMEMBERED_ASKS = 16
 NO_WELCOME = Welcome("", 0, 0)
 
 
 @dataclass(eq=False, slots=True)
-class Placement:
-    """A request's place on a drafter, which sees `tokens[:head] + tokens[head + skip:]`."""
+class Placement(Window):
+    """A request's place on a drafter."""
 
-    request: Request
     turned_away: str | None = None  # why there was no room for it, until a drafter takes it
     needs_room: bool = False  # It was refused, so no token is sent until a drafter has reserved room for all.
     retry_round: int = 0
@@ -37,30 +34,11 @@ class Placement:
     number: int = 0  # fresh each time that it is placed
     ready: bool = False
     sent: int = 0
-    head: int = 0
-    skip: int = 0
-    limit: int = 0  # the request's length at which the drafter is full
-
-    @property
-    def length(self) -> int:
-        return len(self.request.tokens) - self.skip
 
     @property
     def missed(self) -> int:
         """Tokens that the drafter was not sent, beyond the one that any round adds."""
         return max(len(self.request.tokens) - self.skip - self.sent - 1, 0)
-
-    @property
-    def penalties(self) -> Penalties | None:
-        """The request's, with the reply's start as the drafter sees it."""
-        if (own := self.request.penalties) is None:
-            return None
-        return replace(own, reply_start=max(min(own.reply_start, self.head), own.reply_start - self.skip))
-
-    def view(self, start: int, count: int) -> list[int]:
-        """Up to `count` tokens of the drafter's view, from `start`."""
-        tokens, stop, head, skip = self.request.tokens, start + count, self.head, self.skip
-        return tokens[start : min(stop, head)] + tokens[max(start, head) + skip : stop + skip]
 
 
 @dataclass

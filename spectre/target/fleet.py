@@ -55,9 +55,9 @@ class Fleet:
         self._asks += 1
         opened = drafter.find(entry[0] for entry in entries if not entry[1])
         scopes = [(placement.number, scope) for placement in opened if (scope := placement.request.scope)]
-        penalties = [(placement.number, own) for placement in opened if (own := placement.penalties)]
+        sampling = [(placement.number, own) for placement in opened if (own := placement.sampling)]
         lengths = [(placement.number, placement.length + DRAFT_HEADROOM) for placement in opened]
-        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes, penalties, lengths)
+        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes, sampling, lengths)
         if any(len(entry[2]) > CATCH_UP_ROWS for entry in entries):
             drafter.expect_silence(self.clock())
         self._link.send(drafter.peer, encode(ask))

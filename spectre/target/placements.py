@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from spectre.link.protocol import MAX_FEED_TOKENS, Entry, Notice
+from spectre.policy.context import View
 from spectre.policy.values import Draft
 from spectre.settings import MAX_WIDTH
 from spectre.target import causes, tuning
@@ -24,7 +25,7 @@ class Placements:
     def __init__(self) -> None:
         self.of: dict[Request, Placement] = {}
         self._rounds = self._changes = self._last_number = 0
-        self._view = 1.0, 0
+        self._view = View()
 
     @property
     def epoch(self) -> tuple[int, int]:
@@ -34,10 +35,10 @@ class Placements:
     def pass_round(self) -> None:
         self._rounds += 1
 
-    def show(self, keep: float, long_prompt: int) -> None:
+    def show(self, view: View) -> None:
         """From now on a drafter sees that share of each prompt that is at least so long."""
-        if (keep, long_prompt) != self._view:
-            before, self._view = {request: self._keep_of(request) for request in self.of}, (keep, long_prompt)
+        if view != self._view:
+            before, self._view = {request: self._keep_of(request) for request in self.of}, view
             for request, placement in self.of.items():
                 if self._keep_of(request) != before[request]:
                     self.withdraw(placement)

@@ -101,7 +101,7 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
             "batch": policy.state.batch,
             "width": width,
             "fanout": policy.current.fanout,
-            "context_keep": policy.keep,
+            **policy.context.status(policy.state),
             "predicted_gain": forecast.gain,
         },
     }

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from spectre.link.protocol import Penalties
+from spectre.link.protocol import Sampling
 
 
 @dataclass(eq=False, slots=True)
@@ -14,7 +14,7 @@ class Request:
     skip_reason: str | None = None  # why it gets none
     is_traffic: bool = False  # What is not, such as warm-up, bears on no diagnosis.
     scope: bytes | None = None  # A drafter shares KV only among requests that have the same.
-    penalties: Penalties | None = None
+    sampling: Sampling | None = None
     untracked: int = 0  # Tokens before `tokens`. A skipped request's prompt is not kept, but its KV is read.
 
 

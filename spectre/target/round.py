@@ -25,8 +25,7 @@ class BatchStats(Struct, frozen=True):
     # These are the policy's, as in its `State`.
     kv_tokens: int = 0
     eligible: int = 0
-    context: int = 0
-    long_prompts: int = 0
+    lengths: Sequence[tuple[int, int]] = ()
 
 
 class Proposal(Struct, frozen=True):
@@ -41,6 +40,7 @@ class Proposal(Struct, frozen=True):
     guesses: Guesses = Guesses()  # that the last round's tokens proved right or wrong
     waited: float = 0.0  # for the drafts, in seconds
     drafter_seconds: float = 0.0  # of work that should run beside the verify
+    is_tree: bool = False  # The width is one of the host's for trees. Only then may a draft have `parents`.
 
 
 class Counts(Struct, frozen=True):

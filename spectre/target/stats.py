@@ -151,9 +151,7 @@ class Recent:
         return self._slices[-1][1]
 
 
-def batch_stats(
-    requests: list[Request], placements: Placements, outage: str | None, long_prompt: int
-) -> BatchStats:
+def batch_stats(requests: list[Request], placements: Placements, outage: str | None) -> BatchStats:
     """`outage` is why no drafter can be asked just now."""
     obstacles = {r: placements.obstacle(r, outage) for r in requests if r.max_length or r.skip_reason}
     traffic = [obstacle for request, obstacle in obstacles.items() if request.is_traffic]
@@ -164,7 +162,6 @@ def batch_stats(
         [request for request in requests if request.max_length],
         causes.UNDRAFTED + causes.DRAFTER_FULL,
     )
-    count = max(len(takers), 1)
     return BatchStats(
         len(traffic) - held_back.total(),
         held_back,
@@ -172,8 +169,7 @@ def batch_stats(
         is_outage=outage not in (None, causes.OFF, *causes.WHILE_RESTING),
         kv_tokens=sum([len(request.tokens) + request.untracked for request in requests]),
         eligible=max(len(takers) - held_back[full], bool(takers)),  # or nobody would ask for room again
-        context=sum([len(request.tokens) for request in takers]) // count,
-        long_prompts=sum([r.prompt_length for r in takers if r.prompt_length >= long_prompt]) // count,
+        lengths=[(request.prompt_length, len(request.tokens)) for request in takers],
     )
 
 

@@ -75,7 +75,7 @@ def assert_drafts_are_penalised(port, model):
         for number, setting in enumerate(PENALTIES):
             terms = [setting.get(f"{kind}_penalty", kind == "repetition") + 0 for kind in _KINDS]
             reply = penalised_reply(model, prompt, 43, **setting)
-            target.prefill(number, prompt + reply[:40], penalties=[[number, [*terms, len(prompt)]]])
+            target.prefill(number, prompt + reply[:40], sampling=[[number, [*terms, len(prompt)]]])
             target.ask([[number, len(prompt) + 40, [], reply[40:]]], depth=8, fanout=4)
             drafts = target.receive("reply")["drafts"]
             assert len(drafts) == 4

@@ -95,7 +95,7 @@ def test_the_largest_ask_fits_a_frame():
     entries = [(big, big, [token] * 20, [token] * MAX_WIDTH)] * (MAX_BATCH_SIZE - 1)
     entries.append((big, 0, [token] * protocol.MAX_FEED_TOKENS, []))
     scopes = [(big, SCOPE)] * MAX_BATCH_SIZE
-    opening = [(big, protocol.Penalties(0.1, 0.1, 1.1, big))] * MAX_BATCH_SIZE, [(big, big)] * MAX_BATCH_SIZE
+    opening = [(big, protocol.Sampling(0.1, 0.1, 1.1, big))] * MAX_BATCH_SIZE, [(big, big)] * MAX_BATCH_SIZE
     encoded = protocol.encode(Ask(big, entries, MAX_WIDTH, 1, [big] * MAX_BATCH_SIZE, scopes, *opening))
     assert len(Decoder(2**31 - 1).decode(encoded).entries) == MAX_BATCH_SIZE
 

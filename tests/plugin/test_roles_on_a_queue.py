@@ -215,7 +215,7 @@ def drafter(device):
     scheduler.req_to_token_pool.req_to_token = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
     scheduler.tp_worker.forward_batch_generation = forward
     seen.engine, seen.scheduler = (
-        DraftEngine(scheduler, mock.Mock(penalties=mock.Mock(by_row={}), is_recurrent=False), 99),
+        DraftEngine(scheduler, mock.Mock(sampling=mock.Mock(by_row={}), is_recurrent=False), 99),
         scheduler,
     )
     return seen

@@ -285,7 +285,7 @@ def test_auto_compresses_when_long_contexts_slow_the_drafter_unless_acceptance_s
     target.start(world.prompts(1, 4000)[0], 3000)
     keeps = []
     for _ in range(500):
-        keeps.append(target.coordinator.policy.keep)
+        keeps.append(target.coordinator.policy.context.view.keep)
         drafter.engine.quality = 0.05 if hurts and keeps[-1] < 1 else 0.9
         target.run_round()
     compressed = sum(keep < 1 for keep in keeps)

@@ -54,7 +54,7 @@ def test_exploration_saves_up_no_credit_while_speculation_is_off():
 
 
 def keeps(serving, rounds):
-    return [serving.gain(1) and serving.target.coordinator.policy.keep for _ in range(rounds)]
+    return [serving.gain(1) and serving.target.coordinator.policy.context.view.keep for _ in range(rounds)]
 
 
 LONG = Conditions(users=16, prompt=4000, reply=2000, draft_kv_seconds=1e-7)

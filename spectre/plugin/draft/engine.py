@@ -43,7 +43,7 @@ class DeviceChain:
         self._top, self._ranked_rows = top, len(feeds.rows)
         self._first = Feeds(*(own + more for own, more in zip(feeds, extra, strict=True)))
         self._lanes = lanes
-        self._pool, self._penalties = engine.pool, engine.pool.penalties
+        self._pool, self._sampling = engine.pool, engine.pool.sampling
         self._batches = self._launch_order(engine)
         self._columns: list[_Column] = []
         self._tops: list[torch.Tensor] = []
@@ -60,10 +60,12 @@ class DeviceChain:
 
     def rank(self, logits: torch.Tensor) -> None:
         """At once, since the next replay of a graph overwrites them."""
-        if self._penalties.by_row:
+        if self._sampling.by_row:
             (rows, positions, _), step = self._first, len(self._columns)
             lanes = self._lanes if step else range(self._ranked_rows)
-            self._penalties.apply(logits, [rows[i] for i in lanes], [positions[i] + step for i in lanes])
+            rows = [rows[i] for i in lanes]
+            owners = [self._pool.parent_of.get(row, row) for row in rows]
+            self._sampling.apply(logits, owners, rows, [positions[i] + step for i in lanes])
         if self._columns:
             best, chances = rank_tokens(logits, self._token_count, 0)
         else:

@@ -12,10 +12,10 @@ import torch
 
 from spectre.draft import tuning
 from spectre.host import EvictParams, ReqKvInfo
-from spectre.link.protocol import Penalties
+from spectre.link.protocol import Sampling
 from spectre.plugin.draft.blocks import BlockSlots
 from spectre.plugin.draft.local_needs import LocalNeeds
-from spectre.plugin.draft.penalties import DraftPenalties
+from spectre.plugin.draft.sampling import DraftSampling
 from spectre.plugin.uploads import Uploads
 
 
@@ -39,8 +39,9 @@ class DraftRows:
         self.records: dict[str, ReqKvInfo] = {}  # in the form that SGLang's leak checks read
         block = math.lcm(tuning.BLOCK_TOKENS, self._page)
         self.blocks = BlockSlots(self._pool.req_to_token, self._allocator.size, block)
-        self.penalties = DraftPenalties(self._pool.req_to_token, self._allocator.size + self._page)
+        self.sampling = DraftSampling(self._pool.req_to_token, self._allocator.size + self._page)
         self._fork_slots: dict[int, torch.Tensor] = {}
+        self.parent_of: dict[int, int] = {}
         self._in_batch = False
         self._growing: dict[int, int] = {}  # by row, the slots that it was promised
         self._freed: list[torch.Tensor] = []  # whole pages that the allocator has yet to get back
@@ -59,7 +60,7 @@ class DraftRows:
 
     def prepare(self, batch: Any) -> None:
         """Just before the batch's forward, on its stream."""
-        self.penalties.record(batch)
+        self.sampling.record(batch)
 
     def spare_rows(self) -> int:
         return max(0, self._needs.spare_rows())
@@ -74,8 +75,8 @@ class DraftRows:
         self.records[_label(row)] = ReqKvInfo(req_pool_idx=row)
         return row
 
-    def penalise_row(self, row: int, penalties: Penalties) -> None:
-        self.penalties.add(row, penalties)
+    def set_sampling(self, row: int, sampling: Sampling) -> None:
+        self.sampling.add(row, sampling)
 
     def grow_row(self, row: int, length: int) -> bool:
         promised = self._growing.get(row, 0)
@@ -112,13 +113,13 @@ class DraftRows:
             _, sources, columns, places = upload(np.ascontiguousarray(cells[:, offset < copied[fork]]))
             moved = slots[places], table[sources, columns].long()
             self._kv.move_kv_cache(*moved)
-            self.penalties.copy(*moved)
+            self.sampling.copy(*moved)
         for row, start, size in zip(rows, shared.tolist(), sizes.tolist(), strict=True):
             self.records[_label(row)] = ReqKvInfo(
                 req_pool_idx=row, cache_protected_len=start, kv_allocated_len=start + size
             )
         self._fork_slots[rows[0]] = slots
-        self.penalties.fork(rows, parents.tolist())
+        self.parent_of |= dict(zip(rows, parents.tolist(), strict=True))
         return rows
 
     def free_rows(self, rows: list[int]) -> None:
@@ -134,7 +135,8 @@ class DraftRows:
         for row in rows:
             self._promised -= self._growing.pop(row, 0)
             self._sharing.pop(row, None)
-            self.penalties.by_row.pop(row, None)
+            self.parent_of.pop(row, None)
+            self.sampling.by_row.pop(row, None)
         self._pool.free_rows(rows)
         self._free(freed)
 
@@ -175,7 +177,7 @@ class DraftRows:
         """After a flush has reset the pools, freeing would hand the same slots back twice."""
         self.records.clear()
         self._fork_slots.clear()
-        self.penalties.by_row.clear()
+        self.sampling.by_row.clear()
         self.blocks.clear()
 
     def _own_slots(self, record: ReqKvInfo, end: int) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 from spectre.host import HEALTH_CHECK_RID_PREFIX
 from spectre.host.features import DECODED_PLAINLY
-from spectre.link.protocol import Penalties
+from spectre.link.protocol import Sampling
 from spectre.plugin.target.consent import Consent, consent_in
 
 _WARM_UP_TOKENS = 8
@@ -44,8 +44,8 @@ def text_of_prompt(req: Any, vocab_size: int) -> Sequence[int]:
     return [token for token in req.origin_input_ids if token < vocab_size]
 
 
-def penalties_of(req: Any, reply_start: int) -> Penalties | None:
+def sampling_of(req: Any, reply_start: int) -> Sampling | None:
     params = req.sampling_params
     # SGLang lets `true` pass for a number, and a drafter would then reject the whole batch's ask.
     terms = float(params.frequency_penalty), float(params.presence_penalty), float(params.repetition_penalty)
-    return None if terms == (0, 0, 1) else Penalties(*terms, reply_start)
+    return None if terms == (0, 0, 1) else Sampling(*terms, reply_start)

@@ -21,8 +21,8 @@ from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.target.connections import Connections
 from spectre.plugin.target.eligibility import (
     Traffic,
-    penalties_of,
     reason_to_go_without_drafts,
+    sampling_of,
     text_of_prompt,
 )
 from spectre.plugin.target.scopes import Scopes
@@ -234,7 +234,7 @@ class TargetRole:
         remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
         prompt = text_of_prompt(req, self._vocab_size)
         request = self._requests.open(req, [*prompt, *req.output_ids], remaining, None, is_traffic)
-        request.scope, request.penalties = self.scopes.of(req), penalties_of(req, len(prompt))
+        request.scope, request.sampling = self.scopes.of(req), sampling_of(req, len(prompt))
         return request
 
     def _launch(

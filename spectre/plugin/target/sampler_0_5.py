@@ -9,7 +9,8 @@ import torch
 
 from spectre.host import GrammarMask, apply_custom_logit_processor, generate_token_bitmask
 from spectre.plugin.target.penalties import Penalties, Round
-from spectre.plugin.target.sampling import PER_REQUEST, as_trees, draw, for_every_position
+from spectre.plugin.target.sampling import PER_REQUEST, draw, for_every_position
+from spectre.plugin.target.verify import as_trees
 from spectre.plugin.uploads import Uploads
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from spectre.host import HostVerifyTree, VerifyRows
-from spectre.plugin.target.sampling import PER_REQUEST, as_trees, draw, for_every_position
+from spectre.plugin.target.sampling import PER_REQUEST, draw, for_every_position
+from spectre.plugin.target.verify import as_trees
 from spectre.plugin.uploads import Uploads
 
 

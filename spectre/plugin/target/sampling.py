@@ -5,29 +5,14 @@ What comes before the sampler differs by SGLang's version: see `ChainSampler` in
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from spectre.plugin.target.verify import NO_DRAFT
-
 PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
-
-
-def count_run(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
-    """Each request's tokens, through the first that differs from its draft. The last always does."""
-    return (sampled == drafts).min(dim=1).indices + 1
-
-
-def as_trees(candidates: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The chains as SGLang walks them on the host: each node's child, its sibling and its token."""
-    tokens = torch.from_numpy(candidates)
-    following = torch.full_like(tokens, -1)
-    following[:, :-1] = torch.where(tokens[:, 1:] != NO_DRAFT, torch.arange(1, tokens.shape[1]), -1)
-    return following, torch.full_like(tokens, -1), tokens
 
 
 def for_every_position(info: Any, width: int, fields: Iterable[str]) -> Any:
@@ -54,3 +39,9 @@ def draw(
     if batch.return_logprob:
         output.next_token_logprobs = output.next_token_logprobs.view(-1, width)
     return sampled.view(-1, width).to(torch.int64)
+
+
+@contextlib.contextmanager
+def sharing_noise(runner: Any, batch: Any) -> Iterator[None]:
+    """Around a prefill, whose token SGLang draws itself."""
+    yield

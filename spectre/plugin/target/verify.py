@@ -107,3 +107,16 @@ def input_for_warm_up(
 def widen_rows(extra: int) -> int:
     """SGLang reserves two widths ahead, but leaves room for only one past the end of the context."""
     return max(extra, get_alloc_reserve_per_decode() + get_alloc_page_size())
+
+
+def count_run(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
+    """Each request's tokens, through the first that differs from its draft. The last always does."""
+    return (sampled == drafts).min(dim=1).indices + 1
+
+
+def as_trees(candidates: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The chains as SGLang walks them on the host: each node's child, its sibling and its token."""
+    tokens = torch.from_numpy(candidates)
+    following = torch.full_like(tokens, -1)
+    following[:, :-1] = torch.where(tokens[:, 1:] != NO_DRAFT, torch.arange(1, tokens.shape[1]), -1)
+    return following, torch.full_like(tokens, -1), tokens

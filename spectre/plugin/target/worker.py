@@ -24,8 +24,8 @@ from spectre.plugin.target.backends import prefer_compact, refuse_unverifiable
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths
 from spectre.plugin.target.ragged import pack, prepare_ragged
-from spectre.plugin.target.sampling import count_run
-from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_decode, prepare_verify
+from spectre.plugin.target.sampling import sharing_noise
+from spectre.plugin.target.verify import NO_DRAFT, count_run, lay_out, prepare_decode, prepare_verify
 from spectre.plugin.target.widths import Widths
 from spectre.plugin.uploads import Uploads
 from spectre.plugin.validation import check_sliding_window
@@ -80,7 +80,8 @@ class SpectreWorker(BaseSpecWorker):
         if self.role is not None:
             self.role.before_prefill(batch)
         self.sampler.open(batch)
-        result = self._target_worker.forward_batch_generation(batch)
+        with sharing_noise(self._runner, batch):
+            result = self._target_worker.forward_batch_generation(batch)
         if self._group.world_size > 1:
             self._group.broadcast(result.next_token_ids, src=0)
         if self.role is not None:

@@ -7,30 +7,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from spectre.link.protocol import Penalties
+from spectre.link.protocol import Sampling
 from spectre.plugin.uploads import Uploads
 
 _REMEMBERED_TOKENS = 4096  # of a reply, which bounds a step's work
 
 
-class DraftPenalties:
+class DraftSampling:
     """Each KV slot's token is kept beside it, so rollbacks and branches need no counts of their own."""
 
     def __init__(self, table: torch.Tensor, slots: int) -> None:
-        self.by_row: dict[int, Penalties] = {}
+        self.by_row: dict[int, Sampling] = {}
         self._table, self._slots = table, slots
         self._uploads = Uploads(table.device)
         self._tokens = table.new_zeros(0, dtype=torch.int64)
 
-    def add(self, row: int, penalties: Penalties) -> None:
+    def add(self, row: int, sampling: Sampling) -> None:
         if not len(self._tokens):
             self._tokens = self._tokens.new_zeros(self._slots)
-        self.by_row[row] = penalties
-
-    def fork(self, children: list[int], parents: list[int]) -> None:
-        if self.by_row:
-            pairs = zip(children, map(self.by_row.get, parents), strict=True)
-            self.by_row |= {child: penalties for child, penalties in pairs if penalties}
+        self.by_row[row] = sampling
 
     def copy(self, into: torch.Tensor, source: torch.Tensor) -> None:
         if self.by_row:
@@ -40,12 +35,12 @@ class DraftPenalties:
         if self.by_row:
             self._tokens[batch.out_cache_loc] = batch.input_ids
 
-    def apply(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> None:
-        """`logits[i]` follows the token at `positions[i]` of `rows[i]`, which has been recorded."""
+    def apply(self, logits: torch.Tensor, owners: list[int], rows: list[int], positions: list[int]) -> None:
+        """`logits[i]` follows the recorded token at `positions[i]` of `rows[i]`, a branch of `owners[i]`."""
         chosen = [
             (lane, row, position, position + 1 - own.reply_start, own.frequency, own.presence, own.repetition)
-            for lane, (row, position) in enumerate(zip(rows, positions, strict=True))
-            if (own := self.by_row.get(row)) and position >= own.reply_start
+            for lane, (owner, row, position) in enumerate(zip(owners, rows, positions, strict=True))
+            if (own := self.by_row.get(owner)) and position >= own.reply_start
         ]
         if not chosen:
             return
