@@ -25,10 +25,13 @@ def assign_request_slots(
 
 
 def murmur_hash32(seed: torch.Tensor, positions: torch.Tensor, col_indices: torch.Tensor) -> torch.Tensor:
-    """MurmurHash3 of each (64-bit seed, position, column), as a [rows, columns] uint32 tensor."""
+    """MurmurHash3 of each (64-bit seed, position, column), as a [rows, columns] uint32 tensor.
+
+    Unlike SGLang's, it also takes other columns for each row.
+    """
     # NumPy, because torch has no arithmetic on unsigned 32-bit integers.
     seeds = seed.numpy().astype(np.uint64)[:, None]
-    blocks = (seeds, seeds >> np.uint64(32), positions.numpy()[:, None], col_indices.numpy()[None, :])
+    blocks = (seeds, seeds >> np.uint64(32), positions.numpy()[:, None], col_indices.numpy())
     state: _Words = np.zeros((1, 1), np.uint32)
     for block in blocks:
         scrambled = _rotate(block.astype(np.uint32) * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)

@@ -4,6 +4,7 @@ VERSION = "0.5.23"
 
 # A module, below sglang -> what `spectre.host` hands out from it
 IMPORTS = {
+    "kernels.ops.sampling.murmur_hash": "murmur_hash32",
     "srt.arg_groups": "choices",
     "srt.arg_groups.model_override_base": "get_default_attn_backend use_mla_backend",
     "srt.arg_groups.overrides": "declare_resolution model_config_of resolving_view",
@@ -20,7 +21,7 @@ IMPORTS = {
     "srt.layers.quantization.unquant": "UnquantizedLinearMethod",
     "srt.layers.radix_attention": "AttentionType",
     "srt.layers.rotary_embedding.base": "RotaryEmbedding",
-    "srt.layers.sampler": "apply_custom_logit_processor",
+    "srt.layers.sampler": "CUSTOM_SAMPLERS apply_custom_logit_processor",
     "srt.layers.vocab_parallel_embedding": "VocabParallelEmbedding",
     "srt.managers.io_struct": "SetInternalStateReq SetInternalStateReqOutput",
     "srt.managers.overlap_utils": "FutureMap RelayPayload",
@@ -66,6 +67,7 @@ IMPORTS = {
 
 # Our name in IMPORTS -> SGLang's, where the two differ
 RENAMED = {
+    "CUSTOM_SAMPLERS": "_CUSTOM_SAMPLER_FACTORIES",
     "PER_TOKEN_META_INFO": "_INCREMENTAL_STREAMING_META_INFO_KEYS",
     "PROMPT_TAIL_LEN": "INIT_INCREMENTAL_DETOKENIZATION_OFFSET",
 }

@@ -52,7 +52,7 @@ def new_request():
     from sglang.srt.managers.schedule_batch import Req
     from sglang.srt.sampling.sampling_params import SamplingParams
 
-    return Req("id", "", [1, 2, 3], SamplingParams(max_new_tokens=50))
+    return Req("id", "", [1, 2, 3], SamplingParams(temperature=0, max_new_tokens=50))
 
 
 def prefill(target, device, req):

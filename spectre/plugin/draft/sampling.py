@@ -1,4 +1,4 @@
-"""A request's penalties, applied to its drafts. The target would reject most drafts that ignored them."""
+"""A request's penalties and noise, applied to its drafts. The target rejects many that ignore them."""
 
 from __future__ import annotations
 
@@ -8,9 +8,17 @@ import numpy as np
 import torch
 
 from spectre.link.protocol import Sampling
+from spectre.plugin import noise
 from spectre.plugin.uploads import Uploads
 
 _REMEMBERED_TOKENS = 4096  # of a reply, which bounds a step's work
+_CONTENDERS = 64  # The likeliest tokens, which alone get noise.
+# Where the two models differ, a token that won on noise alone is a poor guess. This share was best on traces.
+_NOISE_SHARE = 0.7
+
+
+def _has_penalties(sampling: Sampling) -> bool:
+    return bool(sampling.frequency or sampling.presence or sampling.repetition != 1)
 
 
 class DraftSampling:
@@ -23,24 +31,52 @@ class DraftSampling:
         self._tokens = table.new_zeros(0, dtype=torch.int64)
 
     def add(self, row: int, sampling: Sampling) -> None:
-        if not len(self._tokens):
+        if _has_penalties(sampling) and not len(self._tokens):
             self._tokens = self._tokens.new_zeros(self._slots)
         self.by_row[row] = sampling
 
     def copy(self, into: torch.Tensor, source: torch.Tensor) -> None:
-        if self.by_row:
+        if self.by_row and len(self._tokens):
             self._tokens[into] = self._tokens[source]
 
     def record(self, batch: Any) -> None:
-        if self.by_row:
+        if self.by_row and len(self._tokens):
             self._tokens[batch.out_cache_loc] = batch.input_ids
 
     def apply(self, logits: torch.Tensor, owners: list[int], rows: list[int], positions: list[int]) -> None:
         """`logits[i]` follows the recorded token at `positions[i]` of `rows[i]`, a branch of `owners[i]`."""
+        samplings = list(map(self.by_row.get, owners))
+        if len(self._tokens):
+            self._penalise(logits, samplings, rows, positions)
+        self._add_noise(logits, samplings, positions)
+
+    def _add_noise(
+        self, logits: torch.Tensor, samplings: list[Sampling | None], positions: list[int]
+    ) -> None:
+        """The softmax of the result is close to each token's chance of being the target's sample."""
+        chosen = [
+            (lane, own.key, position + own.offset, _NOISE_SHARE * own.temperature)
+            for lane, (own, position) in enumerate(zip(samplings, positions, strict=True))
+            if own and own.temperature
+        ]
+        if not chosen:
+            return
+        # A float64 holds any key exactly.
+        *whole, scales = self._uploads.to_device(np.array(list(zip(*chosen, strict=True)), dtype=np.float64))
+        lanes, keys, places = (row.long() for row in whole)
+        count, vocab_size = len(chosen), logits.shape[1]
+        noisy = logits[:count] if chosen[-1][0] == count - 1 else logits[lanes]
+        values, tokens = noisy.topk(min(_CONTENDERS, vocab_size), sorted=False)
+        values -= noise.exponential(keys, places, vocab_size, tokens).log_() * scales[:, None]
+        logits.index_fill_(0, lanes, -torch.inf)[lanes[:, None], tokens] = values
+
+    def _penalise(
+        self, logits: torch.Tensor, samplings: list[Sampling | None], rows: list[int], positions: list[int]
+    ) -> None:
         chosen = [
             (lane, row, position, position + 1 - own.reply_start, own.frequency, own.presence, own.repetition)
-            for lane, (owner, row, position) in enumerate(zip(owners, rows, positions, strict=True))
-            if (own := self.by_row.get(owner)) and position >= own.reply_start
+            for lane, (own, row, position) in enumerate(zip(samplings, rows, positions, strict=True))
+            if own and position >= own.reply_start and _has_penalties(own)
         ]
         if not chosen:
             return

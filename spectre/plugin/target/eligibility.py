@@ -7,8 +7,9 @@ from typing import Any
 
 from spectre.host import HEALTH_CHECK_RID_PREFIX
 from spectre.host.features import DECODED_PLAINLY
-from spectre.link.protocol import Sampling
+from spectre.link.protocol import MAX_TEMPERATURE, Sampling
 from spectre.plugin.target.consent import Consent, consent_in
+from spectre.plugin.target.keyed_draw import give_key
 
 _WARM_UP_TOKENS = 8
 
@@ -45,7 +46,11 @@ def text_of_prompt(req: Any, vocab_size: int) -> Sequence[int]:
 
 
 def sampling_of(req: Any, reply_start: int) -> Sampling | None:
+    """Only for a request that gets drafts. `reply_start` is the length of its prompt's text."""
     params = req.sampling_params
     # SGLang lets `true` pass for a number, and a drafter would then reject the whole batch's ask.
     terms = float(params.frequency_penalty), float(params.presence_penalty), float(params.repetition_penalty)
+    if key := give_key(req):
+        temperature = float(min(params.temperature, MAX_TEMPERATURE))
+        return Sampling(*terms, reply_start, temperature, key, len(req.origin_input_ids) - reply_start)
     return None if terms == (0, 0, 1) else Sampling(*terms, reply_start)

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+
+from spectre.plugin.target.keyed_draw import sample_from_probs
 
 PER_REQUEST = ("temperatures", "top_ps", "top_ks", "min_ps")
 
@@ -35,13 +38,24 @@ def draw(
     if batch.return_logprob:
         top_counts = [count for count in batch.top_logprobs_nums for _ in range(width)]
         token_lists = [tokens for tokens in batch.token_ids_logprobs for _ in range(width)]
-    sampled = sampler(output, info, batch.return_logprob, top_counts, token_lists, positions)
+    with _drawing_by_keys(sampler, batch.reqs):
+        sampled = sampler(output, info, batch.return_logprob, top_counts, token_lists, positions)
     if batch.return_logprob:
         output.next_token_logprobs = output.next_token_logprobs.view(-1, width)
     return sampled.view(-1, width).to(torch.int64)
 
 
+def sharing_noise(runner: Any, batch: Any) -> contextlib.AbstractContextManager[None]:
+    """Around a prefill, for which SGLang calls its sampler itself."""
+    return _drawing_by_keys(runner.sampler, batch.reqs)
+
+
 @contextlib.contextmanager
-def sharing_noise(runner: Any, batch: Any) -> Iterator[None]:
-    """Around a prefill, whose token SGLang draws itself."""
-    yield
+def _drawing_by_keys(sampler: Any, reqs: list[Any]) -> Iterator[None]:
+    """A greedy batch never gets as far as this method."""
+    own = vars(sampler)
+    own["_sample_from_probs"] = functools.partial(sample_from_probs, sampler._sample_from_probs, reqs)
+    try:
+        yield
+    finally:
+        del own["_sample_from_probs"]

@@ -1,0 +1,29 @@
+"""The noise that a target and its drafters share. It depends on a request's key, a position and a token."""
+
+from __future__ import annotations
+
+import torch
+
+from spectre import host
+from spectre.cpu import kernels
+
+# From 32 bits to a number strictly between -1 and 0, even after float32's rounding
+_SCALE, _SHIFT = -(1 - 2.0**-23) * 2.0**-32, -(2.0**-33)
+
+
+def exponential(
+    keys: torch.Tensor, positions: torch.Tensor, vocab_size: int, tokens: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Independent Exp(1) numbers for what follows each position: for its row of `tokens`, or for all tokens.
+
+    The token with the greatest probability / number is an exact sample. Gumbel noise is -log(number).
+    """
+    if keys.device.type == "cpu":
+        words = kernels.murmur_hash32(keys, positions, torch.arange(vocab_size) if tokens is None else tokens)
+    else:
+        columns = torch.arange(vocab_size, device=keys.device)
+        words = host.murmur_hash32(keys.contiguous(), positions.contiguous(), columns)
+        if tokens is not None:
+            words = words.view(torch.int32).gather(1, tokens.long()).view(torch.uint32)
+    # Small numbers win, and log1p keeps all their bits.
+    return words.float().mul_(_SCALE).add_(_SHIFT).log1p_().neg_()
