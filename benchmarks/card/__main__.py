@@ -32,7 +32,13 @@ from spectre.bench.systems import System
 from spectre.cli import attach_flag_values, run_guarded
 
 _BATCHES = [1, 16, 64, 128]
-_AXES = {"contexts": [SHORTEST_PROMPT], "temperatures": [0.0], "delays_ms": [0.0], "draft_qps": [0.0]}
+_AXES = {
+    "contexts": [SHORTEST_PROMPT],
+    "temperatures": [0.0],
+    "delays_ms": [0.0],
+    "draft_qps": [0.0],
+    "targets": [1],
+}
 _ON_A_CARD = {"systems": ["auto", "hybrid"], "tokens": 192, "trials": 3}
 _EMULATED = {"systems": ["auto"], "tokens": 300, "trials": 4}
 
@@ -60,35 +66,33 @@ def _parser() -> argparse.ArgumentParser:
     add("--temperatures", type=float, nargs="+", help="from 0 to 1")
     add("--delays-ms", type=float, nargs="+", help="of the link, each way")
     add("--draft-qps", type=float, nargs="+", help="requests a second from the drafter's own users")
+    add("--targets", type=int, nargs="+", help="on the one drafter, each with the whole batch")
     add("--warm-up", type=int, default=300, help="tokens for each request (default: %(default)s)")
-    add("--checkout", type=Path, help="run the servers on this built checkout's `spectre`")
     return parser
 
 
 def _loads(options: argparse.Namespace) -> Sequence[Load]:
     if not any(getattr(options, name) for name in (*_AXES, "batches", "dataset")):
-        return TABLE
+        return [load for load in TABLE if not load.card or (options.emulate, options.costs) == ("h200", None)]
     axes: list[Any] = [getattr(options, name) or usual for name, usual in _AXES.items()]
     loads = []
-    for context, temperature, delay, qps, users in itertools.product(*axes, options.batches or _BATCHES):
+    for context, temperature, delay, qps, targets, users in itertools.product(
+        *axes, options.batches or _BATCHES
+    ):
         dataset = options.dataset or (SAMPLED_DATASETS if temperature else DATASETS)[0]
-        loads.append(Load(users, context, temperature, delay, qps, dataset))
+        loads.append(Load(users, context, temperature, delay, qps, dataset, targets))
     return loads
 
 
 def _check(options: argparse.Namespace) -> None:
-    sizes = *(options.batches or ()), *(options.contexts or ()), options.prompt
+    sizes = *(options.batches or ()), *(options.contexts or ()), *(options.targets or ()), options.prompt
     if min(*sizes, options.tokens, options.trials, options.warm_up) < 1:
-        raise BenchError("--batches, --contexts, --prompt, --tokens, --trials and --warm-up must be positive")
+        raise BenchError("numbers of users, targets, tokens and trials must be positive")
     if not all(0 <= value < math.inf for value in (*(options.delays_ms or ()), *(options.draft_qps or ()))):
         raise BenchError("--delays-ms and --draft-qps must be 0 or more")
     for name in options.systems:
         if not System.parse(name).is_spectre:
             raise BenchError(f"--systems takes SPECTRE's modes, such as auto or hybrid:8, not {name}")
-    if options.checkout and not any(options.checkout.glob("spectre/_link*.so")):
-        raise BenchError(
-            f"{options.checkout} has no built `spectre`; run `python setup.py build_ext -i` there"
-        )
     if options.emulate:
         if max(options.batches or [1]) > MOST_RUNNING:
             raise BenchError(f"a target runs at most {MOST_RUNNING} requests; choose smaller --batches")
@@ -96,7 +100,7 @@ def _check(options: argparse.Namespace) -> None:
             raise BenchError("--prompt is for a real card; give --contexts")
     elif not options.costs:
         raise BenchError("give --costs to run on a real card, or --emulate h200")
-    elif given := [name for name in (*_AXES, "checkout") if getattr(options, name)]:
+    elif given := [name for name in _AXES if getattr(options, name)]:
         raise BenchError(f"--{given[0].replace('_', '-')} needs --emulate")
 
 

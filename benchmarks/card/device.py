@@ -5,6 +5,8 @@ Results are computed at once, but the host may have them only when the device wo
 
 from __future__ import annotations
 
+import math
+import os
 import time
 from typing import Any, BinaryIO
 
@@ -22,6 +24,8 @@ class EarlyRead(RuntimeError):
 class _Device:
     def __init__(self) -> None:
         self.log: BinaryIO | None = None
+        self.schedule = -1  # the open file of the kernel's statistics for the scheduler's thread
+        self.nap = _NAP_SECONDS
         self.free_at = 0.0
         self.reached = 0.0  # the latest of its times that the host has waited for
         self.blocking_reads = 0
@@ -33,16 +37,17 @@ class _Device:
         exposed = min(start - self.free_at, host - self._woke_cpu)
         self.free_at = stream.free_at = start + seconds
         if self.log:
-            counts = requests, cached, rows
-            self.log.write(ENTRY.pack(start, self.free_at, *counts, exposed, host, self.blocking_reads))
+            queued = int(os.pread(self.schedule, 64, 0).split()[1]) / 1e9
+            counts = requests, cached, rows, exposed, host, queued, self.blocking_reads
+            self.log.write(ENTRY.pack(start, self.free_at, *counts))
 
     def wait_until(self, moment: float) -> None:
         """CUDA would spin. Naps keep the core awake too, and leave it to the link's threads."""
         self.reached = max(self.reached, moment)
         if moment > time.monotonic():
             began = time.thread_time()
-            while moment - time.monotonic() > _SPIN_SECONDS:
-                time.sleep(_NAP_SECONDS)
+            while (left := moment - time.monotonic() - _SPIN_SECONDS) > 0:
+                time.sleep(min(left, self.nap))
             while time.monotonic() < moment:
                 pass
             self._woke_cpu = began - self._waiting_cpu
@@ -149,9 +154,11 @@ def _copy_to_host(tensor: torch.Tensor, non_blocking: bool) -> torch.Tensor:
     return copy
 
 
-def install(log: BinaryIO) -> None:
+def install(log: BinaryIO, shares_core: bool) -> None:
     """Makes it this process's `torch.cpu`."""
-    DEVICE.log = log
+    DEVICE.log, DEVICE.schedule = log, os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    if shares_core:  # Naps would take it from the others.
+        DEVICE.nap = math.inf
     torch.cpu.Stream, torch.cpu.Event = Stream, Event
     torch.cpu._default_cpu_stream = torch.cpu._current_stream = Stream()
     torch.cpu.synchronize = lambda device=None: DEVICE.wait_until(DEVICE.free_at)

@@ -1,7 +1,6 @@
 """SGLang's server on an emulated card. Its workers are forked, and so get the platform too."""
 
 import os
-import sys
 from typing import Any
 
 from benchmarks.card.scripted_server import own_part
@@ -21,16 +20,9 @@ def _pin(*_: Any, **__: Any) -> None:
 
 
 def main() -> None:
-    paths = list(sys.path)
-    if checkout := own_part().checkout:
-        sys.path.insert(0, str(checkout))
     import spectre.cpu
-    from spectre.settings import Settings
 
-    sys.path[:] = paths
     spectre.cpu.PLATFORM_CLASS = "benchmarks.card.platform:EmulatedPlatform"
-    if not hasattr(Settings, "no_self_check"):
-        sys.argv[:] = [word for word in sys.argv if word != "--spectre-no-self-check"]
     graphs.keep_graphs_on()
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-# Times are in seconds. `host` and `blocking_reads` count from the start of the server.
+# Times are in seconds. The last three count from the start of the server.
 _FIELDS = (
     "start",
     "end",
@@ -16,6 +16,7 @@ _FIELDS = (
     "rows",  # padding included
     "exposed",  # the scheduler's CPU time while the device stood idle before it
     "host",  # the scheduler's CPU time
+    "queued",  # the time for which the scheduler waited for a core
     "blocking_reads",  # of the device's memory, that had to wait
 )
 ENTRY = struct.Struct(f"{len(_FIELDS)}d")
@@ -26,13 +27,14 @@ def read(path: Path, skipped: int = 0) -> np.ndarray:
     return np.fromfile(path, [(name, float) for name in _FIELDS], count, offset=skipped * ENTRY.size)
 
 
-def steady_part(forwards: np.ndarray, batch: int, cached: int, tokens: int) -> np.ndarray | None:
-    """From the first full batch that has `cached` tokens, through the first that has `tokens` more."""
+def steady_part(forwards: np.ndarray, batch: int, cached: int, tokens: int) -> np.ndarray:
+    """From the first full batch that has `cached` tokens, through the first with `tokens` more, if any."""
     is_full = forwards["requests"] == batch
     for first in np.flatnonzero(is_full & (forwards["cached"] >= cached))[:1]:
         for last in np.flatnonzero(is_full & (forwards["cached"] >= forwards["cached"][first] + tokens))[:1]:
-            return forwards[first : last + 1] if is_full[first:last].all() else None
-    return None
+            if is_full[first:last].all():
+                return forwards[first : last + 1]
+    return forwards[:0]
 
 
 def figures(part: np.ndarray) -> dict[str, float]:
@@ -48,6 +50,7 @@ def figures(part: np.ndarray) -> dict[str, float]:
         "idle_ms": 1e3 * (part["start"][1:] - part["end"][:-1]).mean(),
         "exposed_host_ms": 1e3 * part["exposed"][1:].mean(),
         "host_ms": 1e3 * (last["host"] - first["host"]) / rounds,
+        "queued_ms": 1e3 * (last["queued"] - first["queued"]) / rounds,
         "blocking_reads": (last["blocking_reads"] - first["blocking_reads"]) / rounds,
     }
 
@@ -57,8 +60,10 @@ def drafters_figures(forwards: np.ndarray, part: np.ndarray) -> dict[str, float]
     rounds, (began, ended) = len(part) - 1, part["start"][[0, -1]]
     own = forwards[(began <= forwards["start"]) & (forwards["start"] < ended)]
     return {
-        "steps": len(own) / rounds,
-        "rows": own["rows"].sum() / max(len(own), 1),
-        "busy_ms": 1e3 * (own["end"] - own["start"]).sum() / rounds,
-        "exposed_host_ms": 1e3 * own["exposed"].sum() / rounds,
+        "drafter_steps": len(own) / rounds,
+        "drafter_rows": own["rows"].sum() / max(len(own), 1),
+        "drafter_busy_ms": 1e3 * (own["end"] - own["start"]).sum() / rounds,
+        "drafter_exposed_host_ms": 1e3 * own["exposed"].sum() / rounds,
+        "drafter_host_ms": 1e3 * np.diff(own["host"]).sum() / rounds,
+        "drafter_queued_ms": 1e3 * np.diff(own["queued"]).sum() / rounds,
     }

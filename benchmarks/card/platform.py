@@ -134,7 +134,7 @@ def prepare_scheduler() -> None:
 
     log = own_part().log
     assert log is not None
-    device.install(log.open("ab", buffering=0))
+    device.install(log.open("ab", buffering=0), own_part().shares_core)
     replay_as_on_a_gpu()
     ATTENTION_BACKENDS["fa3"] = _create_attention
     utils._async_d2h = lambda tensor: tensor.to("cpu", non_blocking=True)

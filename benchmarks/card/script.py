@@ -9,12 +9,12 @@ token gives a wrong reply.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from benchmarks.simulation.traces import Trace
+from benchmarks.simulation.traces import Trace
+from spectre.sim.script import TOP
 
 VOCAB_SIZE, WINDOW = 256, 4
 _CODES, _PLACES = 16, 2**16 - 1
@@ -51,8 +51,8 @@ class Script:
         self._next[registers] = np.stack([steps, self._symbols << 4], axis=1)
         # By step: the chances of the drafter's guesses, and then of all other tokens together
         self._draws = np.concatenate([trace.draws for trace in traces])
-        self._stated = np.concatenate([trace.chances for trace in traces])
-        self._temperatures = np.repeat([trace.temperature or 1 for trace in traces], lengths)
+        self._traces = traces
+        self._tables: dict[tuple[str, int], tuple[np.ndarray, ...]] = {}
 
     def prompt(self, trace: int, step: int, length: int, seed: int) -> list[int]:
         """Its reply begins at that step of that trace."""
@@ -66,23 +66,46 @@ class Script:
         text = np.array(prompt[-WINDOW:] + reply)
         registers, salts = _read(np.lib.stride_tricks.sliding_window_view(text, WINDOW)[:-1])
         (steps, firsts), tokens = self._next[registers].T, text[WINDOW:]
-        ranks, most = (tokens - salts) % _CODES, self._draws.shape[1] - 1
-        is_possible = (ranks <= most) & (self._draws[steps, np.minimum(ranks, most)] > 0)
-        is_right = (tokens >> 4 << 4 == firsts) & (is_possible if role == "target" else ranks == 0)
+        codes, (_, ends, logits) = (tokens - salts) % _CODES, self.tables(role, VOCAB_SIZE)
+        cuts = (len(prompt) - 1 + np.arange(len(reply))[:, None] > ends[steps]).sum(axis=1)
+        is_possible = self._draws[steps, np.minimum(codes, TOP)] * (codes <= TOP) > 0
+        is_chosen = is_possible if role == "target" else codes == logits[steps, cuts].argmax(axis=1)
+        is_right = (tokens >> 4 << 4 == firsts) & is_chosen
         return None if is_right.all() else int(is_right.argmin())
 
-    def tables(self, role: str, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """For `write_logits`. By step, the last of the logits is that of every token that is not listed."""
-        if role == "target":
-            listed = np.pad(self._draws, ((0, 0), (0, 1)))
-            logits = np.log(listed + _IMPOSSIBLE) * self._temperatures[:, None]
-        else:
-            stated = self._stated + 1e-4
-            rest = (1 - stated.sum(axis=1)) / (vocab_size - stated.shape[1])
-            listed = np.column_stack([stated, np.clip(rest, _IMPOSSIBLE, stated[:, -1])])
-            # Chances were rounded, so the rank breaks their ties.
-            logits = np.log(listed) - 1e-3 * np.arange(listed.shape[1])
-        return self._next, logits.astype(np.float32)
+    def tables(self, role: str, vocab_size: int) -> tuple[np.ndarray, ...]:
+        """For `write_logits`: what follows each register, and by step each cut's last position and logits.
+
+        The last of the logits is that of every token that is not listed.
+        """
+        if (key := (role, vocab_size)) not in self._tables:
+            most = max(len(trace.cuts) for trace in self._traces) if role == "draft" else 0
+            ends, logits = [], []
+            for trace in self._traces:
+                cuts = [*trace.cuts, *[(2**62, trace)] * (most + 1)] if role == "draft" else []
+                ends.append(np.tile([limit - 2 for limit, _ in cuts[:most]], (len(trace.ranks), 1)))
+                each = [_drafters_logits(trace, cut, vocab_size) for _, cut in cuts[: most + 1]]
+                logits.append(np.stack(each or [_targets_logits(trace)], axis=1))
+            self._tables[key] = self._next, np.concatenate(ends), np.concatenate(logits, dtype=np.float32)
+        return self._tables[key]
+
+
+def _targets_logits(trace: Trace) -> np.ndarray:
+    """One token stands for all that the drafter did not rank."""
+    return np.log(np.pad(trace.draws, ((0, 0), (0, 1))) + _IMPOSSIBLE) * (trace.temperature or 1)
+
+
+def _drafters_logits(trace: Trace, cut: Trace, vocab_size: int) -> np.ndarray:
+    """A code is a rank with the whole context, so under a cut the target's code trades places."""
+    stated, steps = np.array(cut.chances) + 1e-4, np.arange(len(cut.ranks))
+    rest = np.clip((1 - stated.sum(axis=1)) / (vocab_size - TOP), _IMPOSSIBLE, stated[:, -1])
+    # Chances were rounded, so the rank breaks their ties.
+    logits = np.log(np.column_stack([stated, rest, rest])) - 1e-3 * np.arange(TOP + 2)
+    logits[steps, trace.ranks], logits[steps, cut.ranks] = (
+        logits[steps, cut.ranks],
+        logits[steps, trace.ranks],
+    )
+    return logits
 
 
 class Player:
@@ -91,8 +114,9 @@ class Player:
     def __init__(self, script: Script, role: str, vocab_size: int, device: Any) -> None:
         import torch
 
-        self._next, self._logits = (torch.tensor(t, device=device) for t in script.tables(role, vocab_size))
-        self._ranks = torch.arange(self._logits.shape[1] - 1, device=device)
+        tables = script.tables(role, vocab_size)
+        self._next, self._ends, self._logits = (torch.tensor(table, device=device) for table in tables)
+        self._ranks = torch.arange(TOP + 1, device=device)
         self._back = torch.arange(WINDOW - 1, -1, -1, device=device)
 
     def write_logits(self, logits: Any, batch: Any, page_table: Any, cache: Any) -> None:
@@ -103,7 +127,8 @@ class Player:
         # A graph's padding reads slots that the real model wrote.
         registers, salts = _read(cache[slots].long() % VOCAB_SIZE)
         steps, firsts = self._next[registers].unbind(1)
-        values = self._logits[steps].to(logits.dtype)
+        cuts = (positions[:, None] > self._ends[steps]).sum(1) if self._ends.numel() else 0
+        values = self._logits[steps, cuts].to(logits.dtype)
         logits.copy_(values[:, -1:])
         logits.scatter_(1, firsts[:, None] + (salts[:, None] + self._ranks) % _CODES, values[:, :-1])
 

@@ -22,7 +22,7 @@ class Part(NamedTuple):
     costs: Any = None
     log: Path | None = None
     core: int | None = None
-    checkout: Path | None = None
+    shares_core: bool = False  # with other schedulers that are at work
 
 
 @functools.cache

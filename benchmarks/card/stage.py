@@ -8,6 +8,7 @@ import os
 import pickle
 import secrets
 import shlex
+import string
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +66,13 @@ class Stage:
         shape = PAIRS[self._options.pair][role == "draft"]
         return self._start(name, shape, Part(role, self._script), "scripted_server", {}, flags)
 
-    def start_emulated(self, name: str, role: str, costs: Any, context: int, *flags: object) -> Any:
+    def start_emulated(
+        self, name: str, role: str, costs: Any, context: int, *flags: object, shares_core: bool = False
+    ) -> Any:
         cores, is_drafter = sorted(os.sched_getaffinity(0)), role == "draft"
         log = self.log_of(name)
         log.write_bytes(b"")
-        part = Part(role, self._script, costs, log, cores[-is_drafter], self._options.checkout)
+        part = Part(role, self._script, costs, log, cores[-is_drafter], shares_core)
         # A drafter on a card has thousands of rows, and uses at most these.
         rows = 4 * MOST_RUNNING if is_drafter else MOST_RUNNING
         limits = f"--max-total-tokens={costs.kv_tokens}", f"--max-running-requests={rows}"
@@ -97,7 +100,8 @@ class Stage:
         (model := self._folder / name).mkdir(exist_ok=True)
         (model / "config.json").write_text(json.dumps(shape))
         (model / "part").write_bytes(pickle.dumps(part))
-        own_flags = {"target": self._options.target_args, "drafter": self._options.draft_args}.get(name, "")
+        kind = name.rstrip(string.digits)
+        own_flags = {"target": self._options.target_args, "drafter": self._options.draft_args}.get(kind, "")
         return Sglang(
             *(name, model, self._options.output.with_suffix(".logs")),
             *("--load-format=dummy", f"--tokenizer-path={self._folder / 'tokenizer'}"),

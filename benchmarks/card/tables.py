@@ -1,20 +1,26 @@
 """A saved run on the emulated card, as Markdown."""
 
+import argparse
 import json
+import sys
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks.simulation.loads import Load
 from spectre.bench.endpoint import BenchError
 from spectre.bench.report import Grid, markdown
+from spectre.cli import run_guarded
 
 NAME = "card"
 _Cell = dict[str, Any]
 
 
 def _rate(cell: _Cell) -> float:
-    return max(cell["tokens_per_second"])
+    """The fastest trial's. But the drafter's own users differ between trials, so then all count."""
+    return (fmean if cell["run"]["load"]["draft_qps"] else max)(cell["tokens_per_second"])
 
 
 def _speeds(cell: _Cell, plain: _Cell, rival: _Cell | None) -> list[str]:
@@ -40,21 +46,39 @@ def _round(cell: _Cell) -> list[str]:
     ]
 
 
-def _local_users(name: str, cell: _Cell) -> str:
-    with_drafts, alone = (
-        " / ".join(f"{figures[f'{prefix}token_ms_p{rank}']:.1f}" for rank in (50, 99))
-        for figures, prefix in ((cell, "drafter_"), (cell["local_alone"], ""))
+def _local_users(name: str, cell: _Cell, idle: _Cell | None) -> str:
+    (p50, p99), (alone_p50, alone_p99) = (
+        [cell[part][f"token_ms_p{rank}"] for rank in (50, 99)] for part in ("local", "local_alone")
     )
-    return f"- {name}: its own users wait {with_drafts} ms a token (p50 / p99), and {alone} with no target."
+    speed = idle and _rate(cell) / fmean(idle["tokens_per_second"])
+    return (
+        f"- {name}: {cell['local']['requests']} requests of its own users took {p50:.2f} / {p99:.2f} ms a "
+        f"token (p50 / p99), and {alone_p50:.2f} / {alone_p99:.2f} with no target. "
+        f"So p99 is {p99 / alone_p99:.2f}×."
+    ) + (f" Over all trials, the target has {speed:.2f}× its speed with an idle drafter." if speed else "")
 
 
-def tables(path: Path) -> str:
+def _several_targets(name: str, cell: _Cell, plain: _Cell) -> str:
+    gains = ", ".join(f"{rate / _rate(plain):.2f}×" for rate in cell["each_target"])
+    simulated = cell.get("simulated_tokens_per_second")
+    return (
+        f"- {name}: {gains} plain. Their hosts share one core, for which each waited "
+        f"{cell['queued_ms']:.1f} ms a round."
+    ) + (f" With a host each, they are simulated at {simulated / _rate(plain):.2f}×." if simulated else "")
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[Load, dict[str, _Cell]]]:
     document = json.loads(path.read_text())
     if "emulated" not in document:
         raise BenchError(f"{path} does not hold a run of benchmarks.card --emulate")
     by_load: dict[Load, dict[str, _Cell]] = defaultdict(dict)
     for cell in document["cells"]:
         by_load[Load(**cell["run"]["load"])][cell["system"]] = cell
+    return document, by_load
+
+
+def tables(path: Path, against: Path | None = None) -> str:
+    (document, by_load), others = _read(path), _read(against)[1] if against else {}
     speeds, rounds, notes = [], [], []
     for load, cells in by_load.items():
         plain, rival = cells.pop("plain"), cells.pop("standalone", None)
@@ -62,10 +86,18 @@ def tables(path: Path) -> str:
             name = str(load) if system == "auto" else f"{load}, `{system}`"
             speeds.append([name, *_speeds(cell, plain, rival)])
             rounds.append([name, *_round(cell)])
-            if cell.get("local_alone") and "drafter_token_ms_p50" in cell:
-                notes.append(_local_users(name, cell))
+            if against:
+                other = others.get(load, {}).get(system)
+                speeds[-1].append(f"{_rate(cell) / _rate(other):.2f}×" if other else "")
+            if cell.get("local_alone", {}).get("requests"):
+                notes.append(
+                    _local_users(name, cell, by_load.get(replace(load, draft_qps=0), {}).get(system))
+                )
+            if "each_target" in cell:
+                notes.append(_several_targets(name, cell, plain))
     speed_names = "Running", "Plain, tokens/s", "SPECTRE", "Against plain"
-    rival_names = "STANDALONE against plain (simulated)", "Its setting, running", "SPECTRE against it"
+    rival_names = ["STANDALONE against plain (simulated)", "Its setting, running", "SPECTRE against it"]
+    rival_names += [f"Against {against.name}"] if against else []
     round_names = (
         "Accepted length",
         "Round, ms",
@@ -83,3 +115,16 @@ def tables(path: Path) -> str:
     )
     source = f"Emulated from {costs} for `{document['pair']}`, on {document['hardware']['cpu']}."
     return "\n\n".join(filter(None, [*map(markdown, grids), source, "\n".join(notes)]))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="benchmarks.card.tables", description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--against", type=Path, help="another run, to divide each speed by")
+    options = parser.parse_args()
+    print(tables(options.run, options.against))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_guarded("benchmarks.card.tables", main))

@@ -4,63 +4,46 @@ import argparse
 import itertools
 import json
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from benchmarks.simulation import on_the_card
 from benchmarks.simulation.cards import Cards
-from benchmarks.simulation.machines import GPUS, RESULTS
 from benchmarks.simulation.replay import build_pair, steady_rate
-from benchmarks.simulation.traces import DATASETS, Trace
-from spectre.bench.plots import panels
+from benchmarks.simulation.sweep_tables import BATCHES
+from benchmarks.simulation.traces import DATASETS, RESULTS, Trace
 from spectre.bench.systems import System
 from spectre.settings import MODES
-from spectre.sim.machine import Machine
 
 FORMAT_VERSION = 1
-BATCHES = (1, 4, 16, 32, 64, 128)
 DELAYS_MS = (0.05, 2.0)
 FIXED = [f"{mode}:{width}" for mode in MODES if mode != "auto" for width in (4, 8)]
+_CONTEXT = 512  # of the docs' sweep
+_Host = tuple[Cards, int, bool]  # with the length of its contexts, and whether it pads
 
 
-def sweep(machines: dict[str, Machine], batches: Sequence[int] = BATCHES) -> list[dict[str, Any]]:
-    cells = []
-    traces = {dataset: Trace.load(dataset) for dataset in DATASETS}
-    for name, dataset, delay, batch in itertools.product(machines, DATASETS, DELAYS_MS, batches):
-        trace = traces[dataset]
-        tokens = max(3 * len(trace.ranks) // batch, 400)
-        rates = {}
-        for system in ("auto", *FIXED):
-            target = build_pair(System.parse(system), machines[name], trace, delay / 1e3)
-            rates[system] = (
-                steady_rate(target, trace, batch, 100, tokens) * machines[name].plain_step(batch) / batch
-            )
-        best = max(FIXED, key=rates.__getitem__)
-        case = {"machine": name, "dataset": dataset, "delay_ms": delay, "batch": batch}
-        cells.append(case | {"over_plain": {system: round(rate, 3) for system, rate in rates.items()}})
-        print(
-            f"simulated {name} {dataset:8} {delay:4} ms, batch {batch:3}: auto {rates['auto']:.2f}× plain, "
-            f"{rates['auto'] / rates['hybrid:4']:.2f}× hybrid, {rates['auto'] / rates[best]:.2f}× {best}"
-        )
-    return cells
+def _cell(name: str, host: _Host, dataset: str, delay: float, batch: int) -> dict[str, Any]:
+    (cards, context, is_padded), trace, rates = host, Trace.load(dataset), {}
+    machine, tokens = cards.machine_at(context, is_padded), max(2 * len(trace.ranks) // batch, 100)
+    for system in ("auto", *FIXED):
+        target = build_pair(System.parse(system), machine, trace, delay / 1e3)
+        rate = steady_rate(target, trace, batch, 100 if system == "auto" else 20, tokens)
+        rates[system] = round(rate * machine.plain_step(batch) / batch, 3)
+    best = max(FIXED, key=rates.__getitem__)
+    print(
+        f"simulated {name} {dataset:8} {delay:4} ms, batch {batch:3}: auto {rates['auto']:.2f}× plain, "
+        f"{rates['auto'] / rates['hybrid:4']:.2f}× hybrid, {rates['auto'] / rates[best]:.2f}× {best}",
+        flush=True,
+    )
+    return {"machine": name, "dataset": dataset, "delay_ms": delay, "batch": batch, "over_plain": rates}
 
 
-def plot(cells: list[dict[str, Any]]) -> None:
-    picture, axes = panels(len(GPUS) * len(DELAYS_MS))
-    for panel, (name, delay) in zip(axes, itertools.product(GPUS, DELAYS_MS), strict=True):
-        case = (name, "gsm8k", delay)
-        rates = [c["over_plain"] for c in cells if (c["machine"], c["dataset"], c["delay_ms"]) == case]
-        panel.plot(BATCHES, [rate["auto"] for rate in rates], "o-", label="auto")
-        panel.plot(BATCHES, [max(map(rate.get, FIXED)) for rate in rates], "s--", label="best fixed setting")
-        panel.plot(BATCHES, [rate["hybrid:4"] for rate in rates], "^:", label="hybrid, γ = 4")
-        panel.axhline(1, color="grey", linewidth=1)
-        panel.set_xscale("log", base=2)
-        panel.set_xticks(BATCHES, map(str, BATCHES))
-        panel.set(
-            title=f"Simulated: {name}, link delay {delay:g} ms", xlabel="batch", ylabel="× plain decoding"
-        )
-    axes[0].legend()
-    picture.savefig(RESULTS / "simulation.png")
+def sweep(hosts: dict[str, _Host], batches: Sequence[int] = BATCHES) -> list[dict[str, Any]]:
+    cases = itertools.product(hosts, DATASETS, DELAYS_MS, batches)
+    with ProcessPoolExecutor() as pool:
+        cells = [pool.submit(_cell, case[0], hosts[case[0]], *case[1:]) for case in cases]
+    return [cell.result() for cell in cells]
 
 
 def main() -> None:
@@ -74,16 +57,21 @@ def main() -> None:
     try:
         if options.costs:
             cards = Cards.load(None, None, options.costs, [options.context])
-            sweep({cards.name: cards.machine_at(options.context)}, options.batches)
+            sweep({cards.name: (cards, options.context, False)}, options.batches)
             return
         on_the_card.compare(options.card or RESULTS / "card.json")
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if options.card:
         return
-    document: dict[str, Any] = {"format_version": FORMAT_VERSION, "simulated": sweep(GPUS)}
+    one, eight = (Cards.load(card, "qwen3-32b") for card in ("h200", "8xh200"))
+    hosts = {
+        "TP1": (one, _CONTEXT, False),
+        "TP1 padded": (one, _CONTEXT, True),
+        "TP8": (eight, _CONTEXT, False),
+    }
+    document = {"format_version": FORMAT_VERSION, "simulated": sweep(hosts)}
     (RESULTS / "simulation.json").write_text(json.dumps(document, indent=1) + "\n")
-    plot(document["simulated"])
 
 
 if __name__ == "__main__":

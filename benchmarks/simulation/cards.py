@@ -10,13 +10,15 @@ from typing import Any
 
 from benchmarks.costs import PAIRS
 from benchmarks.simulation.data_sheet import CARDS, H200, Model
+from benchmarks.simulation.loads import Load
 from benchmarks.simulation.measured import COSTS_VERSION, Measured
-from spectre.sim.machine import GPU_WIDTHS, HOST_TIME, Machine
+from spectre.sim.machine import GPU_WIDTHS, HOST_TIME, Machine, compact
 
 
 @dataclass(frozen=True)
 class Cards:
     name: str
+    pair: str
     target: Model | Measured
     drafter: Model | Measured
     # If the small model were on the target's card instead: its costs, and the tokens that both could cache
@@ -36,11 +38,13 @@ class Cards:
         )
         drafter = guest if costs else replace(small, card=replace(sheet, ranks=1))
         shared = (target.kv_tokens * large.kv_bytes - small.weight_bytes) // (large.kv_bytes + small.kv_bytes)
-        return cls(costs.stem if costs else str(card), target, drafter, guest, shared)
+        return cls(costs.stem if costs else str(card), document["pair"], target, drafter, guest, shared)
 
-    def machine_at(self, context: float) -> Machine:
-        """With padded verifies."""
-        return Machine(
+    def for_load(self, load: Load) -> Cards:
+        return Cards.load(load.card, self.pair) if load.card else self
+
+    def machine_at(self, context: float, is_padded: bool = False) -> Machine:
+        padded = Machine(
             verify=lambda batch, width: self.target.forward(batch, width, context),
             step=lambda rows: self.drafter.forward(rows, 1, context),
             prefill=lambda tokens: self.drafter.prefill(tokens, context),
@@ -48,6 +52,7 @@ class Cards:
             interruptible=False,
             host=HOST_TIME,
         )
+        return padded if is_padded else compact(padded)
 
 
 def _read_costs(path: Path, pair: str | None, contexts: Iterable[int]) -> dict[str, Any]:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from benchmarks.simulation.traces import Trace
+
 SHORTEST_PROMPT = 256
 _RESERVE = 32  # Tokens of KV that a request holds beyond its text.
+_NAMES = {"sharegpt": "chat", "longbench": "LongBench", "mrcr": "MRCR"}
 
 
 @dataclass(frozen=True)
@@ -17,29 +20,36 @@ class Load:
     delay_ms: float = 0.0
     draft_qps: float = 0.0
     dataset: str = "gsm8k"
-
-    @property
-    def trace(self) -> tuple[str, float]:
-        return self.dataset, self.temperature
+    targets: int = 1  # on the one drafter, each with so many users
+    card: str = ""  # in place of the run's own
 
     def __str__(self) -> str:
         parts = (
-            f"{self.users} user{'s' * (self.users > 1)}",
+            self.targets > 1 and f"{self.targets} targets",
+            f"{self.users} user{'s' * (self.users > 1)}{' each' * (self.targets > 1)}",
+            self.card and f"`{self.card}`",
             self.context != SHORTEST_PROMPT and f"context {self.context:,}",
-            self.dataset == "sharegpt" and "chat",
+            _NAMES.get(self.dataset),
             self.temperature and f"temperature {self.temperature:g}",
             self.delay_ms and f"{self.delay_ms:g} ms link",
             self.draft_qps and f"drafter at {self.draft_qps:g} QPS",
         )
-        return ", ".join(part for part in parts if isinstance(part, str))
+        return ", ".join(part for part in parts if part and isinstance(part, str))
 
 
+# These get half as many trials.
+SECONDARY = (
+    Load(64, 4096),
+    *(Load(users, delay_ms=2.0) for users in (1, 16, 64)),
+    *(Load(users, card="8xh200") for users in (1, 16, 64, 128)),
+    Load(16, targets=4),
+)
 TABLE = (
     *(Load(users) for users in (1, 16, 64, 128)),
-    *(Load(64, context) for context in (4096, 8192, 32768)),
+    *(Load(64, context) for context in (8192, 32768)),
     *(Load(users, temperature=1.0, dataset="sharegpt") for users in (1, 16, 64)),
     Load(16, draft_qps=8.0),
-    *(Load(users, delay_ms=2.0) for users in (1, 16)),
+    *SECONDARY,
 )
 
 
@@ -54,8 +64,9 @@ class Run:
     tokens: int
 
     @classmethod
-    def of(cls, load: Load, trace_steps: int, kv_tokens: int, warm_up: int, each: int) -> Run:
+    def of(cls, load: Load, kv_tokens: int, warm_up: int, each: int) -> Run:
         """The tokens are whole cycles of the trace, so that every run meets the same drafts."""
+        trace_steps = len(Trace.load(load.dataset, load.temperature).ranks)
         for batch in range(load.users, 0, -1):
             tokens = -(-each * batch // trace_steps) * trace_steps
             prompt = max(load.context - warm_up - tokens // batch, min(load.context, SHORTEST_PROMPT))
@@ -66,6 +77,10 @@ class Run:
     @classmethod
     def saved_as(cls, fields: dict[str, Any]) -> Run:
         return replace(cls(**fields), load=Load(**fields["load"]))
+
+    @property
+    def trace(self) -> Trace:
+        return Trace.load(self.load.dataset, self.load.temperature, self.prompt)
 
     @property
     def reply(self) -> int:
@@ -84,5 +99,7 @@ class Run:
     def fitting(self, kv_tokens: int) -> int:
         return min(self.load.users, kv_tokens // (self.prompt + self.reply + _RESERVE))
 
-    def starts(self, trace_steps: int) -> list[int]:
-        return [index * trace_steps // self.batch for index in range(self.batch)]
+    def starts(self, target: int = 0) -> list[int]:
+        """Of one target's requests. All targets' together are spread evenly over the trace."""
+        count, steps = self.batch * self.load.targets, len(self.trace.ranks)
+        return [index * steps // count for index in range(target, count, self.load.targets)]

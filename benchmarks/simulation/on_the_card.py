@@ -3,37 +3,44 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.loads import Run
-from benchmarks.simulation.replay import build_pair
-from benchmarks.simulation.traces import Trace
+from benchmarks.simulation.replay import build_pair, side_by_side
 from spectre.bench.systems import System
 from spectre.settings import Settings
-from spectre.sim.machine import HOST_TIME, compact
+from spectre.sim.machine import HOST_TIME
 from spectre.sim.pair import LIMITS
+from spectre.sim.target import TargetNode
 
 _LOOPBACK_SECONDS = 5e-5
 
 
 def simulate(cards: Cards, system: System, run: Run) -> float:
-    """Tokens a second, over the same stretch."""
-    trace = Trace.load(*run.load.trace)
+    """Tokens a second for each target, over the same stretch."""
+    trace, cards = run.trace, cards.for_load(run.load)
     limits = LIMITS._replace(tokens=int(cards.drafter.kv_tokens * Settings("draft").kv_share))
     delay = _LOOPBACK_SECONDS + run.load.delay_ms / 1e3
-    target = build_pair(system, lambda context: compact(cards.machine_at(context)), trace, delay, limits)
-    target.submit([trace.prompt(at, run.prompt) for at in run.starts(len(trace.ranks))], run.most_tokens, 0.0)
-    totals = target.coordinator.totals
-    while totals.committed_tokens < run.warm_up * run.batch:
-        target.run_round()
-    tokens, began = totals.committed_tokens, target.now
-    while totals.committed_tokens - tokens < run.tokens:
-        target.run_round()
-    return (totals.committed_tokens - tokens) / (target.now - began)
+    build = partial(build_pair, system, cards.machine_at, trace, delay)
+    targets = [build(limits if not index else None) for index in range(run.load.targets)]
+
+    def decode(target: TargetNode) -> float:
+        starts, totals = run.starts(targets.index(target)), target.coordinator.totals
+        target.submit([trace.prompt(at, run.prompt) for at in starts], run.most_tokens, 0.0)
+        while totals.committed_tokens < run.warm_up * run.batch:
+            target.run_round()
+        tokens, began = totals.committed_tokens, target.now
+        while totals.committed_tokens - tokens < run.tokens:
+            target.run_round()
+        return (totals.committed_tokens - tokens) / (target.now - began)
+
+    return fmean(side_by_side(targets, decode))
 
 
 def compare(path: Path) -> None:
@@ -53,7 +60,7 @@ def compare(path: Path) -> None:
             f"({rate / emulated - 1:+.1%})"
         )
     path.write_text(json.dumps(document, indent=1) + "\n")
-    _print_host_time(cells)
+    _print_host_time([cell for cell in cells if "each_target" not in cell])
 
 
 def _print_host_time(cells: list[dict[str, Any]]) -> None:

@@ -37,7 +37,7 @@ class Rival(NamedTuple):
     setting: Setting
 
 
-def best(cards: Cards, trace: Trace, run: Run) -> Rival | None:
+def best(cards: Cards, run: Run) -> Rival | None:
     """None if no request fits."""
     batch, context = run.fitting(cards.shared_kv_tokens), run.mean_context
     if batch < 1:
@@ -48,7 +48,7 @@ def best(cards: Cards, trace: Trace, run: Run) -> Rival | None:
         first, later = (cards.guest.forward(batch, rows, context) for rows in (1, setting.branches))
         return first + (setting.steps - 1) * later + cards.target.forward(batch, setting.width, context)
 
-    rivals = (Rival(batch * length / seconds(at), batch, at) for at, length in accepted_lengths(trace))
+    rivals = (Rival(batch * length / seconds(at), batch, at) for at, length in accepted_lengths(run.trace))
     return max(rivals, key=lambda rival: rival.rate)
 
 
@@ -67,18 +67,17 @@ def accepted_lengths(trace: Trace) -> Iterator[tuple[Setting, float]]:
 def _trees(trace: Trace, branches: int) -> Iterator[tuple[Setting, float]]:
     """From every step of the trace at once. Each level expands the likeliest nodes of the one before.
 
-    Off the target's text the drafter is as confident as at a random step.
+    Off the target's text the drafter is as confident as on it, as in `Trace.guesses`.
     """
     chances, ranks = np.array(trace.chances)[:, :branches] + 1e-4, np.array(trace.ranks)
-    count, draws = len(ranks), np.random.default_rng(0)
-    starts = np.arange(count)
+    count, starts = len(ranks), np.arange(len(ranks))
     # The right node comes first. Once it is lost, its score is 0.
     right, wrong = np.ones(count), np.zeros((count, branches))
     rights, nodes = np.zeros((count, 0)), np.zeros((count, 0))
     for step in range(_MOST_STEPS):
         here = (starts + step) % count
         own, is_right = right[:, None] * chances[here], np.arange(branches) == ranks[here, None]
-        others = wrong[:, :, None] * chances[draws.integers(count, size=wrong.shape)]
+        others = wrong[:, :, None] * chances[here, None]
         wrong = np.sort(np.hstack([own * ~is_right, others.reshape(count, -1)]))[:, ::-1]
         right = (own * is_right).sum(axis=1)
         rights = np.column_stack([rights, right])
@@ -86,8 +85,8 @@ def _trees(trace: Trace, branches: int) -> Iterator[tuple[Setting, float]]:
         is_kept = right > wrong[:, branches - 1]
         right, wrong = right * is_kept, wrong[:, :branches].copy()
         wrong[is_kept, -1] = 0
-        widths = [width for width in _WIDTHS if width - 1 <= branches + step * branches**2]
-        for width in widths if branches > 1 else [step + 2]:
+        whole = 1 + branches + step * branches**2
+        for width in {min(width, whole) for width in _WIDTHS} if branches > 1 else [whole]:
             accepted = ((rights >= nodes[:, width - 2, None]) & (rights > 0)).sum(axis=1)
             yield Setting(step + 1, branches, width), _mean_round(accepted)
 

@@ -9,16 +9,16 @@ from spectre.bench.report import Grid, markdown
 from spectre.bench.results import Results
 
 NAME = "simulation"
-_BATCHES = (1, 16, 64, 128)
+BATCHES = (1, 16, 64, 128)
 
 
 def _gains(cells: list[dict[str, Any]]) -> str:
     lines: dict[str, list[str]] = defaultdict(list)
     for cell in cells:
-        if cell["dataset"] == "gsm8k" and cell["batch"] in _BATCHES:
+        if cell["dataset"] == "gsm8k" and cell["batch"] in BATCHES:
             auto, hybrid = (cell["over_plain"][system] for system in ("auto", "hybrid:4"))
             lines[f"{cell['machine']}, {cell['delay_ms']:g} ms link"].append(f"{auto:.2f} ({hybrid:.2f})")
-    return markdown(Grid("", ["Batch", *map(str, _BATCHES)], [[name, *line] for name, line in lines.items()]))
+    return markdown(Grid("", ["Batch", *map(str, BATCHES)], [[name, *line] for name, line in lines.items()]))
 
 
 def _floors(cells: list[dict[str, Any]]) -> str:

@@ -6,9 +6,10 @@ one. So the last token alone tells a step what comes next, and whether the chain
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,28 +19,36 @@ from spectre.sim.script import TOP
 FORMAT_VERSION = 1
 DATASETS = ("gsm8k", "sharegpt")
 SAMPLED_DATASETS = ("sharegpt",)
+LONG_DATASETS = ("longbench", "mrcr")  # recorded under several budgets for the drafter's context
+_LONGEST_PROMPT = 8000  # of those
 _SPAN = 16
-TRACES = Path(__file__).parents[1] / "results" / "traces.json"
+RESULTS = Path(__file__).parents[1] / "results"
+TRACES, BUDGETS = RESULTS / "traces.json", RESULTS / "budgets.json"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trace:
     ranks: list[int]  # of the target's token among the drafter's first TOP, or TOP
     chances: list[list[float]]
     starts: list[int]  # of each reply
     draws: np.ndarray  # by step, the target's chance of each rank
     temperature: float = 0.0
+    # A drafter that sees fewer tokens than one of these numbers guesses as in the first such trace.
+    cuts: tuple[tuple[int, Trace], ...] = ()
 
     @classmethod
-    def load(cls, dataset: str, temperature: float = 0.0, path: Path = TRACES) -> Trace:
-        document = json.loads(path.read_text())
-        if document.get("format_version") != FORMAT_VERSION:
-            raise ValueError(f"{path} does not hold traces of format version {FORMAT_VERSION}")
+    def load(cls, dataset: str, temperature: float = 0.0, prompt: int = _LONGEST_PROMPT) -> Trace:
+        """A drafter that sees as many tokens as the `prompt` has counts as seeing all."""
         if not 0 <= temperature <= 1:
             raise ValueError(f"the traces serve temperatures from 0 to 1, not {temperature}")
-        if temperature and dataset not in (sampled := document.get("sampled", {})):
-            raise ValueError(f"{dataset} has no sampled trace; choose from {', '.join(sampled)}")
-        replies = document["sampled" if temperature else "datasets"][dataset]
+        if temperature and dataset not in SAMPLED_DATASETS:
+            raise ValueError(f"{dataset} has no sampled trace; choose from {', '.join(SAMPLED_DATASETS)}")
+        if dataset in LONG_DATASETS:
+            return _with_cuts(dataset, min(prompt, _LONGEST_PROMPT))
+        return _recorded(dataset, temperature)
+
+    @classmethod
+    def of(cls, replies: list[list[list[int]]], temperature: float = 0.0) -> Trace:
         steps = np.array([step for reply in replies for step in reply])
         starts = list(itertools.accumulate(map(len, replies[:-1]), initial=0))
         if not temperature:
@@ -66,17 +75,27 @@ class Trace:
         return (token + _SPAN) % self.vocab_size
 
     def guesses(self, token: int, position: int, top: int) -> tuple[list[int], list[float]]:
-        return self.ranked(token, top), self.odds(token)[:top]
-
-    def ranked(self, token: int, top: int) -> list[int]:
-        """The drafter's likeliest tokens after `token`. After a wrong one, none is right."""
+        """After a wrong token none is right, and they are as confident as after the right one."""
         index = (token // _SPAN + 1) % len(self.ranks)
-        rank = TOP if token % _SPAN else self.ranks[index]
-        return [index * _SPAN + (0 if place == rank else place + 1) for place in range(top)]
+        seen = next((cut for limit, cut in self.cuts if position + 1 < limit), self) if self.cuts else self
+        rank = TOP if token % _SPAN else seen.ranks[index]
+        tokens = [index * _SPAN + (0 if place == rank else place + 1) for place in range(top)]
+        return tokens, seen.chances[index][:top]
 
-    def odds(self, token: int) -> list[float]:
-        """The chances that the drafter gave those."""
-        return self.chances[(token // _SPAN + 1) % len(self.ranks)]
+
+@functools.cache
+def _recorded(dataset: str, temperature: float) -> Trace:
+    document = json.loads(TRACES.read_text())
+    return Trace.of(document["sampled" if temperature else "datasets"][dataset], temperature)
+
+
+@functools.cache
+def _with_cuts(dataset: str, whole: int) -> Trace:
+    """Each budget holds up to the next, and the smallest below itself too."""
+    replies = json.loads(BUDGETS.read_text())["traces"][dataset]
+    budgets = sorted(int(name) for name in replies if name.isdigit() and int(name) < whole)
+    cuts = zip([*budgets[1:], whole], (Trace.of(replies[str(budget)]) for budget in budgets), strict=False)
+    return replace(Trace.of(replies["whole"]), cuts=tuple(cuts))
 
 
 def tempered(chances: np.ndarray, temperature: float) -> np.ndarray:

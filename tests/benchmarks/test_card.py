@@ -122,7 +122,7 @@ def test_another_stream_waits_for_a_forward_only_if_it_is_told_to(forward):
 
 def test_the_timed_stretch_has_a_full_batch_throughout(tmp_path):
     def forwards(requests):
-        entries = [(at, at + 0.75, count, 10 * at, 8, 0.1, at, 0) for at, count in enumerate(requests)]
+        entries = [(at, at + 0.75, count, 10 * at, 8, 0.1, at, 0, 0) for at, count in enumerate(requests)]
         (tmp_path / "log").write_bytes(b"".join(log.ENTRY.pack(*entry) for entry in entries) + b"half")
         return log.read(tmp_path / "log")
 
@@ -130,7 +130,7 @@ def test_the_timed_stretch_has_a_full_batch_throughout(tmp_path):
     assert part["start"].tolist() == [3, 4, 5, 6]
     figures = log.figures(part)
     assert [figures[name] for name in ("tokens_per_second", "accepted_length", "idle_ms")] == [10, 5, 250]
-    assert log.steady_part(forwards([2, 2, 2, 2, 1, 2, 2]), 2, 25, 30) is None
+    assert not len(log.steady_part(forwards([2, 2, 2, 2, 1, 2, 2]), 2, 25, 30))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_the_timed_stretch_has_a_full_batch_throughout(tmp_path):
         ("", "give --costs to run on a real card, or --emulate h200"),
         ("--emulate h200 --temperatures 2", "from 0 to 1"),
         ("--emulate h200 --contexts 300000", "no request fits"),
-        ("--emulate h200 --checkout nowhere", "no built `spectre`"),
+        ("--emulate h200 --targets 0", "must be positive"),
         ("--costs costs.json --delays-ms 2", "--delays-ms needs --emulate"),
     ],
 )

@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
-from benchmarks.simulation import standalone
+from benchmarks.simulation import on_the_card, standalone
 from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.loads import Load, Run
 from benchmarks.simulation.measured import COSTS_VERSION
@@ -32,7 +33,7 @@ def test_a_wide_verify_costs_relatively_less_at_a_long_context():
 @pytest.mark.parametrize(("system", "growth"), [("plain", 0.022), ("serial", 0.052)])
 def test_a_round_pays_for_its_requests_contexts_on_each_server(system, growth):
     def round_seconds(context):
-        target = build_pair(System(system), CARDS.machine_at, TRACE, 0.0)
+        target = build_pair(System(system), partial(CARDS.machine_at, is_padded=True), TRACE, 0.0)
         for start in TRACE.starts[:16]:
             target.submit([TRACE.prompt(start, context)], 1000, 5.0)
         began = target.now
@@ -66,7 +67,7 @@ def test_a_measured_card_is_interpolated_between_its_contexts(tmp_path):
     draft = {"forwards": cells("batch"), "prefills": cells("tokens"), "kv_tokens": 10**5}
     document = {"format_version": COSTS_VERSION, "pair": "tiny", "target": draft, "draft": draft}
     (path := tmp_path / "card.json").write_text(json.dumps(document))
-    card = Cards.load(None, None, path, [2000]).machine_at(2000)
+    card = Cards.load(None, None, path, [2000]).machine_at(2000, is_padded=True)
     assert (card.verify(2, 1), card.step(1), card.prefill(2)) == pytest.approx((0.04, 0.02, 0.04))
     with pytest.raises(ValueError, match="no context of 3001"):
         Cards.load(None, None, path, [3001])
@@ -75,13 +76,13 @@ def test_a_measured_card_is_interpolated_between_its_contexts(tmp_path):
 
 
 def run_of(load):
-    return Run.of(load, len(TRACE.ranks), TARGET.kv_tokens, 300, 400)
+    return Run.of(load, TARGET.kv_tokens, 300, 400)
 
 
 @pytest.mark.parametrize(("context", "ours", "rivals"), [(256, 64, 64), (8192, 28, 19), (32768, 7, 4)])
 def test_only_the_requests_that_fit_run_and_fewer_beside_the_small_model(context, ours, rivals):
     run = run_of(Load(64, context))
-    assert (run.batch, standalone.best(CARDS, TRACE, run).batch) == (ours, rivals)
+    assert (run.batch, standalone.best(CARDS, run).batch) == (ours, rivals)
     assert run.tokens % len(TRACE.ranks) == 0 and run.prompt in (256, context - run.reply)
 
 
@@ -97,7 +98,7 @@ def test_a_tree_that_holds_every_node_accepts_all_that_the_drafter_ranked():
     second = replace(TRACE, ranks=[1] * len(TRACE.ranks))
     lengths = dict(standalone.accepted_lengths(second))
     assert (lengths[3, 1, 4], lengths[1, 2, 3], lengths[1, 2, 2]) == pytest.approx((1, 2, 1), abs=0.01)
-    assert lengths[2, 2, 6] > 2
+    assert lengths[2, 2, 7] == pytest.approx(3, abs=0.01)
 
 
 def test_a_temperature_sharpens_the_recorded_chances():
@@ -106,3 +107,11 @@ def test_a_temperature_sharpens_the_recorded_chances():
     assert tempered(chances, 0.5) == pytest.approx(np.array([[36, 4, 1, 1]]) / 42)
     with pytest.raises(ValueError, match="choose from sharegpt"):
         Trace.load("gsm8k", 1.0)
+
+
+def test_targets_share_a_simulated_drafter_evenly_and_each_gets_less_of_it():
+    alone, shared = (
+        on_the_card.simulate(CARDS, System("auto"), Run.of(Load(16, targets=count), 10**6, 100, 50))
+        for count in (1, 4)
+    )
+    assert 1.2 * 16 / TARGET.forward(16, 1, 400) < shared < 0.97 * alone
