@@ -1,50 +1,132 @@
-"""Runs the main set of experiments on shared servers. --only chooses others, and --resume continues."""
+"""Runs the CPU experiments on shared servers, and prints their tables."""
 
 import argparse
+import contextlib
+import hashlib
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from benchmarks import (
-    bad_drafters,
-    compression,
-    copying,
-    gain,
-    headline,
-    long_prompts,
-    penalties,
-    reuse,
-    shared_drafter,
-    threshold,
-    throughput,
-)
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.runner import Run, parse
-from spectre.cli import run_guarded
+from rich.console import Console
 
-MAIN_SET = ("reuse", "long_prompts", "gain", "copying", "shared_drafter", "bad_drafters")
-EXPERIMENTS = [
-    *(module.EXPERIMENT for module in (reuse, long_prompts, gain, copying, shared_drafter, bad_drafters)),
-    *(module.EXPERIMENT for module in (headline, throughput, threshold, compression, penalties)),
-]
+import spectre
+from benchmarks import tables
+from benchmarks.experiment import Inputs
+from benchmarks.experiments import EXPERIMENTS, Case, Experiment
+from benchmarks.variants import VariantFleet
+from spectre.bench import options
+from spectre.bench.endpoint import BenchError
+from spectre.bench.results import Results
+from spectre.bench.sweep import run_sweep, unsaved
+from spectre.bench.systems import Setup
+from spectre.cli import OneLineParser, attach_flag_values, run_guarded
+
+MOST_USERS = 16
+# Three large servers are up at once, so each gets only the KV that the cases need.
+TARGET_FLAGS = ("--max-total-tokens", "3072")
+# llama.cpp has no flush, and would otherwise find the chat template's opening cached.
+LLAMA_FLAGS = ("--no-cache-prompt", "--parallel", "1")
+
+
+def parser_of(description: str | None) -> argparse.ArgumentParser:
+    parser = OneLineParser(prog="benchmarks", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    for dataset in ("gsm8k", "sharegpt", "spec-bench"):
+        add(f"--{dataset}", type=Path, metavar="PATH", help="(default: fetched from the hub if needed)")
+    add("--trials", type=options.positive_int, help="of every case, in place of its own")
+    add("--scale-tokens", type=options.non_negative, default=1.0, help="multiplies the output lengths")
+    add("--seed", type=int, default=0)
+    add("--results-dir", type=Path, default=tables.RESULTS_FOLDER)
+    add("--resume", action="store_true", help="keep what this same code has already measured")
+    add("--dry-run", action="store_true", help="list the cells and stop")
+    options.add_launch_arguments(parser)
+    parser.set_defaults(checkout=None)
+    return parser
+
+
+def setup_of(args: argparse.Namespace, drafts_for_itself: bool = False) -> Setup:
+    setup = options.setup_from(args, MOST_USERS)
+    return replace(
+        setup,
+        target=setup.draft if drafts_for_itself else setup.target,
+        gpus=(),
+        target_flags=(*TARGET_FLAGS, *setup.target_flags),
+        llama_flags=(*LLAMA_FLAGS, *setup.llama_flags),
+    )
+
+
+def open_results(name: str, setup: Setup, args: argparse.Namespace) -> Results:
+    """Results of other code are never resumed, so that the figures of one file are of one version."""
+    sources = sorted(Path(spectre.__file__).parent.rglob("*.py"))
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
+    path = args.results_dir / f"{name}.json"
+    resumes = args.resume and path.exists() and Results.load(path).document["setup"].get("code") == code
+    return Results.open(path, name, options.describe(setup) | {"code": code}, [], resumes)
+
+
+@contextlib.contextmanager
+def launched(args: argparse.Namespace) -> Iterator[VariantFleet]:
+    log_folder = args.log_dir or Path(tempfile.mkdtemp(prefix="spectre-bench-"))
+    with (
+        tempfile.TemporaryDirectory(prefix="spectre-benchmarks-") as scratch,
+        contextlib.closing(VariantFleet(setup_of(args), log_folder, Path(scratch), args.checkout)) as fleet,
+    ):
+        yield fleet
+
+
+def measure(cases: Sequence[Case], fleet: VariantFleet, results: Results, args: argparse.Namespace) -> int:
+    """Returns how many cells failed. The others still run."""
+    console, failures = Console(stderr=True, highlight=False, soft_wrap=True), 0
+    for case in cases:
+        runs = unsaved(case.runs(args.trials), results)
+        if args.dry_run:
+            print("".join(f"  {cell}\n" for run in runs for cell in run), end="")
+        elif runs:
+            failures += run_sweep(runs, fleet, case.meter, results, console)
+    return failures
 
 
 def _run(args: argparse.Namespace) -> int:
-    began, checkpoint = time.monotonic(), Checkpoint.open(args.results_dir, args.resume)
-    run = Run(EXPERIMENTS, args, checkpoint.covers)
-    if args.dry_run:
-        return 0
-    checkpoint.save(is_finished=False)
-    failures = run.measure()
-    checkpoint.save(is_finished=not failures)
-    ending = f"{failures} cells failed, which --resume runs again" if failures else "every cell is saved"
-    print(f"After {(time.monotonic() - began) / 60:.0f} minutes, {ending}.")
+    if args.checkout and not any(args.checkout.glob("spectre/_link*.so")):
+        raise BenchError(f"{args.checkout} has no built `spectre`; run `python setup.py build_ext -i` there")
+    if args.llama_server and not (args.llama_target and args.llama_draft):
+        raise BenchError("--llama-server needs --llama-target and --llama-draft")
+    # Planned first, so that a bad flag or data file is reported before any server starts.
+    planned: list[tuple[Experiment, list[Case], Setup, Results]] = []
+    for experiment in (each for each in EXPERIMENTS if each.name in args.only):
+        setup = setup_of(args, experiment.drafts_for_itself)
+        cases = experiment.cases(Inputs(args))
+        planned.append((experiment, cases, setup, open_results(experiment.name, setup, args)))
+    began, failures = time.monotonic(), 0
+    with launched(args) as fleet:
+        for experiment, cases, setup, results in planned:
+            fleet.setup = setup
+            print(f"\n## {experiment.name}, after {time.monotonic() - began:.0f} s\n", flush=True)
+            failures += measure(cases, fleet, results, args)
+            if results.cells:
+                print(
+                    tables.table(experiment, results), tables.against_checkout(results), sep="\n", flush=True
+                )
+    if not args.dry_run:
+        ending = f"{failures} cells failed, which --resume runs again" if failures else "every cell is saved"
+        print(f"After {(time.monotonic() - began) / 60:.0f} minutes, {ending}.")
     return 1 if failures else 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parse(EXPERIMENTS, sys.argv[1:] if argv is None else argv, MAIN_SET)
-    return run_guarded("benchmarks", lambda: _run(args))
+    parser, names = parser_of(__doc__), [experiment.name for experiment in EXPERIMENTS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="(default: all)")
+    parser.add_argument(
+        "--checkout",
+        type=lambda text: Path(text).resolve(),
+        metavar="PATH",
+        help="in `gain`, also take turns with a pair that runs this built checkout's `spectre`",
+    )
+    args = parser.parse_args(attach_flag_values(sys.argv[1:] if argv is None else argv))
+    return run_guarded(parser.prog, lambda: _run(args))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Mixed requests on real servers while the drafter and the link fail at random. Exits 1 on any harm."""
 
 import argparse
+import json
 import random
 import sys
 import threading
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.tiny_setup import save, tiny_setup
+from benchmarks.tiny_setup import tiny_setup
 from rigs.link_proxy import LinkProxy
 from rigs.servers import free_port
 from rigs.traffic import prompt_of, stream
@@ -82,7 +83,7 @@ def make_faults(
         "corrupt": lambda: proxy.corrupt(0.002, draw.randrange(100)),
         "pause": pause,
         "flush": drafter.flush,
-        "native load": crowd,
+        "local load": crowd,
         "new mode": lambda: target.retune(mode=draw.choice(MODES), width=draw.choice((2, 4, 8))),
     }
 
@@ -144,10 +145,8 @@ def main() -> int:
         }
         growth = {s.spec.name: round((s.memory() - before) / 1e6, 1) for s, before in memory.items()}
         counts = {"rounds": status["rounds"], **{n: tally[n] for n in ("requests", "uncompared", "hung_up")}}
-        save(
-            "soak",
-            harm | {"memory_growth_mb": growth, "faults": injected, "totals": status["totals"]} | counts,
-        )
+        report = harm | {"memory_growth_mb": growth, "faults": injected, "totals": status["totals"]} | counts
+    print(json.dumps(report, indent=1))
     return int(any(harm.values()))
 
 

@@ -1,81 +1,152 @@
-"""Prints the saved results as Markdown, or writes their short tables into the docs."""
+"""Prints the saved results as Markdown, or writes them into the docs."""
 
 import argparse
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from benchmarks import manual, noise, prediction_tables
-from benchmarks.all import EXPERIMENTS as ON_SHARED_SERVERS
 from benchmarks.card import tables as card_tables
-from benchmarks.experiment import Experiment
-from benchmarks.profiles import PROFILES
-from benchmarks.runner import RESULTS_FOLDER, results_path
+from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.simulation import sweep_tables
-from benchmarks.summary import ratios_in_summary, summarize
-from spectre.bench.compare import group_by_case
+from benchmarks.variants import CHECKOUT
+from spectre.bench.compare import FEWEST_TRIALS, Ratio, Row, group_by_case
 from spectre.bench.endpoint import BenchError
-from spectre.bench.report import footnotes, grids, markdown
+from spectre.bench.metrics import USER_RATE
+from spectre.bench.report import Column, Grid, figure, grid, markdown, same_output
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
-EXPERIMENTS = [*ON_SHARED_SERVERS, noise.EXPERIMENT]
-SIMULATED = {sweep_tables.NAME: sweep_tables.tables}
-OWN_TABLES = {
-    prediction_tables.NAME: prediction_tables.tables,
+RESULTS_FOLDER = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+_MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def _interval(ratio: Ratio | None) -> str:
+    if ratio is None:
+        return ""
+    return f"{ratio.mean:.2f}×" + f" ({ratio.low:.2f}–{ratio.high:.2f})" * (ratio.trials >= FEWEST_TRIALS)
+
+
+def _prompts(row: Row) -> str:
+    temperature = row["load"]["temperature"]
+    return f"{row['workload']}, temperature {temperature:g}" if temperature else row["workload"]
+
+
+def _comparison(pairs: Sequence[tuple[Row, Row]], further: Sequence[Column] = ()) -> str:
+    """Each row against its baseline."""
+    baselines = {id(row): baseline for row, baseline in pairs if baseline is not row}
+
+    def ratio(row: Row, metric: str = USER_RATE) -> Ratio | None:
+        return row.ratio_to(baselines.get(id(row)), metric)
+
+    def with_prefill(row: Row) -> str:
+        return _interval(ratio(row, "tokens_per_second")) if row["prefix_cache"] != "prime" else ""
+
+    columns: list[Column] = [
+        ("Prompts", _prompts),
+        ("Users", lambda row: row["load"]["concurrency"]),
+        ("System", lambda row: row.label),
+        ("Tokens/s a user", figure(USER_RATE, ".1f")),
+        ("Decoding", lambda row: _interval(ratio(row))),
+        ("With prefill", with_prefill),
+        ("Trials", lambda row: (found := ratio(row)) and found.trials),
+        ("Accepted length", figure("accepted_length")),
+        *further,
+        ("Same output", lambda row: id(row) in baselines and same_output(row, baselines[id(row)])),
+    ]
+    return markdown(grid("", [row for row, _ in pairs], columns))
+
+
+def _measured_on(results: Results) -> str:
+    return f"Measured on {results.document['hardware']['cpu']}, {results.document['started'][:10]}."
+
+
+def table(experiment: Experiment, results: Results) -> str:
+    """A case's first row is its baseline. Another checkout is no part of the product, and is left out."""
+    cases = group_by_case(results.cells)
+    pairs = [(row, rows[0]) for rows in cases for row in rows if row["variant"] != CHECKOUT.variant]
+    return f"{_comparison(pairs, experiment.columns)}\n\n{_measured_on(results)}"
+
+
+def against_checkout(results: Results) -> str:
+    cases = [{row.label: row for row in rows} for rows in group_by_case(results.cells)]
+    pairs = [(rows["auto"], rows[CHECKOUT.label]) for rows in cases if {"auto", CHECKOUT.label} <= set(rows)]
+    return f"\nAgainst the other checkout:\n\n{_comparison(pairs)}" if pairs else ""
+
+
+def predictions(path: Path) -> str:
+    results, lines = Results.load(path), []
+    rows = {
+        (case[-1]["workload"], case[-1]["load"]["concurrency"]): case[-1]
+        for case in group_by_case(results.cells)
+    }
+    for pair, plan in results.document["plans"].items():
+        for predicted in plan["predictions"]:
+            row, gain = rows.get((pair, users := predicted["concurrency"])), predicted["speedup"]
+            if row and row.plain is not row and (ratio := row.ratio_to(row.plain, USER_RATE)):
+                gains = f"{gain:.2f}×", _interval(ratio), str(ratio.trials), f"{gain / ratio.mean - 1:+.0%}"
+                lengths = f"{predicted['accepted_length']:.2f}", figure("accepted_length")(row) or ""
+                lines.append([pair, str(users), *gains, *lengths])
+    header = [
+        "Pair",
+        "Users",
+        "Predicted",
+        "Measured",
+        "Trials",
+        "Error",
+        "Accepted length: predicted",
+        "Measured",
+    ]
+    verdicts = "\n".join(f"- {pair}: {plan['verdict']}" for pair, plan in results.document["plans"].items())
+    return "\n\n".join([markdown(Grid("", header, lines)), _measured_on(results), verdicts])
+
+
+def _from_file(experiment: Experiment, path: Path) -> str:
+    return table(experiment, Results.load(path))
+
+
+TABLES: dict[str, Callable[[Path], str]] = {
+    **{experiment.name: partial(_from_file, experiment) for experiment in EXPERIMENTS},
+    "prediction": predictions,
     card_tables.NAME: card_tables.tables,
-    **SIMULATED,
+    sweep_tables.NAME: sweep_tables.tables,
 }
 
 
-def _findings(experiment: Experiment, results: Results, stated: Sequence[str] = ()) -> str:
-    """Without those that end in one of the `stated` figures."""
-    lines = experiment.findings(group_by_case(results.cells))
-    return "\n".join(f"- {line}" for line in lines if not line.endswith(tuple(stated)))
+def write_tables(page: Path, tables: Mapping[str, str]) -> list[str]:
+    """Returns the names of those that the page has a place for. Its other places are left as they are."""
+    text = page.read_text(encoding="utf-8")
 
+    def filled(place: re.Match[str]) -> str:
+        start, name, end = place.groups()
+        return f"{start}\n{tables[name]}\n\n{end}" if name in tables else place[0]
 
-def section(experiment: Experiment, results: Results, split: bool) -> str:
-    columns = experiment.sections if split else [[column for part in experiment.sections for column in part]]
-    setup = results.document["setup"]
-    models = f"{setup['target']} on {setup['target_devices']}, {setup['draft']} on {setup['draft_devices']}."
-    tables = map(markdown, grids(results, columns))
-    blocks = [f"## {experiment.name}", experiment.question, *tables, _findings(experiment, results)]
-    return "\n\n".join(filter(None, [*blocks, " ".join([models, *footnotes(results)])]))
-
-
-def _short(experiment: Experiment, results: Results) -> str:
-    findings = _findings(experiment, results, ratios_in_summary(results))
-    return "\n\n".join(filter(None, [summarize(results, experiment.summary), findings]))
+    page.write_text(_MARKED.sub(filled, text), encoding="utf-8")
+    return [name for _, name, _ in _MARKED.findall(text) if name in tables]
 
 
 def _run(args: argparse.Namespace) -> int:
-    paths = [(e, results_path(args.results_dir, e.name, args.profile)) for e in EXPERIMENTS]
-    saved = [(e, Results.load(path)) for e, path in paths if e.name in args.only and path.exists()]
-    files = {name: args.results_dir / f"{name}.json" for name in OWN_TABLES if name in args.only}
-    own = {name: OWN_TABLES[name](path) for name, path in files.items() if path.exists()}
-    if not saved and not own:
+    files = {name: args.results_dir / f"{name}.json" for name in args.only}
+    tables = {name: TABLES[name](path) for name, path in files.items() if path.exists()}
+    if not tables:
         raise BenchError(f"{args.results_dir} holds no results; run python -m benchmarks.all first")
     if args.write:
-        tables = {experiment.name: _short(experiment, results) for experiment, results in saved}
-        written = manual.write_tables(args.write, tables | own)
+        written = write_tables(args.write, tables)
         print(f"Wrote to {args.write}: {', '.join(written) or 'nothing, as it marks no place for these'}")
         return 0
-    sections = [section(experiment, results, not args.wide) for experiment, results in saved]
-    sections += [f"## {name}{' (simulated)' * (name in SIMULATED)}\n\n{text}" for name, text in own.items()]
-    print("\n\n".join(sections))
+    if "gain" in tables:
+        tables["gain"] += "\n" + against_checkout(Results.load(files["gain"]))
+    print("\n\n".join(f"## {name}\n\n{text}" for name, text in tables.items()))
     return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    names = [*(experiment.name for experiment in EXPERIMENTS), *OWN_TABLES]
     parser = OneLineParser(prog="benchmarks.tables", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--profile", choices=PROFILES, default="cpu")
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--results-dir", type=Path, default=RESULTS_FOLDER)
-    parser.add_argument("--wide", action="store_true", help="one table for each case, with every column")
-    parser.add_argument(
-        "--write", nargs="?", type=Path, const=manual.PAGE, help="into the marked places of the docs"
-    )
+    parser.add_argument("--write", nargs="?", type=Path, const=PAGE, help="into the docs' marked places")
     args = parser.parse_args(argv)
     return run_guarded(parser.prog, lambda: _run(args))
 

@@ -7,9 +7,6 @@ _ROWS = {
     "gsm8k": {"question": "What is 2 + 2?", "answer": "#### 4"},
     "sharegpt": {"id": "a", "conversations": _TURNS},
     "spec-bench": {"question_id": 1, "category": "summarization", "turns": ["News of the day. " * 140]},
-    "longbench": {"input": "", "context": "A report.", "dataset": "gov_report", "_id": "a"},
-    "longbench-v2": {"context": "A report.", "question": "Why?", **{f"choice_{c}": c for c in "ABCD"}},
-    "mrcr": {"prompt": [{"role": "user", "content": "Write it again."}], "answer": "Again."},
 }
 
 

@@ -21,6 +21,7 @@ from spectre.bench.endpoint import Endpoint
 from spectre.settings import CONSENT_HEADER
 
 SILENCE_LIMIT_SECONDS = 1800
+LOCAL_TOKENS = 16
 _TOPICS = ("tides", "vaccines", "compilers", "volcanoes", "inflation", "bridges", "glaciers", "chess")
 
 
@@ -31,6 +32,12 @@ class Load:
     temperature: float = 0.0
     seed: int = 0
     ignore_eos: bool = False
+
+    def __str__(self) -> str:
+        parts = [f"concurrency {self.concurrency}"]
+        parts += [f"{self.rate:g} req/s"] if self.rate else []
+        parts += [f"temperature {self.temperature:g}"] if self.temperature else []
+        return ", ".join(parts)
 
 
 @dataclass
@@ -57,12 +64,11 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class NativeTraffic:
+class LocalTraffic:
     """The drafter's own users."""
 
     endpoint: Endpoint
     qps: float
-    max_tokens: int
     trial: int = 0
 
 
@@ -105,7 +111,8 @@ def body_of(endpoint: Endpoint, request: Request, load: Load) -> dict[str, Any]:
     body: dict[str, Any] = request.payload() | {"model": endpoint.model, "stream": True}
     body["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
     if request.body is None:
-        body |= {"temperature": load.temperature, **({"seed": load.seed} if load.temperature else {})}
+        # With no seed, as most traffic has none, and a target samples seeded requests in another way.
+        body["temperature"] = load.temperature
     if load.ignore_eos:
         body["ignore_eos"] = True
     if endpoint.opts_out:
@@ -122,7 +129,7 @@ def open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(connector=connector, timeout=timeout)
 
 
-async def _stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: Request, load: Load) -> Reply:
+async def stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: Request, load: Load) -> Reply:
     url, body = endpoint.url + request.path, body_of(endpoint, request, load)
     reply = Reply(request.id, time.perf_counter(), is_sampled=body.get("temperature") != 0)
     # A router would drop the body's field.
@@ -142,54 +149,48 @@ async def _stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: R
     return reply
 
 
-async def _send_native(
-    session: aiohttp.ClientSession, native: NativeTraffic, seed: int, started: list[asyncio.Task[Reply]]
+async def _send_local(
+    session: aiohttp.ClientSession, local: LocalTraffic, seed: int, started: list[asyncio.Task[Reply]]
 ) -> None:
-    arrivals = random.Random(seed + (native.trial << 32))
-    if native.trial:
+    arrivals = random.Random(seed + (local.trial << 32))
+    if local.trial:
         # A request at the start of every short trial would add to the rate.
-        await asyncio.sleep(arrivals.expovariate(native.qps))
-    for request in filler_requests(native.max_tokens):
-        started.append(asyncio.create_task(_stream(session, native.endpoint, request, Load(ignore_eos=True))))
-        await asyncio.sleep(arrivals.expovariate(native.qps))
-
-
-async def _send_all(
-    endpoint: Endpoint,
-    requests: Sequence[Request],
-    load: Load,
-    native: NativeTraffic | None,
-    on_reply: Callable[[], None],
-) -> tuple[list[Reply], list[Reply]]:
-    slots = asyncio.Semaphore(load.concurrency)
-    arrivals = random.Random(load.seed)
-    gaps = (arrivals.expovariate(load.rate) if load.rate else 0.0 for _ in requests[1:])
-
-    async def send(request: Request, delay: float) -> Reply:
-        await asyncio.sleep(delay)
-        arrived = time.perf_counter()
-        async with slots:
-            reply = await _stream(session, endpoint, request, load)
-        on_reply()
-        # A user who arrives on a schedule also waits for the slot.
-        return replace(reply, sent=arrived) if load.rate else reply
-
-    async with open_session() as session:
-        started: list[asyncio.Task[Reply]] = []
-        sender = asyncio.create_task(_send_native(session, native, load.seed, started)) if native else None
-        replies = await asyncio.gather(*map(send, requests, itertools.accumulate(gaps, initial=0.0)))
-        if sender:
-            sender.cancel()
-        # Dropping unfinished native requests would hide exactly the starved ones.
-        return list(replies), list(await asyncio.gather(*started))
+        await asyncio.sleep(arrivals.expovariate(local.qps))
+    for request in filler_requests(LOCAL_TOKENS):
+        started.append(asyncio.create_task(stream(session, local.endpoint, request, Load(ignore_eos=True))))
+        await asyncio.sleep(arrivals.expovariate(local.qps))
 
 
 def send_all(
     endpoint: Endpoint,
     requests: Sequence[Request],
     load: Load,
-    native: NativeTraffic | None = None,
+    local: LocalTraffic | None = None,
     on_reply: Callable[[], None] = lambda: None,
 ) -> tuple[list[Reply], list[Reply]]:
-    """The replies to `requests`, and those to the native traffic that ran beside them."""
-    return asyncio.run(_send_all(endpoint, requests, load, native, on_reply))
+    """The replies to `requests`, and those to the local traffic that ran beside them."""
+    slots = asyncio.Semaphore(load.concurrency)
+    arrivals = random.Random(load.seed)
+    gaps = (arrivals.expovariate(load.rate) if load.rate else 0.0 for _ in requests[1:])
+
+    async def send(session: aiohttp.ClientSession, request: Request, delay: float) -> Reply:
+        await asyncio.sleep(delay)
+        arrived = time.perf_counter()
+        async with slots:
+            reply = await stream(session, endpoint, request, load)
+        on_reply()
+        # A user who arrives on a schedule also waits for the slot.
+        return replace(reply, sent=arrived) if load.rate else reply
+
+    async def send_each() -> tuple[list[Reply], list[Reply]]:
+        async with open_session() as session:
+            started: list[asyncio.Task[Reply]] = []
+            sender = asyncio.create_task(_send_local(session, local, load.seed, started)) if local else None
+            delays = itertools.accumulate(gaps, initial=0.0)
+            replies = await asyncio.gather(*map(send, itertools.repeat(session), requests, delays))
+            if sender:
+                sender.cancel()
+            # Dropping unfinished local requests would hide exactly the starved ones.
+            return list(replies), list(await asyncio.gather(*started))
+
+    return asyncio.run(send_each())

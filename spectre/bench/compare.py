@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
-DECODE_RATE = "decode_tokens_per_second"
+from spectre.bench.client import Load
+from spectre.bench.metrics import DECODE_RATE
+from spectre.bench.systems import label_of
+
 Record = dict[str, Any]
 FEWEST_TRIALS = 6  # All of five ratios fall on one side of their true median once in 16 times.
 
@@ -60,15 +63,15 @@ class Row:
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, (self["system"], self["variant"])))
+        return label_of(self["system"], self["variant"])
 
     @property
     def case(self) -> str:
-        load = self["load"]
-        parts = [self["workload"], f"concurrency {load['concurrency']}"]
-        parts += [f"{load['rate']:g} req/s"] if load["rate"] else []
-        parts += [f"temperature {load['temperature']:g}"] if load["temperature"] else []
-        return ", ".join(parts)
+        return f"{self['workload']}, {Load(**self['load'])}"
+
+    @property
+    def baseline(self) -> "Row | None":
+        return self.plain or self.first_variant
 
     def values(self, metric: str) -> list[float]:
         return [value for run in self.runs if (value := run["metrics"].get(metric)) is not None]
@@ -123,9 +126,9 @@ class Row:
         apart = any(("heat" in a or "heat" in b) and not _took_turns(a, b) for a, b in runs)
         return Ratio(fmean(by_repeat), min(spread), max(spread), apart=apart)
 
-    def matching_outputs(self) -> tuple[int, int] | None:
+    def matching_outputs(self, other: "Row | None" = None) -> tuple[int, int] | None:
         """How many greedy replies equal the baseline's, and out of how many."""
-        baseline = self.plain or self.first_variant
+        baseline = other or self.baseline
         if baseline is None or baseline is self or self["load"]["temperature"]:
             return None
         pairs = [

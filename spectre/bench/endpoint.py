@@ -5,7 +5,6 @@ import json
 import os
 import urllib.error
 import urllib.request
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -98,10 +97,3 @@ class Endpoint:
         """One per data-parallel rank."""
         states = self.server_info().get("internal_states", [])
         return [state["spectre"] for state in states if state.get("spectre")]
-
-
-def sum_counters(states: list[dict[str, Any]], section: str) -> dict[str, float]:
-    totals: Counter[str] = Counter()
-    for state in states:
-        totals.update(state.get(section, {}))
-    return dict(totals)

@@ -1,22 +1,21 @@
 """Warms a server up, times one trial on it, and joins a cell's trials into its record."""
 
 import itertools
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from spectre.bench import metrics
-from spectre.bench.client import Load, NativeTraffic, Reply, filler_requests, send_all
-from spectre.bench.data import Request
-from spectre.bench.diagnoses import causes_in
-from spectre.bench.endpoint import BenchError, Endpoint
+from spectre.bench.client import Load, LocalTraffic, Reply, filler_requests, send_all
+from spectre.bench.data import Request, Workload
+from spectre.bench.endpoint import BenchError
 from spectre.bench.fleet import Deployment
 from spectre.bench.metrics import Metrics, Prices
-from spectre.bench.paired_runs import Cell
-from spectre.bench.systems import Conditions, System
+from spectre.bench.systems import System
 
 BRIEF_WARMUP_TOKENS = 4
-CAPACITY_REQUESTS = 6
 CACHE_NOTES = {
     "flush": "Each SGLang server's prefix cache was flushed before every trial.",
     "prime": "Before every trial each prompt was put in the server's prefix cache, identically for every "
@@ -24,32 +23,47 @@ CACHE_NOTES = {
     "was flushed, so its prefill counts as decoding.",
     "keep": "Prefix caches were left alone, so later trials may have found their prompts cached.",
 }
+_TRIAL_RATES = (metrics.DECODE_RATE, metrics.USER_RATE, "tokens_per_second")
 
 
 @dataclass(frozen=True)
-class Method:
-    prefix_cache: Literal["flush", "prime", "keep"] = "flush"
-    warmup_tokens: int = 32
-    native_tokens: int = 16
-    prices: Prices = field(default_factory=Prices)
-    draft_prices: Prices = field(default_factory=Prices)
+class Cell:
+    """One pass of one system over a workload."""
 
-    def warmup_tokens_for(self, system: System) -> int:
-        """Retuning makes `auto` forget its costs, so it gets time to learn them again."""
-        learns = system.kind in ("auto", "server")
-        return self.warmup_tokens if learns else min(self.warmup_tokens, BRIEF_WARMUP_TOKENS)
+    system: System
+    workload: Workload
+    load: Load
+    repeat: int = 0
+    is_whole: bool = False  # It is one trial, since no system takes turns with it.
 
-    def notes(self) -> list[str]:
-        return [
-            CACHE_NOTES[self.prefix_cache],
-            f"Each system first had an untimed warm-up, of up to {self.warmup_tokens} tokens a request.",
-        ]
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        prompts = [(r.body or list(r.messages), r.max_tokens) for r in self.workload.requests]
+        return {
+            "system": str(self.system),
+            "variant": self.system.variant,
+            "workload": self.workload.name,
+            "requests_digest": metrics.digest(json.dumps(prompts, sort_keys=True))[:12],
+            "load": asdict(self.load),
+            "repeat": self.repeat,
+        }
+
+    def batches(self) -> list[Sequence[Request]]:
+        """The fewest requests that fill the server, with any left over in the last batch."""
+        requests, size = self.workload.requests, self.load.concurrency
+        if self.is_whole or self.load.rate:
+            return [requests]  # Cutting scheduled arrivals short would hide the queue that they build.
+        starts = range(0, max(1, len(requests) - size + 1), size)
+        return [requests[start:end] for start, end in itertools.pairwise([*starts, len(requests)])]
+
+    def __str__(self) -> str:
+        return f"{self.workload.name}, {self.load}, {self.system.label}"
 
 
 @dataclass(frozen=True)
 class Trial:
     replies: list[Reply]
-    native: list[Reply]
+    local: list[Reply]
     states_before: list[dict[str, Any]]
     states_after: list[dict[str, Any]]
     devices: int | None
@@ -58,53 +72,34 @@ class Trial:
         """Empty if a request failed, since the others then had a lighter load."""
         if any(reply.error for reply in self.replies):
             return {}
-        figures = metrics.client_metrics(self.replies, self.native, None, Prices(), Prices())
-        names = ("decode_tokens_per_second", "tokens_per_second", "native_tpot_p99")
-        return {name: figures[name] for name in names if name in figures}
+        figures = metrics.client_metrics(self.replies, [], None, Prices(), Prices())
+        return {name: figures[name] for name in _TRIAL_RATES}
 
 
-def _end_to_end(trials: Sequence[Trial]) -> tuple[list[Reply], list[Reply]]:
-    """The replies and the native ones, on a clock that stops between trials."""
-    replies: list[Reply] = []
-    native: list[Reply] = []
-    ended = 0.0
-    for trial in trials:
-        shift = ended - min(reply.sent for reply in trial.replies)
-        replies += [reply.shifted(shift) for reply in trial.replies]
-        native += [reply.shifted(shift) for reply in trial.native]
-        ended = shift + max(time for reply in trial.replies for time in (reply.sent, *reply.chunk_times))
-    return replies, native
-
-
-def _succeeded(replies: list[Reply]) -> list[Reply]:
-    if all(reply.error for reply in replies):
-        raise BenchError(f"every request failed: {replies[0].error}")
-    return replies
-
-
-def _prime(target: Endpoint, requests: Sequence[Request], load: Load) -> list[Reply]:
-    return send_all(target, [replace(r, max_tokens=1) for r in requests], replace(load, rate=None))[0]
-
-
+@dataclass(frozen=True)
 class Meter:
-    def __init__(self, method: Method) -> None:
-        self._method = method
-        self._drafter_alone: Metrics = {}
+    """Results store its fields, and a resumed sweep must share them."""
+
+    prefix_cache: Literal["flush", "prime", "keep"] = "flush"
+    warmup_tokens: int = 32
+    prices: Prices = field(default_factory=Prices)
+    draft_prices: Prices = field(default_factory=Prices)
+
+    def notes(self) -> list[str]:
+        warm_up = f"Each system first had an untimed warm-up, of up to {self.warmup_tokens} tokens a request."
+        return [CACHE_NOTES[self.prefix_cache], warm_up]
 
     def warm_up(self, cell: Cell, deployment: Deployment) -> None:
-        target, load = deployment.target, replace(cell.load, rate=None)
-        tokens = self._method.warmup_tokens_for(cell.system)
-        source: Sequence[Request] = cell.workload.requests
-        if self._method.prefix_cache == "prime":
+        learns_costs = cell.system.kind in ("auto", "server")
+        tokens = self.warmup_tokens if learns_costs else min(self.warmup_tokens, BRIEF_WARMUP_TOKENS)
+        source = cell.workload.requests
+        if self.prefix_cache == "prime":
             # All of them now, so that no long prefill comes between two trials that are compared.
-            _succeeded(_prime(target, source, load))
+            _succeeded(_send_briefly(deployment, source, cell.load, 1))
         else:
-            source = list(itertools.islice(filler_requests(tokens), min(len(source), load.concurrency)))
+            source = list(itertools.islice(filler_requests(tokens), min(len(source), cell.load.concurrency)))
         if tokens:
-            warmup = [
-                replace(r, max_tokens=min(tokens, r.max_tokens or tokens)) for r in source[: load.concurrency]
-            ]
-            _succeeded(send_all(target, warmup, load)[0])
+            _succeeded(_send_briefly(deployment, source[: cell.load.concurrency], cell.load, tokens))
 
     def run_trial(
         self,
@@ -114,23 +109,25 @@ class Meter:
         number: int,
         on_reply: Callable[[], None],
     ) -> Trial:
-        target = deployment.target
-        native = self._native_traffic(cell.conditions, deployment.drafter, number)
+        target, drafter, qps = deployment.target, deployment.drafter, cell.system.local_qps
         # For every trial: a prompt may have been evicted, or cached by another system on the same server.
-        if self._method.prefix_cache == "prime":
-            _prime(target, requests, cell.load)
-            if deployment.drafter and deployment.is_launched:
-                deployment.drafter.flush_cache()
-        elif self._method.prefix_cache == "flush" and deployment.can_flush:
+        if self.prefix_cache == "prime":
+            _send_briefly(deployment, requests, cell.load, 1)
+        elif self.prefix_cache == "flush" and deployment.can_flush:
             target.flush_cache()
+        if self.prefix_cache != "keep" and drafter and deployment.is_launched:
+            drafter.flush_cache()
+        local = LocalTraffic(drafter, qps, number) if drafter and qps else None
         before = target.spectre_states()
-        replies, native_replies = send_all(target, requests, cell.load, native, on_reply)
-        return Trial(replies, native_replies, before, target.spectre_states(), deployment.devices)
+        replies, local_replies = self.send(target, requests, cell.load, local, on_reply)
+        return Trial(replies, local_replies, before, target.spectre_states(), deployment.devices)
+
+    send = staticmethod(send_all)
 
     def record(self, cell: Cell, trials: Sequence[Trial]) -> dict[str, Any]:
-        replies, native = _end_to_end(trials)
+        replies, local = _end_to_end(trials)
         figures = metrics.client_metrics(
-            _succeeded(replies), native, trials[0].devices, self._method.prices, self._method.draft_prices
+            _succeeded(replies), local, trials[0].devices, self.prices, self.draft_prices
         )
         # Other systems move the counters between trials. The latest state comes first, for its gauges.
         counted = [trial for trial in reversed(trials) if trial.states_before and trial.states_after]
@@ -138,34 +135,47 @@ class Meter:
             [state for trial in counted for state in trial.states_before],
             [state for trial in counted for state in trial.states_after],
         )
-        if cell.conditions.native_share:
-            figures |= self._drafter_alone
         return {
             **cell.identity,
+            "prefix_cache": self.prefix_cache,
             "skipped_rows": dict(cell.workload.skipped),
             "shortened_rows": cell.workload.shortened,
             "metrics": figures,
             "requests": metrics.request_records(replies),
             "trials": [trial.rates() for trial in trials],
-            **({"diagnoses": causes_in(counted[0].states_after)} if counted else {}),
+            **({"diagnoses": _diagnoses(counted[0].states_after)} if counted else {}),
         }
 
-    def _native_traffic(
-        self, conditions: Conditions, drafter: Endpoint | None, trial: int
-    ) -> NativeTraffic | None:
-        if drafter is None or not (conditions.native_qps or conditions.native_share):
-            return None
-        qps = conditions.native_qps or conditions.native_share * self._capacity(drafter)
-        return NativeTraffic(drafter, qps, self._method.native_tokens, trial)
 
-    def _capacity(self, drafter: Endpoint) -> float:
-        """The requests a second that the drafter serves one after another, with no drafting to do."""
-        if not self._drafter_alone:
-            requests = list(
-                itertools.islice(filler_requests(self._method.native_tokens), CAPACITY_REQUESTS + 1)
-            )
-            replies = _succeeded(send_all(drafter, requests, Load(ignore_eos=True))[0][1:])
-            busy = [reply.chunk_times[-1] - reply.sent for reply in replies if not reply.error]
-            self._drafter_alone = metrics.latency_metrics(replies, "native_alone_")
-            self._drafter_alone["native_capacity_qps"] = len(busy) / sum(busy)
-        return self._drafter_alone["native_capacity_qps"] or 0.0
+def _send_briefly(deployment: Deployment, requests: Sequence[Request], load: Load, most: int) -> list[Reply]:
+    brief = [replace(request, max_tokens=min(most, request.max_tokens or most)) for request in requests]
+    return send_all(deployment.target, brief, replace(load, rate=None))[0]
+
+
+def _succeeded(replies: list[Reply]) -> list[Reply]:
+    if all(reply.error for reply in replies):
+        raise BenchError(f"every request failed: {replies[0].error}")
+    return replies
+
+
+def _end_to_end(trials: Sequence[Trial]) -> tuple[list[Reply], list[Reply]]:
+    """The replies and the local ones, on a clock that stops between trials."""
+    replies: list[Reply] = []
+    local: list[Reply] = []
+    ended = 0.0
+    for trial in trials:
+        shift = ended - min(reply.sent for reply in trial.replies)
+        replies += [reply.shifted(shift) for reply in trial.replies]
+        local += [reply.shifted(shift) for reply in trial.local]
+        ended = shift + max(time for reply in trial.replies for time in (reply.sent, *reply.chunk_times))
+    return replies, local
+
+
+def _diagnoses(states: list[dict[str, Any]]) -> list[str]:
+    """Each rank's, and then what else held its traffic back, the most first."""
+    targets = [state for state in states if "diagnosis" in state]
+    found = [state["diagnosis"] for state in targets]
+    for state in targets:
+        held_back = state["last_minute"]["held_back"]
+        found += sorted(held_back, key=held_back.get, reverse=True)
+    return list(dict.fromkeys(found))

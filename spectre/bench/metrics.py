@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from spectre.bench.client import Reply
-from spectre.bench.endpoint import sum_counters
 
 Metrics = dict[str, float | None]
+DECODE_RATE = "decode_tokens_per_second"
+USER_RATE = "decode_tokens_per_second_per_user"
 ROUND_KINDS = ("plain", "serial", "ordinary", "parallel")
 
 
@@ -28,6 +30,10 @@ class Prices:
 
 def divide(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def _percentiles(name: str, values: Sequence[float]) -> Metrics:
@@ -58,7 +64,7 @@ def latency_metrics(replies: Sequence[Reply], prefix: str = "") -> Metrics:
 
 def client_metrics(
     replies: Sequence[Reply],
-    native: Sequence[Reply],
+    local: Sequence[Reply],
     devices: int | None,
     prices: Prices,
     draft_prices: Prices,
@@ -75,14 +81,15 @@ def client_metrics(
         "devices": devices,
         "tokens_per_second": tokens / seconds,
         "tokens_per_second_per_device": divide(tokens / seconds, devices),
-        "decode_tokens_per_second": decode_rate,
+        DECODE_RATE: decode_rate,
         "decode_tokens_per_second_per_device": divide(decode_rate, devices),
+        USER_RATE: divide(tokens - len(done), sum(reply.decode_seconds for reply in done)),
         **latency_metrics(replies),
     }
-    if native:
-        metrics |= {"native_qps": len(native) / seconds, **latency_metrics(native, "native_")}
+    if local:
+        metrics |= {"native_qps": len(local) / seconds, **latency_metrics(local, "native_")}
     if Prices() != prices or Prices() != draft_prices:
-        in_time = [reply for reply in native if not reply.error and reply.chunk_times[-1] <= ended]
+        in_time = [reply for reply in local if not reply.error and reply.chunk_times[-1] <= ended]
         revenue = prices.of(done) + draft_prices.of(in_time)
         metrics["revenue_per_device_per_1000s"] = divide(revenue * 1000 / seconds, devices)
     return metrics
@@ -93,9 +100,14 @@ def speculation_metrics(before: list[dict[str, Any]], after: list[dict[str, Any]
     if not after:
         return {}
 
-    def growth(section: str) -> dict[str, float]:
-        earlier = sum_counters(before, section)
-        return {name: value - earlier.get(name, 0) for name, value in sum_counters(after, section).items()}
+    def growth(section: str) -> Counter[str]:
+        """Summed over the ranks."""
+        grown: Counter[str] = Counter()
+        for state in after:
+            grown.update(state.get(section, {}))
+        for state in before:
+            grown.subtract(state.get(section, {}))
+        return grown
 
     totals, rounds = growth("totals"), growth("rounds")
     accepted_drafts = divide(totals.get("accepted_tokens"), totals.get("drafted_rounds"))
@@ -118,8 +130,8 @@ def request_records(replies: Sequence[Reply]) -> list[dict[str, Any]]:
         else {
             "id": r.id,
             "tokens": r.tokens,
-            "decode_tokens_per_second": divide(r.tokens - 1, r.decode_seconds),
-            "text_digest": hashlib.sha256(r.text.encode(errors="replace")).hexdigest()[:16],
+            DECODE_RATE: divide(r.tokens - 1, r.decode_seconds),
+            "text_digest": digest(r.text),
             **({"sampled": True} if r.is_sampled else {}),
         }
         for r in replies

@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from spectre.bench.compare import DECODE_RATE, Row
+from spectre.bench.compare import Row
+from spectre.bench.metrics import DECODE_RATE
 from spectre.settings import MODES
 
 BLUE, ORANGE, GREY = "#2a6fb0", "#d9822b", "#8c8c8c"
@@ -33,7 +34,7 @@ def _draw_bars(panel: Axes, rows: list[Row]) -> None:
     furthest = 1.5 * max(row.mean(DECODE_RATE) or 0.0 for row in rows)
     for position, row in enumerate(rows):
         rate = row.mean(DECODE_RATE) or 0.0
-        ratio = row.ratio_to(row.plain or row.first_variant)
+        ratio = row.ratio_to(row.baseline)
         low, high = (rate * ratio.low / ratio.mean, rate * ratio.high / ratio.mean) if ratio else (rate, rate)
         high = min(high, furthest)
         panel.barh(position, rate, color=_colour(row), height=0.7)

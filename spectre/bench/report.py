@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from spectre.bench.compare import DECODE_RATE, FEWEST_TRIALS, Row, group_by_case
-from spectre.bench.metrics import ROUND_KINDS
+from spectre.bench.compare import FEWEST_TRIALS, Row, group_by_case
+from spectre.bench.metrics import DECODE_RATE, ROUND_KINDS
 from spectre.bench.results import Results
 
 Column = tuple[str, Callable[[Row], object]]
@@ -39,7 +39,7 @@ def figure(metric: str, form: str = ".2f", scale: float = 1) -> Callable[[Row], 
     return lambda row: None if (value := row.mean(metric)) is None else format(value * scale, form)
 
 
-def _milliseconds(name: str) -> Callable[[Row], str | None]:
+def milliseconds(name: str) -> Callable[[Row], str | None]:
     median, tail = figure(f"{name}_p50", ".0f", 1000), figure(f"{name}_p99", ".0f", 1000)
     return lambda row: median(row) and f"{median(row)} / {tail(row)}"
 
@@ -54,8 +54,8 @@ def _round_shares(row: Row) -> str:
     return ", ".join(f"{share:.0%} {kind}" for kind, share in shares if share >= 0.005)
 
 
-def same_output(row: Row) -> str | None:
-    matching = row.matching_outputs()
+def same_output(row: Row, baseline: Row | None = None) -> str | None:
+    matching = row.matching_outputs(baseline)
     return f"{matching[0]}/{matching[1]}" if matching else None
 
 
@@ -79,31 +79,19 @@ SPEED: list[Column] = [
     ("failed", _failures("failed")),
 ]
 DETAIL: list[Column] = [
-    ("TTFT ms p50 / p99", _milliseconds("ttft")),
-    ("ms per token p50 / p99", _milliseconds("tpot")),
+    ("TTFT ms p50 / p99", milliseconds("ttft")),
+    ("ms per token p50 / p99", milliseconds("tpot")),
     ("accepted length", figure("accepted_length")),
     ("rollback ratio", figure("rollback_ratio")),
     ("rounds", _round_shares),
 ]
-NATIVE: list[Column] = [
-    ("native QPS", figure("native_qps")),
-    ("native requests", figure("native_requests", ".0f")),
-    ("native TTFT ms p50 / p99", _milliseconds("native_ttft")),
-    ("native ms per token p50 / p99", _milliseconds("native_tpot")),
-    ("the same, not drafting", _milliseconds("native_alone_tpot")),
-    ("native failed", _failures("native_failed")),
+LOCAL: list[Column] = [
+    ("local QPS", figure("native_qps")),
+    ("local requests", figure("native_requests", ".0f")),
+    ("local TTFT ms p50 / p99", milliseconds("native_ttft")),
+    ("local ms per token p50 / p99", milliseconds("native_tpot")),
+    ("local failed", _failures("native_failed")),
 ]
-
-
-SECTIONS = (SPEED, DETAIL, NATIVE)
-
-
-def grid(title: str, rows: Sequence[Row], columns: Sequence[Column]) -> Grid:
-    """Columns that are empty in every row are left out."""
-    filled = {name: [str(cell(row) or "") for row in rows] for name, cell in columns}
-    kept = {name: cells for name, cells in filled.items() if any(cells)}
-    lines = [[row.label, *(cells[index] for cells in kept.values())] for index, row in enumerate(rows)]
-    return Grid(title, ["system", *kept], lines)
 
 
 def _title(row: Row) -> str:
@@ -113,17 +101,25 @@ def _title(row: Row) -> str:
     return ", ".join([title, *skipped, *shortened])
 
 
-def grids(results: Results, sections: Sequence[Sequence[Column]]) -> Iterator[Grid]:
+def grid(title: str, rows: Sequence[Row], columns: Sequence[Column]) -> Grid:
+    """Columns that are empty in every row are left out."""
+    filled = {name: [str(cell(row) or "") for row in rows] for name, cell in columns}
+    kept = {name: cells for name, cells in filled.items() if any(cells)}
+    return Grid(title, list(kept), [list(line) for line in zip(*kept.values(), strict=True)])
+
+
+def grids(results: Results) -> Iterator[Grid]:
     for rows in group_by_case(results.cells):
-        for index, columns in enumerate(sections):
-            table = grid("" if index else _title(rows[0]), rows, columns)
+        for columns in (SPEED, DETAIL, LOCAL):
+            title = _title(rows[0]) if columns is SPEED else ""
+            table = grid(title, rows, [("system", lambda row: row.label), *columns])
             if len(table.header) > 1:
                 yield table
 
 
 def _pairing_notes(results: Results) -> list[str]:
     rows = [row for case in group_by_case(results.cells) for row in case]
-    ratios = [ratio for row in rows if (ratio := row.ratio_to(row.plain or row.first_variant))]
+    ratios = [ratio for row in rows if (ratio := row.ratio_to(row.baseline))]
     return [TRIALS] * any(r.trials for r in ratios) + [APART] * any(r.apart for r in ratios)
 
 
@@ -146,8 +142,8 @@ def print_grid(table: Grid, console: Console) -> None:
     console.print(shown, soft_wrap=False)
 
 
-def print_report(results: Results, console: Console, sections: Sequence[Sequence[Column]] = SECTIONS) -> None:
-    for table in grids(results, sections):
+def print_report(results: Results, console: Console) -> None:
+    for table in grids(results):
         print_grid(table, console)
     console.print(Text("\n".join(footnotes(results)), "dim"))
 

@@ -1,76 +1,115 @@
 """In a paired run the systems take turns at short trials, so that a machine's drift falls on all alike."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
 
 from spectre.bench.endpoint import BenchError
-from spectre.bench.fleet import Fleet, Need
-from spectre.bench.meter import Meter, Method, Trial
-from spectre.bench.paired_runs import Cell, Job, PairedRun, plan_paired_runs
+from spectre.bench.fleet import Fleet
+from spectre.bench.meter import Cell, Meter, Trial
 from spectre.bench.progress import SweepProgress
+from spectre.bench.results import Results
+from spectre.bench.systems import System
 from spectre.launch.servers import LaunchError, Server
 
+PairedRun = list[Cell]  # of one load and repeat, whose servers are up together. The first is the baseline.
 
-def _cells_left(paired_runs: Sequence[PairedRun]) -> list[Cell]:
-    return [cell for paired in paired_runs for lineup in paired.lineups() for cell in lineup]
+
+def pair_cells(cells: Sequence[Cell], fleet: Fleet) -> list[PairedRun]:
+    """The paired runs of one workload, in an order that starts each server once."""
+    has_others = any(cell.system.kind != "plain" for cell in cells)
+    baselines: dict[Hashable, PairedRun] = defaultdict(list)
+    by_servers: dict[Hashable, dict[Hashable, PairedRun]] = defaultdict(dict)
+    for cell in cells:
+        system, turn = cell.system, (cell.load, cell.repeat)
+        if system.kind == "plain" and fleet.keeps_plain_up and has_others:
+            baselines[turn].append(cell)
+        else:
+            # Another mode's turn on the same target would make `auto` forget what it has learned.
+            learner = system.width if system.kind == "auto" else None
+            by_servers[fleet.servers_of(system)].setdefault((learner, turn), []).append(cell)
+    runs = [baselines[run[0].load, run[0].repeat] + run for of in by_servers.values() for run in of.values()]
+    if all(len(run) == 1 for run in runs):
+        return [[replace(cell, is_whole=True)] for (cell,) in runs]
+    # The repeats of one comparison follow each other, so that they need one warm-up.
+    order = list(dict.fromkeys((run[-1].system, run[-1].load) for run in runs))
+    return sorted(runs, key=lambda run: order.index((run[-1].system, run[-1].load)))
+
+
+def unsaved(runs: Sequence[PairedRun], results: Results) -> list[PairedRun]:
+    """A saved baseline runs again beside the cells that are left."""
+    return [
+        [run[0], *(cell for cell in run[1:] if not results.has(cell.identity))]
+        for run in runs
+        if not all(results.has(cell.identity) for cell in run)
+    ]
+
+
+def run_sweep(
+    runs: Sequence[PairedRun], fleet: Fleet, meter: Meter, results: Results, console: Console
+) -> int:
+    """Measures what `results` lacks, and returns how many cells failed. The fleet is left up."""
+    runs = unsaved(runs, results)
+    with SweepProgress(console, sum(len(cell.workload.requests) for run in runs for cell in run)) as progress:
+        sweep = _Sweep(fleet, meter, progress)
+        for run in runs:
+            if records := sweep.measure(run):
+                results.add_paired_run(records)
+    return sweep.failures
 
 
 class _Sweep:
-    def __init__(self, fleet: Fleet, method: Method, progress: SweepProgress) -> None:
-        self._fleet, self._meter, self._progress = fleet, Meter(method), progress
-        self._failed: set[Need] = set()  # in the repeat under way
+    def __init__(self, fleet: Fleet, meter: Meter, progress: SweepProgress) -> None:
+        self._fleet, self._meter, self._progress = fleet, meter, progress
+        self._warm: list[Cell] = []  # The last run's, as in their first repeat
+        self._failed: set[System] = set()  # in the run under way
+        self._unstartable: list[list[System]] = []
         self.failures = 0
 
-    def run_stage(self, paired_runs: Sequence[PairedRun]) -> None:
-        needs = list(dict.fromkeys(cell.need for cell in _cells_left(paired_runs)))
-        try:
-            for paired in paired_runs:
-                self._run_paired(paired, needs)
-        except LaunchError as error:
-            skipped = sum(
-                not paired.results.has(cell.identity) for paired in paired_runs for cell in paired.cells
-            )
-            self.failures += skipped
-            self._progress.say(f"skipping {skipped} runs: {error}")
-
-    def _run_paired(self, paired: PairedRun, needs: Sequence[Need]) -> None:
-        warm: set[Need] = set()
-        for lineup in paired.lineups():
-            # Also after a failure, so that a server that died costs one repeat and a restart.
-            if self._failed or not warm:
-                self._fleet.prepare(needs, self._show_starting)
-                self._failed, warm = set(), set()
-            for cell in (cell for cell in lineup if cell.need not in warm):
-                with self._attempt(cell), self._fleet.deploy(*cell.need) as deployment:
-                    self._meter.warm_up(cell, deployment)
-                    warm.add(cell.need)
-            self._save(paired, lineup, self._take_turns(lineup, paired.in_trials))
-
-    def _take_turns(self, lineup: list[Cell], in_trials: bool) -> dict[Need, list[Trial]]:
-        trials: dict[Need, list[Trial]] = {cell.need: [] for cell in lineup}
-        batches = lineup[0].batches() if in_trials else [lineup[0].workload.requests]
-        for number, batch in enumerate(batches, lineup[0].repeat * len(batches)):
-            for cell in self._unfailed(lineup[::-1] if number % 2 else lineup):
-                with self._attempt(cell), self._fleet.deploy(*cell.need) as deployment:
+    def measure(self, run: PairedRun) -> list[dict[str, Any]]:
+        if not self._make_ready(run):
+            self.failures += len(run)
+            return []
+        trials: dict[System, list[Trial]] = defaultdict(list)
+        batches = run[0].batches()
+        for number, batch in enumerate(batches, run[0].repeat * len(batches)):
+            for cell in self._unfailed(run[::-1] if number % 2 else run):
+                with self._attempt(cell), self._fleet.deploy(cell.system) as deployment:
                     trial = self._meter.run_trial(cell, deployment, batch, number, self._progress.count_reply)
-                    trials[cell.need].append(trial)
-        return trials
-
-    def _save(self, paired: PairedRun, lineup: list[Cell], trials: dict[Need, list[Trial]]) -> None:
+                    trials[cell.system].append(trial)
         records = []
-        for cell in self._unfailed(lineup):
+        for cell in self._unfailed(run):
             with self._attempt(cell):
-                records.append(self._meter.record(cell, trials[cell.need]))
+                records.append(self._meter.record(cell, trials[cell.system]))
                 self._progress.say(f"{cell}: {_headline_of(records[-1])}")
-        if records:
-            paired.results.add_paired_run(records)
+        return records
+
+    def _make_ready(self, run: PairedRun) -> bool:
+        """Starts and warms up its systems. A server that died costs one repeat, and is started again here."""
+        systems, cells = [cell.system for cell in run], [replace(cell, repeat=0) for cell in run]
+        if systems in self._unstartable:
+            return False
+        if cells == self._warm and not self._failed:
+            return True
+        self._warm, self._failed = [], set()
+        try:
+            self._fleet.prepare(systems, self._show_starting)
+        except LaunchError as error:
+            self._unstartable.append(systems)
+            self._progress.say(f"skipping the runs of {', '.join(each.label for each in systems)}: {error}")
+            return False
+        for cell in run:
+            with self._attempt(cell), self._fleet.deploy(cell.system) as deployment:
+                self._meter.warm_up(cell, deployment)
+        self._warm = cells
+        return True
 
     def _unfailed(self, cells: list[Cell]) -> list[Cell]:
-        return [cell for cell in cells if cell.need not in self._failed]
+        return [cell for cell in cells if cell.system not in self._failed]
 
     @contextlib.contextmanager
     def _attempt(self, cell: Cell) -> Iterator[None]:
@@ -79,26 +118,11 @@ class _Sweep:
             yield
         except BenchError as error:
             self.failures += 1
-            self._failed.add(cell.need)
+            self._failed.add(cell.system)
             self._progress.say(f"{cell}: {error}")
 
     def _show_starting(self, waiting: Sequence[Server]) -> None:
         self._progress.show("starting " + ", ".join(server.spec.name for server in waiting))
-
-
-def run_sweep(jobs: Sequence[Job], fleet: Fleet, method: Method, console: Console) -> int:
-    """Measure the cells that their results lack, and return how many failed. The fleet is left up."""
-    paired_runs = plan_paired_runs(jobs, fleet)
-    joined = {id(cell) for paired in paired_runs for cell in _cells_left([paired]) if paired.baselines}
-    # A baseline's own paired run is left with nothing to do once the baseline has run in another.
-    planned = [
-        c for paired in paired_runs for c in _cells_left([paired]) if paired.baselines or id(c) not in joined
-    ]
-    with SweepProgress(console, sum(len(cell.workload.requests) for cell in planned)) as progress:
-        sweep = _Sweep(fleet, method, progress)
-        for _, stage in itertools.groupby(paired_runs, key=lambda paired: paired.stage):
-            sweep.run_stage(list(stage))
-    return sweep.failures
 
 
 def _headline_of(record: dict[str, Any]) -> str:

@@ -1,18 +1,17 @@
 """The systems that can be compared, and the servers each needs."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
 
 from spectre.bench.endpoint import BenchError
 from spectre.launch import machine, passthrough
 from spectre.launch.machine import Placement
 from spectre.launch.servers import ServerSpec, sglang_spec
-from spectre.settings import MODES
+from spectre.settings import MODES, Settings
 
 LLAMA_KINDS = ("llama", "llama-draft", "llama-all", "llama-draft-all")
 KINDS = ("plain", *MODES, "plain-all", "plain-twin", "standalone", "eagle3", *LLAMA_KINDS)
 DEFAULT_WIDTH = 4
-AUTO_WIDTH = 8
+AUTO_WIDTH = Settings("target").default_width
 LLAMA_CONTEXT_TOKENS = 8192
 
 
@@ -25,6 +24,7 @@ class System:
 
     kind: str
     chosen_width: int | None = None
+    local_qps: float = 0.0  # the requests a second of its drafter's own users
 
     @classmethod
     def parse(cls, text: str) -> "System":
@@ -47,35 +47,21 @@ class System:
     def width(self) -> int:
         return self.chosen_width or (AUTO_WIDTH if self.kind == "auto" else DEFAULT_WIDTH)
 
+    @property
+    def variant(self) -> str:
+        """As results store it."""
+        return f"native {self.local_qps:g} QPS" if self.local_qps else ""
+
+    @property
+    def label(self) -> str:
+        return label_of(str(self), self.variant)
+
     def __str__(self) -> str:
         return f"{self.kind}:{self.chosen_width}" if self.chosen_width else self.kind
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """What a SPECTRE pair is put through. A zero leaves the server's default."""
-
-    drafter: Literal["real", "absent", "wrong"] = "real"
-    slowdown: float = 1.0
-    context_keep: float = 0.0
-    native_qps: float = 0.0
-    native_share: float = 0.0  # of the drafter's measured capacity, in place of `native_qps`
-    draft_priority: bool = True
-    priority_steps: int = 0
-    take_turns: bool = False
-
-    def __str__(self) -> str:
-        parts = [
-            self.drafter != "real" and f"{self.drafter} drafter",
-            self.slowdown != 1 and f"drafter {self.slowdown:g}× slower",
-            self.context_keep and f"p={self.context_keep:g}",
-            self.native_qps and f"native {self.native_qps:g} QPS",
-            self.native_share and f"native {self.native_share:.0%}",
-            not self.draft_priority and "no priority",
-            self.priority_steps and f"K={self.priority_steps}",
-            self.take_turns and "taking turns",
-        ]
-        return ", ".join(part for part in parts if isinstance(part, str))
+def label_of(system: str, variant: str) -> str:
+    return ", ".join(filter(None, (system, variant.replace("native", "local"))))
 
 
 @dataclass(frozen=True)
@@ -96,16 +82,15 @@ class Setup:
     llama_target: str | None = None
     llama_draft: str | None = None
     llama_flags: tuple[str, ...] = ()
-    wrong_draft: str | None = None
 
     def placements(self) -> tuple[Placement, Placement]:
         return machine.place_pair(self.gpus, self.cores, passthrough.rank_count(self.target_flags))
 
-    def servers(self, system: System, conditions: Conditions) -> tuple[ServerSpec, ...]:
+    def servers(self, system: System) -> tuple[ServerSpec, ...]:
         """The server that takes the requests, then its drafter if it has one."""
         target_place, draft_place = self.placements()
         if system.is_spectre:
-            return self._spectre_pair(system, conditions, target_place, draft_place)
+            return self._spectre_pair(system, target_place, draft_place)
         if system.kind.endswith("-all"):
             gpus = tuple(dict.fromkeys(target_place.gpus + draft_place.gpus))
             target_place = replace(target_place, gpus=gpus, cores=() if gpus else self.cores)
@@ -139,7 +124,7 @@ class Setup:
         ]
 
     def _spectre_pair(
-        self, system: System, conditions: Conditions, target_place: Placement, draft_place: Placement
+        self, system: System, target_place: Placement, draft_place: Placement
     ) -> tuple[ServerSpec, ...]:
         # One server serves every narrower width on a CPU, but a GPU captures only half and full.
         reachable = system.width in (AUTO_WIDTH // 2, AUTO_WIDTH) if self.gpus else system.width <= AUTO_WIDTH
@@ -149,29 +134,19 @@ class Setup:
         flags = ["--speculative-algorithm", "SPECTRE", "--speculative-num-draft-tokens", str(width), *link]
         flags += [*self._common_flags(), *self.spectre_flags]
         target = sglang_spec("target", self.target, self.port, target_place, flags)
-        if conditions.drafter == "absent":
-            return (target,)
-        model = self.wrong_draft if conditions.drafter == "wrong" else self.draft
-        if model is None:
-            raise BenchError("no model was given for the wrong drafter")
         flags = ["--spectre-role", "draft", *link, *self.draft_flags]
-        name = "drafter" if conditions.drafter == "real" else "wrong-drafter"
-        return target, sglang_spec(name, model, self.port + 1, draft_place, flags, other_ports=(link_port,))
+        drafter = sglang_spec(
+            "drafter", self.draft, self.port + 1, draft_place, flags, other_ports=(link_port,)
+        )
+        return target, drafter
 
     def _llama_server(self, system: System, place: Placement) -> ServerSpec:
         if not (self.llama_server and self.llama_target and (self.llama_draft or not system.speculates)):
             raise BenchError(f"{system} needs --llama-server, --llama-target and, to draft, --llama-draft")
         port, threads = self.port + 3, str(len(place.cores) or len(self.cores))
         context = passthrough.count_of(self.target_flags, "--context-length", default=LLAMA_CONTEXT_TOKENS)
-        command = [
-            self.llama_server,
-            "--model",
-            self.llama_target,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-        ]
+        command = [self.llama_server, "--model", self.llama_target]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
         command += ["--threads", threads, "--parallel", str(self.max_running_requests)]
         command += ["--kv-unified", "--ctx-size", str(context)]
         # Its default samplers truncate the distribution, and SGLang's do not.
@@ -180,19 +155,3 @@ class Setup:
             command += ["--spec-type", "draft-simple", "--spec-draft-model", str(self.llama_draft)]
             command += ["--spec-draft-n-max", str(system.width - 1), "--spec-draft-threads", threads]
         return ServerSpec(system.kind, (*command, *self.llama_flags), port, place, ready_path="/health")
-
-
-def target_settings(system: System, conditions: Conditions) -> dict[str, Any]:
-    return {
-        "spectre_mode": MODES.index(system.kind),  # SGLang lets only numbers through.
-        "spectre_width": system.width,
-        "spectre_context_keep": conditions.context_keep,
-    }
-
-
-def drafter_settings(conditions: Conditions) -> dict[str, Any]:
-    return {
-        "spectre_draft_priority": int(conditions.draft_priority),
-        "spectre_max_draft_priority_steps": conditions.priority_steps,
-        "spectre_take_turns": int(conditions.take_turns),
-    }

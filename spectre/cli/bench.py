@@ -16,19 +16,17 @@ from rich.console import Console
 from spectre.bench import data, options
 from spectre.bench.client import Load
 from spectre.bench.compare import group_by_case
-from spectre.bench.diagnoses import losing_runs
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment, Fleet, RunningFleet
-from spectre.bench.meter import Method
+from spectre.bench.meter import Cell, Meter
 from spectre.bench.metrics import Prices
 from spectre.bench.options import non_negative, positive_int
-from spectre.bench.paired_runs import Cell
 from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.report import print_report
 from spectre.bench.results import Results
-from spectre.bench.sweep import run_sweep
-from spectre.bench.systems import KINDS, Conditions, System
-from spectre.cli.status import explain
+from spectre.bench.sweep import pair_cells, run_sweep
+from spectre.bench.systems import KINDS, System
+from spectre.cli.status_text import explain
 from spectre.launch import passthrough
 from spectre.repeated_flags import Gather
 from spectre.target import causes
@@ -45,7 +43,7 @@ Plan = tuple[Fleet, list[System], data.PromptLimit | None, dict[str, Any]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_arguments(parser)
     parser.add_argument("--print-requests", action="store_true", help="print them as JSON lines and stop")
-    parser.add_argument("--seed", type=int, default=0, help="for the prompts, arrivals and sampling")
+    parser.add_argument("--seed", type=int, default=0, help="for the prompts and arrivals")
     parser.add_argument("--context-length", type=positive_int, help="fit prompts to this many tokens")
     parser.add_argument(
         "--systems",
@@ -77,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-eos", action="store_true", help="always generate --max-tokens")
     add_list("--draft-qps", type=non_negative, default=[0], help="the drafter's own requests a second")
     add("--repeats", type=positive_int, default=1, help="passes over the prompts; each batch is one trial")
-    add("--warmup-tokens", type=non_negative, default=Method.warmup_tokens, help="(default: %(default)s)")
+    add("--warmup-tokens", type=non_negative, default=Meter.warmup_tokens, help="(default: %(default)s)")
     add(
         "--prefix-cache",
         choices=("flush", "prime", "keep"),
@@ -152,7 +150,7 @@ def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workl
         load = Load(concurrency, rate or None, args.temperature or 0.0, args.seed, args.ignore_eos)
         has_drafter = system.is_spectre or system.kind == "server"
         for qps in dict.fromkeys(args.draft_qps) if has_drafter else [0]:
-            cells.append(Cell(system, workload, load, Conditions(native_qps=qps), repeat))
+            cells.append(Cell(replace(system, local_qps=qps), workload, load, repeat))
     return cells
 
 
@@ -161,10 +159,16 @@ def _workload(args: argparse.Namespace, limit: data.PromptLimit | None) -> data.
 
 
 def _print_diagnoses(results: Results, is_own_baseline: bool) -> None:
-    for row, ratio, cause in losing_runs(results.cells, is_own_baseline):
-        loss = f"{ratio.mean:.2f}× plain decoding. " if ratio else ""
-        reason = "by its own timings, so measure more trials" if cause == causes.HELPING else explain(cause)
-        print(f"{row.case}, {row.label}: {loss}The server's diagnosis: {cause} ({reason}).")
+    """For the runs slower than plain decoding or, with no baseline, those that the server is not helping."""
+    # The baseline's own requests opted out, which explains nothing.
+    ignored = causes.UNDRAFTED + "opted_out" if is_own_baseline else None
+    for row in (row for case in group_by_case(results.cells) for row in case if row["system"] != "plain"):
+        cause = next((found for found in row.runs[-1].get("diagnoses", ()) if found != ignored), None)
+        ratio = row.ratio_to(row.plain)
+        if cause and (ratio.mean < 1 if ratio else cause != causes.HELPING):
+            loss = f"{ratio.mean:.2f}× plain decoding. " if ratio else ""
+            why = "by its own timings, so measure more trials" if cause == causes.HELPING else explain(cause)
+            print(f"{row.case}, {row.label}: {loss}The server's diagnosis: {cause} ({why}).")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -177,7 +181,7 @@ def run(args: argparse.Namespace) -> int:
         raise BenchError("--resume needs --output")
     fleet, systems, limit, setup = (_plan_running if args.base_url else _plan_launched)(args)
     cells = _cells(args, systems, _workload(args, limit))
-    method = Method(
+    meter = Meter(
         prefix_cache=args.prefix_cache or ("keep" if args.base_url or args.dataset == "openai" else "flush"),
         warmup_tokens=int(args.warmup_tokens),
         prices=Prices(*args.price),
@@ -185,12 +189,12 @@ def run(args: argparse.Namespace) -> int:
     )
     path = args.output or Path(time.strftime("spectre-bench-%Y%m%d-%H%M%S.json"))
     is_own_baseline = bool(setup.get("baseline"))
-    notes = method.notes() + [OWN_BASELINE] * is_own_baseline
-    results = Results.open(path, "bench", setup | asdict(method), notes, args.resume)
+    notes = meter.notes() + [OWN_BASELINE] * is_own_baseline
+    results = Results.open(path, "bench", setup | asdict(meter), notes, args.resume)
     progress = Console(stderr=True, highlight=False, soft_wrap=True)
     try:
         with contextlib.closing(fleet):
-            failures = run_sweep([(cell, results) for cell in cells], fleet, method, progress)
+            failures = run_sweep(pair_cells(cells, fleet), fleet, meter, results, progress)
     finally:
         if results.cells:
             # Imported late: matplotlib is slow to load, and most early exits never need it.

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--temperature", type=non_negative, help="(default: 0, or each replayed request's own)")
     add("--ignore-eos", action="store_true", help="always generate --max-tokens")
-    add("--seed", type=int, default=0, help="for the prompts and sampling")
+    add("--seed", type=int, default=0, help="for the prompts")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 

@@ -13,10 +13,8 @@ from rich.text import Text
 
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.cli.status_table import Answer, tabulate
-from spectre.cli.status_text import describe, explain
+from spectre.cli.status_text import describe
 from spectre.cli.terminal import printable
-
-__all__ = ["add_arguments", "explain", "run"]
 
 _WATCH_SECONDS = 2.0
 _ALONE_SECONDS, _FLEET_SECONDS = 120.0, 10.0  # One server that hangs must not hold up the view of the others.

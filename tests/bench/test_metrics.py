@@ -1,7 +1,7 @@
 import pytest
 
 from spectre.bench import metrics
-from spectre.bench.client import Load, NativeTraffic, Reply, send_all
+from spectre.bench.client import Load, LocalTraffic, Reply, send_all
 from spectre.bench.compare import group_by_case
 from spectre.bench.data import Request
 from spectre.bench.endpoint import Endpoint
@@ -27,15 +27,13 @@ def test_concurrency_is_reached_and_not_exceeded():
     assert server.most_in_flight == 3
 
 
-def test_poisson_arrivals_are_spread_and_native_traffic_runs_beside_them():
-    with MockServer() as target, MockServer(step_seconds=0.02) as drafter:
-        native = NativeTraffic(Endpoint(drafter.url), qps=50, max_tokens=4)
-        replies, own = send_all(
-            Endpoint(target.url), requests(*"a" * 20, tokens=2), Load(20, rate=50), native
-        )
+def test_poisson_arrivals_are_spread_and_local_traffic_runs_beside_them():
+    with MockServer() as target, MockServer(step_seconds=0.005) as drafter:
+        local = LocalTraffic(Endpoint(drafter.url), qps=50)
+        replies, own = send_all(Endpoint(target.url), requests(*"a" * 20, tokens=2), Load(20, rate=50), local)
     assert replies[-1].sent - replies[0].sent > 0.2
     assert len(own) > 3
-    assert {reply.tokens for reply in own} == {4}
+    assert {reply.tokens for reply in own} == {16}
 
 
 def test_rates_latencies_and_revenue():
@@ -45,9 +43,10 @@ def test_rates_latencies_and_revenue():
         Reply("c", 4, [9, 10], prompt_tokens=100, tokens=21),
         Reply("d", 4, error="lost"),
     ]
-    native = [Reply("e", 0, [1, 2], tokens=50), Reply("late", 9, [11, 12], tokens=50)]
-    figures = metrics.client_metrics(replies, native, 2, Prices(1000, 10_000), Prices(0, 2000))
+    local = [Reply("e", 0, [1, 2], tokens=50), Reply("late", 9, [11, 12], tokens=50)]
+    figures = metrics.client_metrics(replies, local, 2, Prices(1000, 10_000), Prices(0, 2000))
     assert figures["decode_tokens_per_second"] == 40 / 4
+    assert figures["decode_tokens_per_second_per_user"] == 40 / 5
     assert figures["tokens_per_second_per_device"] == 43 / 10 / 2
     assert (figures["ttft_p50"], figures["tpot_p50"], figures["failed"]) == (2, 0.2, 1)
     assert figures["native_ttft_p50"] == 1.5
@@ -104,3 +103,10 @@ def test_a_plain_run_under_the_same_conditions_is_the_baseline():
     cells += [cell("auto", 4, [4, 4]) | absent, cell("auto", 4, [4, 4]) | {"variant": "p=0.1"}]
     (rows,) = group_by_case(cells)
     assert [row.ratio_to(row.plain).mean for row in rows[2:]] == [1, 2]
+
+
+def test_a_sampled_request_carries_no_seed():
+    with MockServer() as server:
+        send_all(Endpoint(server.url), requests("hi"), Load(temperature=1, seed=3))
+    ((_, body),) = server.requests
+    assert body["temperature"] == 1 and "seed" not in body

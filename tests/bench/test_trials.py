@@ -9,17 +9,16 @@ from rich.console import Console
 from scipy.stats import quantile_test
 
 from spectre.bench import client
-from spectre.bench.client import Load, NativeTraffic, send_all
+from spectre.bench.client import Load, LocalTraffic, send_all
 from spectre.bench.compare import FEWEST_TRIALS, Ratio, group_by_case
 from spectre.bench.data import Request, Workload
 from spectre.bench.endpoint import Endpoint
 from spectre.bench.fleet import Deployment, LaunchedFleet, RunningFleet
-from spectre.bench.meter import Meter, Method
-from spectre.bench.paired_runs import Cell, plan_paired_runs
-from spectre.bench.report import APART, METHOD, SPEED, TRIALS, footnotes, grids
+from spectre.bench.meter import Cell, Meter
+from spectre.bench.report import APART, METHOD, TRIALS, footnotes, grids
 from spectre.bench.results import Results
-from spectre.bench.sweep import run_sweep
-from spectre.bench.systems import Conditions, Setup, System
+from spectre.bench.sweep import pair_cells, run_sweep
+from spectre.bench.systems import Setup, System
 from tests.doubles.mock_server import Handler, MockServer
 
 
@@ -68,8 +67,8 @@ def measure(tmp_path, monkeypatch):
         cells = [Cell(System(s), workload(*texts), Load(), repeat=n) for n in range(repeats) for s in systems]
         with DriftingServer(machine, "plain", 1) as plain, DriftingServer(machine, "server", speed) as server:
             fleet = RunningFleet({s.name: Deployment(Endpoint(s.url), None, 1) for s in (plain, server)})
-            jobs, method = [(cell, results) for cell in cells], Method(prefix_cache, warmup_tokens=2)
-            assert run_sweep(jobs, fleet, method, Console(file=io.StringIO())) == 0
+            runs, meter = pair_cells(cells, fleet), Meter(prefix_cache, warmup_tokens=2)
+            assert run_sweep(runs, fleet, meter, results, Console(file=io.StringIO())) == 0
         measure.paths = [path.partition("?")[0] for path, _ in server.requests]
         (rows,) = group_by_case(open_results(tmp_path).cells)
         return {row["system"]: row for row in rows}
@@ -128,12 +127,13 @@ def test_all_prompts_are_primed_before_any_trial_and_each_again_before_its_own(m
     assert " ".join(served) == "pa1 pb1 pa2 sa1 sb1 sa2 pa1 pa5 sa1 sa5 sb1 sb5 pb1 pb5"
 
 
+@pytest.mark.parametrize("prefix_cache", ["prime", "flush"])
 @pytest.mark.parametrize("is_launched", [True, False])
-def test_priming_leaves_a_launched_drafter_nothing_to_reuse_and_never_flushes_anothers(is_launched):
+def test_a_launched_drafter_has_nothing_to_reuse_and_anothers_is_never_flushed(is_launched, prefix_cache):
     cell = Cell(System("auto"), workload("a"), Load())
     with MockServer(step_seconds=0) as target, MockServer(step_seconds=0) as drafter:
         deployment = Deployment(Endpoint(target.url), Endpoint(drafter.url), 2, is_launched=is_launched)
-        Meter(Method("prime")).run_trial(cell, deployment, cell.workload.requests, 0, lambda: None)
+        Meter(prefix_cache).run_trial(cell, deployment, cell.workload.requests, 0, lambda: None)
     assert [path.partition("?")[0] for path, _ in drafter.requests] == ["/flush_cache"] * is_launched
 
 
@@ -184,20 +184,18 @@ def test_no_batch_is_short_of_the_concurrency(load, sizes):
 
 
 def planned(folder, gpus, *systems):
-    fleet, results = LaunchedFleet(Setup("large", "small", gpus, (0, 1), 1), folder), open_results(folder)
-    cells = [Cell(System(s), workload("a"), Load(), Conditions(), n) for n in range(2) for s in systems]
-    paired_runs = plan_paired_runs([(cell, results) for cell in cells], fleet)
+    fleet = LaunchedFleet(Setup("large", "small", gpus, (0, 1), 1), folder)
+    cells = [Cell(System(s), workload("a", "b"), Load(), n) for n in range(2) for s in systems]
     return [
-        ([str(cell.system) for cell in next(paired.lineups())], paired.in_trials) for paired in paired_runs
+        ([str(cell.system) for cell in run], len(run[0].batches()) > 1) for run in pair_cells(cells, fleet)
     ]
 
 
 def test_auto_shares_its_paired_run_only_with_plain(tmp_path):
     assert planned(tmp_path, (), "plain", "hybrid", "auto", "serial", "plain-twin") == [
-        (["plain", "hybrid", "serial"], True),
-        (["plain", "auto"], True),
-        (["plain", "plain-twin"], True),
-        (["plain"], True),
+        *[(["plain", "hybrid", "serial"], True)] * 2,
+        *[(["plain", "auto"], True)] * 2,
+        *[(["plain", "plain-twin"], True)] * 2,
     ]
 
 
@@ -206,11 +204,11 @@ def test_systems_that_need_the_same_gpu_run_whole(tmp_path):
     assert planned(tmp_path, ("0", "1"), "plain", "hybrid", "auto") == [([name], False) for name in order]
 
 
-def test_only_the_first_trial_opens_with_a_native_request():
+def test_only_the_first_trial_opens_with_a_local_request():
     with MockServer() as target, MockServer() as drafter:
-        rare = [NativeTraffic(Endpoint(drafter.url), 1e-9, 2, trial) for trial in range(3)]
-        natives = [send_all(Endpoint(target.url), workload("a").requests, Load(), n)[1] for n in rare]
-    assert list(map(len, natives)) == [1, 0, 0]
+        rare = [LocalTraffic(Endpoint(drafter.url), 1e-9, trial) for trial in range(3)]
+        local = [send_all(Endpoint(target.url), workload("a").requests, Load(), n)[1] for n in rare]
+    assert list(map(len, local)) == [1, 0, 0]
 
 
 def test_results_without_trials_print_ranges_over_repeats(tmp_path):
@@ -222,6 +220,6 @@ def test_results_without_trials_print_ranges_over_repeats(tmp_path):
     cells = [run("plain", 0, 2), run("auto", 0, 5), run("plain", 1, 4), run("auto", 1, 6)]
     path = Path(tmp_path, "old.json")
     path.write_text(json.dumps(open_results(tmp_path).document | {"format_version": 1, "cells": cells}))
-    (table,) = grids(Results.load(path), [SPEED])
+    (table,) = grids(Results.load(path))
     assert table.lines[1] == ["auto", "5.50 (5.00–6.00)", "2.00× (1.50–2.50)", "2/2"]
     assert footnotes(Results.load(path))[:-1] == [METHOD]

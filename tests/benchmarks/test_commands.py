@@ -2,27 +2,21 @@
 
 import json
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from benchmarks import all as experiments
+from benchmarks import prediction, tables
+from benchmarks.experiments import EXPERIMENTS
 from rigs.tiny_datasets import write_datasets
-from tests.doubles.mock_launches import MockLaunches, wait_until
-
-ROOT = Path(__file__).parents[2]
-TABULATED = ("gain", "reuse", "copying", "long_prompts", "penalties", "bad_drafters", "shared_drafter")
-OTHERS = ("headline", "throughput", "threshold", "compression")
-
-
-def python(*words):
-    done = subprocess.run([sys.executable, *map(str, words)], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    return done.stdout
+from spectre.bench.endpoint import Endpoint
+from spectre.bench.fleet import Deployment, RunningFleet
+from spectre.plan import replay, timing
+from tests.doubles.mock_launches import MockLaunches
+from tests.doubles.mock_plain_server import MockPlainServer, PlainHandler
 
 
 @pytest.fixture
@@ -31,85 +25,93 @@ def results(tmp_path):
 
 
 @pytest.fixture
-def launches(tmp_path, results, monkeypatch):
+def flags(tmp_path, results):
+    return [
+        *write_datasets(tmp_path),
+        "--results-dir",
+        str(results),
+        "--scale-tokens",
+        "0.1",
+        "--trials",
+        "1",
+    ]
+
+
+@pytest.fixture
+def launches(tmp_path, flags, monkeypatch):
     small = tmp_path / "small"
     small.mkdir()
     (small / "tokenizer.json").write_text("{}")
     save_file({"weight": np.eye(8, dtype=np.float32)}, small / "model.safetensors", metadata={"format": "pt"})
     launches = MockLaunches(tmp_path, monkeypatch)
-    launches.flags += [*write_datasets(tmp_path), "--results-dir", results]
-    launches.flags += ["--draft", small, "--scale-tokens", "0.1"]
+    launches.flags += [*flags, "--draft", str(small)]
     return launches
 
 
-def test_every_experiment_runs_on_one_set_of_servers(launches, results, tmp_path):
-    flags = [*launches.flags, "--trials", 1]
-    python("-m", "benchmarks.all", *flags, "--only", *TABULATED, *OTHERS)
+def test_the_whole_set_starts_each_server_once_and_fills_the_docs(launches, results, tmp_path, capsys):
+    checkout = tmp_path / "checkout" / "spectre"
+    checkout.mkdir(parents=True)
+    (checkout / "_link.so").touch()
+    (checkout / "__init__.py").write_text("open(__file__ + '.imports', 'a').write('x')")
+    (checkout / "settings.py").write_text("MODES = ()")
+    llama = ["--llama-server", str(launches.llama_server), "--llama-target", "a", "--llama-draft", "b"]
+    assert experiments.main([*launches.flags, *llama, "--checkout", str(checkout.parent)]) == 0
     launches.assert_all_stopped()
-    roles = [start["role"] for start in launches.events("start")]
-    assert (roles.count("target"), roles.count("draft"), roles.count(None)) == (1, 2, 2)
-    assert Path(launches.events("start")[3]["argv"][1]).name == "wrong-drafter"
+    starts = launches.events("start")
+    roles = [start["role"] for start in starts]
+    assert (roles.count("target"), roles.count("draft"), roles.count(None)) == (3, 3, 3)
+    assert Path(starts[-1]["argv"][1]).name == "wrong-drafter"
+    assert (checkout / "__init__.py.imports").read_text() == "xx"
     retunes = [event["settings"] for event in launches.events("retune")]
-    assert {s.get("spectre_context_keep") for s in retunes} == {None, 0, 1, 0.5, 0.1}
-    assert {s.get("spectre_take_turns") for s in retunes} == {None, 0, 1}
-    names = python("-c", "from benchmarks.all import EXPERIMENTS; print(*(e.name for e in EXPERIMENTS))")
-    assert sorted(plot.stem for plot in results.glob("*.png")) == sorted(names.split())
+    assert {settings.get("spectre_take_turns") for settings in retunes} == {None, 0, 1}
+    printed = capsys.readouterr().out.partition("Against the other checkout")[2].partition("## llama")[0]
+    assert printed.count("| auto |") == 3
 
-    python("-m", "benchmarks.all", *flags, "--only", "bad_drafters", "--resume")
-    assert len(launches.events("start")) == len(roles)
-
-    page = shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path)
-    written = python("-m", "benchmarks.tables", "--results-dir", results, "--write", page)
-    assert written.endswith(f": {', '.join(TABULATED)}\n")
-    for line in ("later turns of a chat | 1 | `auto` |", "edit | 1 | `auto`, absent drafter |", "mrcr | 1 |"):
-        assert f"\n| {line}" in Path(page).read_text()
-
-    text = python("-m", "benchmarks.tables", "--results-dir", results)
-    for expected in (
-        "| auto, wrong drafter |",
-        "auto against hybrid",
-        "prefilled again",
-        "r* chose",
-        "native p99",
-        "p=0.1 against",
-        "auto, native 25%, against taking turns",
-    ):
-        assert expected in text
-
-    python("-m", "benchmarks.shared_drafter", *flags, "--full", "--resume", "--cells", "*25%*K=*")
-    retunes = [event["settings"] for event in launches.events("retune")]
-    assert {s.get("spectre_max_draft_priority_steps") for s in retunes} == {None, 0, 2, 40}
+    page = shutil.copy(tables.PAGE, tmp_path)
+    assert tables.main(["--results-dir", str(results), "--write", page]) == 0
+    written = capsys.readouterr().out.strip().rpartition(": ")[2].split(", ")
+    assert sorted(written) == sorted(experiment.name for experiment in EXPERIMENTS)
+    text = Path(page).read_text()
+    assert "| gsm8k | 1 | auto, wrong drafter |" in text and "auto, checkout" not in text
 
 
-def test_reuse_pairs_six_trials_of_each_case(launches):
-    text = python("-m", "benchmarks.reuse", *launches.flags)
-    launches.assert_all_stopped()
-    # The mock drafter reuses nothing.
-    assert text.count("100.0%") == text.count("6/6") == 2 and "6 trials" in text
+def test_only_results_of_the_same_code_are_resumed(launches, results):
+    def starts_after_resuming():
+        assert experiments.main([*launches.flags, "--only", "copying", "--resume"]) == 0
+        return len(launches.events("start"))
+
+    assert starts_after_resuming() == starts_after_resuming() == 3
+    saved = json.loads((results / "copying.json").read_text())
+    saved["setup"]["code"] = "older"
+    (results / "copying.json").write_text(json.dumps(saved))
+    assert starts_after_resuming() == 6
+    assert len(json.loads((results / "copying.json").read_text())["cells"]) == len(saved["cells"])
 
 
-def test_an_interrupted_run_resumes_without_taking_in_older_results(launches, results):
-    def saved(name):
-        return json.loads((results / f"{name}.json").read_text())
+@pytest.mark.parametrize(
+    ("words", "cause"), [("--checkout .git", "no built `spectre`"), ("--llama-server a", "--llama-target")]
+)
+def test_a_mistake_is_named_before_any_server_starts(launches, words, cause, capsys):
+    assert experiments.main([*launches.flags, *words.split()]) == 1
+    assert cause in capsys.readouterr().err and not launches.events("start")
 
-    python("-m", "benchmarks.copying", *launches.flags)
-    older = saved("copying") | {"started": "2020-01-01T00:00:00+00:00"}
-    (results / "copying.json").write_text(json.dumps(older))
-    words = ["-m", "benchmarks.all", *map(str, launches.flags), "--only", "reuse", "gain", "copying"]
-    process = subprocess.Popen([sys.executable, *words], cwd=ROOT, stdout=subprocess.DEVNULL)
-    try:
-        wait_until((results / "gain.json").exists, 60)
-    finally:
-        process.send_signal(signal.SIGTERM)
-    assert process.wait(60) == 130
-    launches.assert_all_stopped()
-    before = {name: saved(name)["cells"] for name in ("reuse", "gain")}
-    assert saved("copying") == older
 
-    again = subprocess.run([sys.executable, *words], cwd=ROOT, capture_output=True, text=True)
-    assert again.returncode == 1 and "add --resume" in again.stderr
-    text = python(*words, "--resume")
-    assert "reuse: 0 cells" in text and "copying: 6 cells" in text and "every cell is saved" in text
-    assert saved("reuse")["cells"] == before["reuse"]
-    cells = saved("gain")["cells"]
-    assert len(before["gain"]) < len(cells) == 40 and cells[: len(before["gain"])] == before["gain"]
+def test_both_pairs_are_planned_measured_and_tabulated(flags, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "MOST_STEPS", timing.FEWEST_STEPS)
+    monkeypatch.setattr(timing, "PASSES", 1)
+    monkeypatch.setattr(replay, "_WARM_UP_ROUNDS", 4)
+    monkeypatch.setattr(replay, "_FEWEST_ROUNDS", 4)
+    reply = PlainHandler.reply
+    monkeypatch.setattr(
+        PlainHandler,
+        "reply",
+        lambda mock, body: mock.answer("") if "abort_all" in body else reply(mock, body),
+    )
+    with MockPlainServer() as plain, MockPlainServer() as target, MockPlainServer() as drafter:
+        pair = Deployment(Endpoint(target.url), Endpoint(drafter.url), 2)
+        fleet = RunningFleet({"plain": Deployment(Endpoint(plain.url), None, 1), "auto": pair})
+        monkeypatch.setattr(experiments, "VariantFleet", lambda *arguments: fleet)
+        assert prediction.main([*flags, "--target", "large", "--draft", "small"]) == 0
+    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines() if " for " in line]
+    pairs = ("small for large, gsm8k", "small for small, sharegpt")
+    assert rows[:6] == [[f"| {pair}", users] for pair in pairs for users in ("1", "4", "16")]

@@ -1,17 +1,23 @@
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from benchmarks import manual, tables
-from benchmarks.all import EXPERIMENTS
-from benchmarks.runner import main
-from benchmarks.threshold import Point, crossover
+from benchmarks import tables
+from benchmarks.meters import Sustained
+from benchmarks.throttle import throttled
 from benchmarks.wrong_model import write_wrong_model
-from rigs.tiny_datasets import write_datasets
-from spectre.launch import machine
+from spectre.bench.client import Load
+from spectre.bench.data import Request
+from spectre.bench.endpoint import Endpoint
+from spectre.launch.machine import Placement
+from spectre.launch.servers import Server, ServerSpec, stop_servers
+from tests.doubles.mock_launches import wait_until
+from tests.doubles.mock_server import MockServer
 
 WEIGHTS = np.arange(64, dtype=np.float32).reshape(8, 8)
 
@@ -25,20 +31,10 @@ def small_model(tmp_path):
     return folder
 
 
-def test_gpu_profiles_add_sglangs_own_speculation(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(machine, "visible_gpus", lambda: tuple("012345678"))
-    flags = [*write_datasets(tmp_path), "--results-dir", str(tmp_path / "results")]
-    assert main(EXPERIMENTS, [*flags, "--profile", "qwen3-235b", "--dry-run"]) == 0
-    listing = capsys.readouterr().out
-    for expected in ("standalone", "eagle3", "hybrid, p=0.1"):
-        assert f"longbench, concurrency 128, {expected}\n" in listing
-    assert "mrcr, concurrency 64, auto, p=0.1\n" in listing
-
-
 def test_the_docs_show_the_saved_results(tmp_path):
-    page = shutil.copy(manual.PAGE, tmp_path)
+    page = shutil.copy(tables.PAGE, tmp_path)
     assert tables.main(["--write", page]) == 0
-    assert Path(page).read_text() == manual.PAGE.read_text(), "run python -m benchmarks.tables --write"
+    assert Path(page).read_text() == tables.PAGE.read_text(), "run python -m benchmarks.tables --write"
 
 
 def test_only_the_marked_tables_with_results_are_rewritten(tmp_path):
@@ -46,7 +42,7 @@ def test_only_the_marked_tables_with_results_are_rewritten(tmp_path):
         return f"A\n<!-- table: a -->\n{first}<!-- end -->\nB\n<!-- table: b -->\nkept\n<!-- end -->\n"
 
     (path := tmp_path / "page.md").write_text(page("old\n"))
-    assert manual.write_tables(path, {"a": "new", "c": "unplaced"}) == ["a"]
+    assert tables.write_tables(path, {"a": "new", "c": "unplaced"}) == ["a"]
     assert path.read_text() == page("\nnew\n\n")
 
 
@@ -59,7 +55,25 @@ def test_the_wrong_model_is_a_shuffled_copy(small_model, tmp_path):
     assert (tmp_path / "wrong" / "tokenizer.json").exists()
 
 
-def test_the_crossover_is_interpolated():
-    points = [Point(1, 0.5, 0.2, 0.7), Point(2, 0.5, 0.4, 0.9), Point(3, 0.6, 0.8, 1.3)]
-    assert crossover(points) == pytest.approx((0.525, 0.5))
-    assert crossover(points[:2]) is None
+def test_a_throttled_server_runs_only_part_of_the_time(tmp_path):
+    server = Server(ServerSpec("sleeper", ("sleep", "60"), 0, Placement()), tmp_path)
+    process, states = psutil.Process(server.process.pid), []
+    try:
+        with throttled(server, slowdown=4):
+            for _ in range(200):
+                time.sleep(0.002)
+                states.append(process.status())
+        assert 0.4 < states.count(psutil.STATUS_STOPPED) / len(states) < 0.95
+        wait_until(lambda: process.status() != psutil.STATUS_STOPPED, 2)
+    finally:
+        stop_servers([server])
+
+
+def test_a_sustained_load_keeps_every_user_busy_and_times_only_their_first_requests():
+    requests = [Request(text, [{"role": "user", "content": text}], n) for text, n in (("a", 2), ("b", 30))]
+    with MockServer(step_seconds=0.01) as server:
+        replies, _ = Sustained.send(Endpoint(server.url), requests, Load(2))
+    sent = [body["messages"][0]["content"] for path, body in server.requests if "chat" in path]
+    assert [reply.tokens for reply in replies] == [2, 30]
+    assert sent.count("a") > 1 and sent.count("b") == 1 and server.most_in_flight == 2
+    assert ("/abort_request", {"abort_all": True}) in server.requests

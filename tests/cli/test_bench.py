@@ -3,19 +3,14 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 
 from spectre.bench.compare import group_by_case
 from spectre.bench.meter import Meter
 from spectre.bench.prompt_limit import prompt_limit
-from spectre.bench.systems import Conditions, Setup, System
-from spectre.bench.throttle import throttled
+from spectre.bench.systems import Setup, System
 from spectre.cli import main
-from spectre.launch.machine import Placement
-from spectre.launch.servers import Server, ServerSpec, stop_servers
 from spectre.settings import MODES
 from tests.doubles.mock_launches import MockLaunches, wait_until
 from tests.doubles.mock_server import MockServer
@@ -120,8 +115,6 @@ def test_a_system_that_cannot_start_costs_only_its_own_runs(launches, output, ca
     assert main(bench(output, *launches.flags, *llama, "--systems", "plain", "llama", "plain-all")) == 1
     assert "no such model" in capsys.readouterr().err
     assert [cell["system"] for cell in saved(output)] == ["plain", "plain-all"]
-    assert main(bench(output, *launches.flags, *llama, "--systems", "plain", "llama")) == 1
-    assert [cell["system"] for cell in saved(output)] == ["plain"]
 
 
 def test_an_interrupted_sweep_keeps_what_it_finished(launches, output):
@@ -141,7 +134,7 @@ def test_gpu_systems_get_equal_limits_and_a_restart_for_an_uncaptured_width():
     setup = Setup("large", "small", ("0", "1"), (0,), max_running_requests=128, eagle3_model="head")
 
     def command(name):
-        return " ".join(setup.servers(System.parse(name), Conditions())[0].command)
+        return " ".join(setup.servers(System.parse(name))[0].command)
 
     for name in ("plain", "plain-all", "hybrid", "standalone", "eagle3"):
         assert "--max-running-requests 128" in command(name)
@@ -155,17 +148,3 @@ def test_the_prompt_limit_comes_from_the_model_folder(tmp_path):
     (tmp_path / "config.json").write_text('{"max_position_embeddings": 512}')
     limit = prompt_limit(str(tmp_path), None)
     assert limit.count_tokens([{"role": "user", "content": "word " * 600}]) > limit.context_tokens == 512
-
-
-def test_a_throttled_server_runs_only_part_of_the_time(tmp_path):
-    server = Server(ServerSpec("sleeper", ("sleep", "60"), 0, Placement()), tmp_path)
-    process, states = psutil.Process(server.process.pid), []
-    try:
-        with throttled(server, slowdown=4):
-            for _ in range(200):
-                time.sleep(0.002)
-                states.append(process.status())
-        assert 0.4 < states.count(psutil.STATUS_STOPPED) / len(states) < 0.95
-        wait_until(lambda: process.status() != psutil.STATUS_STOPPED, 2)
-    finally:
-        stop_servers([server])
