@@ -1,38 +1,31 @@
 """Fetches a data set's files from the Hugging Face hub, or from its cache when offline."""
 
+import contextlib
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from spectre.bench.data.workload import DataError
 
-
-class HubSource(NamedTuple):
-    repository: str
-    revision: str  # a commit, so that a seed draws the same prompts after the data set is edited
-    names: list[str]
-
-
+# A repository, a commit and files. With a commit, a seed draws the same prompts after the data set is edited.
 HUB_FILES = {
-    "sharegpt": HubSource(
+    "sharegpt": (
         "anon8231489123/ShareGPT_Vicuna_unfiltered",
         "192ab2185289094fc556ec8ce5ce1e8e587154ca",
         ["ShareGPT_V3_unfiltered_cleaned_split.json"],
     ),
-    "longbench": HubSource("zai-org/LongBench", "5e628be450b7e67fb7ae6e201bd6d8f7056f7672", ["data.zip"]),
-    "longbench-v2": HubSource(
-        "zai-org/LongBench-v2", "2b48e494f2c7a2f0af81aae178e05c7e1dde0fe9", ["data.json"]
-    ),
-    "mrcr": HubSource(
+    "longbench": ("zai-org/LongBench", "5e628be450b7e67fb7ae6e201bd6d8f7056f7672", ["data.zip"]),
+    "longbench-v2": ("zai-org/LongBench-v2", "2b48e494f2c7a2f0af81aae178e05c7e1dde0fe9", ["data.json"]),
+    "mrcr": (
         "openai/mrcr",
         "f4c69fae7cf81f7ca26b9fee34b392a50f6b8a1d",
         [f"{n}needle/{n}needle_{part}.parquet" for n in (2, 4, 8) for part in (0, 1)],
     ),
-    "gsm8k": HubSource(
-        "openai/gsm8k", "740312add88f781978c0658806c59bc2815b9866", ["main/test-00000-of-00001.parquet"]
+    "gsm8k": (
+        "openai/gsm8k",
+        "740312add88f781978c0658806c59bc2815b9866",
+        ["main/test-00000-of-00001.parquet"],
     ),
-    "math500": HubSource(
-        "HuggingFaceH4/MATH-500", "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be", ["test.jsonl"]
-    ),
+    "math500": ("HuggingFaceH4/MATH-500", "6e4ed1a2a79af7d8630a6b768ec859cb5af4d3be", ["test.jsonl"]),
 }
 _PROBE_TIMEOUT_S = 5
 
@@ -45,28 +38,20 @@ def fetch(dataset: str) -> list[Path]:
         )
     if dataset == "openai":
         raise DataError("openai: it replays your own requests; give their JSONL file as --dataset-path")
-    return _fetch_files(dataset, *HUB_FILES[dataset])
-
-
-def _fetch_files(dataset: str, repository: str, revision: str, names: list[str]) -> list[Path]:
     import huggingface_hub as hub
 
+    repository, revision, names = HUB_FILES[dataset]
+    download = partial(hub.hf_hub_download, repository, repo_type="dataset", revision=revision)
     # The client's errors come from whichever HTTP library its version uses, and share no base class.
     try:
         # A download retries for a long time before it gives up, so ask once first.
         url = hub.hf_hub_url(repository, names[0], repo_type="dataset", revision=revision)
         hub.get_hf_file_metadata(url, timeout=_PROBE_TIMEOUT_S)
-        return [
-            Path(hub.hf_hub_download(repository, n, repo_type="dataset", revision=revision)) for n in names
-        ]
+        return [Path(download(name)) for name in names]
     except Exception as error:
         cause = _describe(error, hub.constants.ENDPOINT)
-    cached = [
-        hub.try_to_load_from_cache(repository, name, repo_type="dataset", revision=revision) for name in names
-    ]
-    paths = [Path(path) for path in cached if isinstance(path, str)]
-    if len(paths) == len(names):
-        return paths
+    with contextlib.suppress(FileNotFoundError):
+        return [Path(download(name, local_files_only=True)) for name in names]
     files = names[0] if len(names) == 1 else f"{names[0]} or any of its siblings"
     raise DataError(
         f"{dataset}: {cause}, and no copy is cached; "

@@ -1,13 +1,14 @@
-"""Loads a named data set into a workload."""
+"""Loads a named data set into a workload, and the command-line options that choose one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
-from spectre.bench.data import bodies, chats, hub, questions
+from spectre.bench.data import converters, hub
 from spectre.bench.data.builtin import builtin_requests
-from spectre.bench.data.containers import read_rows
-from spectre.bench.data.longbench import LongBench, LongBenchV2
+from spectre.bench.data.files import read_rows
+from spectre.bench.data.longbench import longbench_requests, longbench_v2_requests
 from spectre.bench.data.row import Row
 from spectre.bench.data.selection import Selection
 from spectre.bench.data.workload import DataError, PromptLimit, Request, Skip, Workload
@@ -15,12 +16,12 @@ from spectre.bench.data.workload import DataError, PromptLimit, Request, Skip, W
 DATASETS = ("sharegpt", "longbench", "longbench-v2", "mrcr", "gsm8k", "math500", "spec-bench", "openai")
 
 _CONVERTERS: dict[str, Callable[[Row], Request | Skip]] = {
-    "sharegpt": chats.sharegpt_request,
-    "mrcr": chats.mrcr_request,
-    "gsm8k": questions.gsm8k_request,
-    "math500": questions.math500_request,
-    "spec-bench": questions.spec_bench_request,
-    "openai": bodies.openai_request,
+    "sharegpt": converters.sharegpt_request,
+    "mrcr": converters.mrcr_request,
+    "gsm8k": converters.gsm8k_request,
+    "math500": converters.math500_request,
+    "spec-bench": converters.spec_bench_request,
+    "openai": converters.openai_request,
 }
 _LONGBENCHES = ("longbench", "longbench-v2")
 
@@ -46,66 +47,83 @@ def load(
     for option, size in sizes.items():
         if size is not None and size < 1:
             raise DataError(f"{option} is {size}; give 1 or more")
-    _check_dataset(dataset, path)
-    _check_longbench_options(dataset, longbench_tasks, longbench_templates, longbench_lengths)
-
-    name = dataset or "built-in"
-    source = name if path is None else str(path)
-    rows: Iterator[Request | Skip]
-    if dataset is None:
-        rows = iter(builtin_requests())
-    elif dataset == "longbench":
-        longbench = LongBench(longbench_tasks, longbench_templates, longbench_lengths)
-        rows = _longbench_requests(longbench, _files(dataset, path), source)
-    else:
-        convert = _CONVERTERS.get(dataset) or LongBenchV2(longbench_templates).request
-        rows = (convert(row) for file in _files(dataset, path) for row in read_rows(file))
-
-    selection = Selection(count, seed, max_tokens, max_prompt_chars, fit, shortens=dataset in _LONGBENCHES)
-    if dataset == "openai":
-        # Order decides what the prefix cache holds, and only the server knows what tools and images take.
-        selection = replace(selection, fit=None, takes_first=True)
-    workload = selection.choose(name, rows)
-    if not workload.requests:
-        raise _nothing_to_send(source, workload.skipped)
-    return workload
-
-
-def _files(dataset: str, path: Path | None) -> list[Path]:
-    return hub.fetch(dataset) if path is None else [Path(path).expanduser()]
-
-
-def _longbench_requests(longbench: LongBench, files: list[Path], source: str) -> Iterator[Request | Skip]:
-    for file in files:
-        yield from map(longbench.request, filter(longbench.wants_row, read_rows(file, longbench.wants_file)))
-    longbench.check_tasks_found(source)
-
-
-def _check_dataset(dataset: str | None, path: Path | None) -> None:
     if dataset is None and path is not None:
         raise DataError(f"{path}: no data set is named; add --dataset with one of {', '.join(DATASETS)}")
-    if dataset is not None and dataset not in DATASETS:
-        raise DataError(f"unknown data set {dataset!r}; give --dataset one of {', '.join(DATASETS)}")
+    for option, value, datasets in (
+        ("task", longbench_tasks, ["longbench"]),
+        ("templates", longbench_templates, _LONGBENCHES),
+        ("lengths", longbench_lengths, ["longbench"]),
+    ):
+        if value and dataset not in datasets:
+            raise DataError(
+                f"--longbench-{option} applies only to --dataset {' and '.join(datasets)}; remove it"
+            )
 
+    name = dataset or "built-in"
 
-def _check_longbench_options(
-    dataset: str | None, tasks: Sequence[str], templates: Path | None, lengths: Path | None
-) -> None:
-    if tasks and dataset != "longbench":
-        raise DataError("--longbench-task applies only to --dataset longbench; remove it")
-    if templates is not None and dataset not in _LONGBENCHES:
-        raise DataError(
-            "--longbench-templates applies only to --dataset longbench and longbench-v2; remove it"
-        )
-    if lengths is not None and dataset != "longbench":
-        raise DataError("--longbench-lengths applies only to --dataset longbench; use --max-tokens instead")
+    def requests_in(file: Path) -> Iterable[Request | Skip]:
+        if name == "longbench":
+            return longbench_requests(file, longbench_tasks, longbench_templates, longbench_lengths)
+        if name == "longbench-v2":
+            return longbench_v2_requests(file, longbench_templates)
+        return map(_CONVERTERS[name], read_rows(file))
 
-
-def _nothing_to_send(source: str, skipped: dict[str, int]) -> DataError:
-    if not skipped:
-        return DataError(f"{source}: holds no rows; check --dataset-path, or download the file again")
-    reasons = ", ".join(f"{reason}: {rows}" for reason, rows in skipped.items())
-    return DataError(
-        f"{source}: every row was skipped ({reasons}); use other data or, if they are too long, "
+    rows: Iterable[Request | Skip] = builtin_requests()
+    if dataset is not None:
+        files = hub.fetch(dataset) if path is None else [Path(path).expanduser()]
+        rows = (row for file in files for row in requests_in(file))
+    # In a replay, order decides what the prefix cache holds, and only the server knows what tools take.
+    replays, shortens = dataset == "openai", dataset in _LONGBENCHES
+    selection = Selection(
+        count, seed, max_tokens, max_prompt_chars, None if replays else fit, shortens, replays
+    )
+    workload = selection.choose(name, rows)
+    if workload.requests:
+        return workload
+    if not workload.skipped:
+        raise DataError(f"{path or name}: holds no rows; check --dataset-path, or download the file again")
+    reasons = ", ".join(f"{reason}: {number}" for reason, number in workload.skipped.items())
+    raise DataError(
+        f"{path or name}: every row was skipped ({reasons}); use other data or, if they are too long, "
         "a higher --max-prompt-chars, a lower --max-tokens or a longer context"
     )
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, prompts: int = 100, limit: str = "the data set's own"
+) -> None:
+    add = parser.add_argument_group("data").add_argument
+    add_count, add_path = partial(add, type=int, metavar="N"), partial(add, type=_path, metavar="PATH")
+    add("--dataset", choices=DATASETS, help="default: a small built-in prompt set")
+    add_path("--dataset-path", help="a JSON, JSONL, parquet or zip file, or a folder (default: the hub)")
+    add_count("--num-prompts", default=prompts, help=f"to draw; openai takes the first (default: {prompts})")
+    add_count("--max-tokens", help=f"output limit per request (default: {limit})")
+    add_count("--max-prompt-chars", help="cut longer LongBench prompts in the middle, and skip longer others")
+    add(
+        "--longbench-task",
+        action="extend",
+        type=lambda text: text.replace(",", " ").split(),
+        metavar="TASK[,TASK]",
+        help="use only these LongBench tasks, such as gov_report or qasper_e (default: all)",
+    )
+    add_path("--longbench-templates", help="official wording: dataset2prompt.json, or 0shot.txt for v2")
+    add_path("--longbench-lengths", help="output limits by task: dataset2maxlen.json")
+
+
+def load_from_arguments(args: argparse.Namespace, *, seed: int, fit: PromptLimit | None = None) -> Workload:
+    return load(
+        args.dataset,
+        args.dataset_path,
+        count=args.num_prompts,
+        seed=seed,
+        max_tokens=args.max_tokens,
+        max_prompt_chars=args.max_prompt_chars,
+        fit=fit,
+        longbench_tasks=args.longbench_task or (),
+        longbench_templates=args.longbench_templates,
+        longbench_lengths=args.longbench_lengths,
+    )
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # The shell leaves ~ alone in --option=~/file.

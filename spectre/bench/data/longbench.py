@@ -1,10 +1,12 @@
 """Turns LongBench and LongBench-v2 rows into requests."""
 
+import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
+from typing import Any
 
-from spectre.bench.data.longbench_settings import read_v1_lengths, read_v1_templates, read_v2_template
+from spectre.bench.data.files import read_rows, reject_placeholder
 from spectre.bench.data.row import Row
 from spectre.bench.data.workload import DataError, Request, Skip, user_message
 
@@ -44,6 +46,7 @@ _TASKS = {
     "vcsum": (_SUMMARY_ZH, 512),
 }
 _UNLISTED_TASK_TOKENS = 128
+_EMPTY = Skip("empty context")
 
 _V2_TEMPLATE = (
     "$DOC$\n\n---\nUsing the material above, pick the best option.\n\n$Q$\n\n"
@@ -54,61 +57,61 @@ _V2_TOKENS = 128
 _V2_REASONING_TOKENS = 1024
 
 
-class LongBench:
-    def __init__(self, tasks: Sequence[str], templates: Path | None, lengths: Path | None) -> None:
-        self._wanted_tasks = set(tasks)
-        self._seen_tasks: set[str] = set()
-        self._templates = None if templates is None else read_v1_templates(templates)
-        self._lengths = None if lengths is None else read_v1_lengths(lengths)
+def longbench_requests(
+    path: Path, tasks: Sequence[str], templates: Path | None, lengths: Path | None
+) -> Iterator[Request | Skip]:
+    """Of every task, if none is named."""
+    template_of = templates and _read_table(
+        templates,
+        "templates",
+        "dataset2prompt.json",
+        lambda text: isinstance(text, str) and "{context}" in text,
+    )
+    length_of = lengths and _read_table(
+        lengths, "lengths", "dataset2maxlen.json", lambda count: type(count) is int and count > 0
+    )
+    seen: set[str] = set()
 
-    def wants_file(self, name: str) -> bool:
-        """Saves reading the files of other tasks."""
-        task = _file_task(name)
-        return _base_task(task) not in _TASKS or self._wants_task(task)
+    def wants(task: str) -> bool:
+        seen.add(task)
+        return not tasks or task in tasks
 
-    def wants_row(self, row: Row) -> bool:
-        return self._wants_task(_row_task(row))
+    def wants_file(name: str) -> bool:
+        return _base_task(task := _file_task(name)) not in _TASKS or wants(task)
 
-    def check_tasks_found(self, source: str) -> None:
-        if missing := self._wanted_tasks - self._seen_tasks:
-            raise DataError(
-                f"{source}: no rows of the task {', '.join(sorted(missing))}; "
-                f"give --longbench-task one of {', '.join(sorted(self._seen_tasks)) or 'its tasks'}"
-            )
-
-    def request(self, row: Row) -> Request | Skip:
+    for row in read_rows(path, wants_file):
+        if not wants(task := _row_task(row)):
+            continue
         context = row.text("context")
-        task = _row_task(row)
         template, max_tokens = _TASKS.get(_base_task(task), (None, _UNLISTED_TASK_TOKENS))
-        if template is None:
-            template = _QUESTION if row.text("input").strip() else _SUMMARY
-        if self._templates is not None:
-            template = self._templates[_table_key(row, task, self._templates, "templates")]
-        if self._lengths is not None:
-            max_tokens = self._lengths[_table_key(row, task, self._lengths, "lengths")]
-        question = row.text("input") if "{input}" in template else ""
-        if not context.strip():
-            return Skip("empty context")
-        prompt = _fill(template, {"{context}": context, "{input}": question})
-        return Request(row.identifier("_id"), user_message(prompt), max_tokens)
-
-    def _wants_task(self, task: str) -> bool:
-        self._seen_tasks.add(task)
-        return not self._wanted_tasks or task in self._wanted_tasks
+        template = template or (_QUESTION if row.text("input").strip() else _SUMMARY)
+        template = template_of(row, task) if template_of else template
+        max_tokens = length_of(row, task) if length_of else max_tokens
+        prompt = _fill(
+            template, {"{context}": context, "{input}": row.text("input") if "{input}" in template else ""}
+        )
+        yield Request(row.identifier("_id"), user_message(prompt), max_tokens) if context.strip() else _EMPTY
+    if missing := set(tasks) - seen:
+        raise DataError(
+            f"{path}: no rows of the task {', '.join(sorted(missing))}; "
+            f"give --longbench-task one of {', '.join(sorted(seen)) or 'its tasks'}"
+        )
 
 
-class LongBenchV2:
-    def __init__(self, template: Path | None) -> None:
-        self._template = _V2_TEMPLATE if template is None else read_v2_template(template)
-        # Only its name marks the official reasoning template.
-        reasons = template is not None and template.stem.endswith("_cot")
-        self._max_tokens = _V2_REASONING_TOKENS if reasons else _V2_TOKENS
-
-    def request(self, row: Row) -> Request | Skip:
+def longbench_v2_requests(path: Path, official: Path | None) -> Iterator[Request | Skip]:
+    template = _read_text(official, "templates", "0shot.txt") if official else _V2_TEMPLATE
+    if "$COT$" in template:
+        raise DataError(
+            f"{official}: $COT$ needs the reply of an earlier pass; give 0shot.txt or 0shot_cot.txt"
+        )
+    if "$Q$" not in template:
+        raise DataError(f"{official}: no $Q$ slot; give one of LongBench-v2's prompts, such as 0shot.txt")
+    # Only its name marks the official reasoning template.
+    max_tokens = _V2_REASONING_TOKENS if official and official.stem.endswith("_cot") else _V2_TOKENS
+    for row in read_rows(path):
         slots = {slot: row.text(field).strip() for slot, field in _V2_SLOTS.items()}
-        if not slots["$DOC$"]:
-            return Skip("empty context")
-        return Request(row.identifier("_id"), user_message(_fill(self._template, slots)), self._max_tokens)
+        request = Request(row.identifier("_id"), user_message(_fill(template, slots)), max_tokens)
+        yield request if slots["$DOC$"] else _EMPTY
 
 
 def _fill(template: str, slots: dict[str, str]) -> str:
@@ -131,8 +134,34 @@ def _row_task(row: Row) -> str:
     return named if stated in ("", _base_task(named)) else stated
 
 
-def _table_key(row: Row, task: str, keys: Collection[str], table: str) -> str:
-    for key in (task, _base_task(task)):
-        if key in keys:
-            return key
-    raise row.error(f"the --longbench-{table} file lacks the task {task!r}", "add it there")
+def _read_table(
+    path: Path, kind: str, official_name: str, is_valid: Callable[[Any], bool]
+) -> Callable[[Row, str], Any]:
+    """From a row and its task, the file's entry."""
+    try:
+        table = json.loads(_read_text(path, kind, official_name))
+    except json.JSONDecodeError as error:
+        raise DataError(
+            f"{path}, line {error.lineno}: invalid JSON ({error.msg}); give {official_name}"
+        ) from None
+    if not (isinstance(table, dict) and all(map(is_valid, table.values()))):
+        raise DataError(f"{path}: it does not map tasks to {kind}; give {official_name}")
+
+    def entry(row: Row, task: str) -> Any:
+        if not (found := table.get(task) or table.get(_base_task(task))):
+            raise row.error(f"the --longbench-{kind} file lacks the task {task!r}", "add it there")
+        return found
+
+    return entry
+
+
+def _read_text(path: Path, kind: str, official_name: str) -> str:
+    file = path / official_name if path.is_dir() else path
+    try:
+        content = file.read_bytes()
+        reject_placeholder(content, str(file))
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    except OSError as error:
+        raise DataError(f"{file}: {error.strerror}; check --longbench-{kind}") from None
+    except UnicodeError:
+        raise DataError(f"{file}: not valid UTF-8 text; save it as UTF-8") from None

@@ -19,12 +19,6 @@ class Row:
     file: str
     place: str  # "line 3" or "row 3", counted from 1.
 
-    @classmethod
-    def from_value(cls, value: object, file: str, place: str) -> "Row":
-        if not isinstance(value, dict):
-            raise DataError(f"{file}, {place}: expected an object, found {kind_of(value)}; fix or remove it")
-        return cls(value, file, place)
-
     def error(self, cause: str, fix: str = "fix or remove the row") -> DataError:
         return DataError(f"{self.file}, {self.place}: {cause}; {fix}")
 

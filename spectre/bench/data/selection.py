@@ -3,16 +3,19 @@
 import heapq
 import random
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from spectre.bench.data.fitting import ContextFitter, cut_middle, prompt_chars
-from spectre.bench.data.workload import PromptLimit, Request, Skip, Workload
+from spectre.bench.data.workload import PromptLimit, Request, Skip, Workload, user_message
 
 _OVER_CHARS = "longer than --max-prompt-chars"
 _OVER_CONTEXT = "too long for the model's context"
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# Prose runs at four or five characters a token. Text beyond this bound is never tokenized.
+_MAX_CHARS_PER_TOKEN = 8
+_SHORTEST_CUT_CHARS = 64  # A prompt cut to less has lost its question too.
 
 
 @dataclass(frozen=True, order=True)
@@ -49,19 +52,20 @@ class Selection:
             row = replace(
                 row, id=row.id or f"{name}-{position}", max_tokens=self.max_tokens or row.max_tokens
             )
-            if reason := self._reason_by_chars(row):
+            most_chars, reason = self._most_chars(row)
+            if _chars(row) > most_chars and not self.shortens:
                 skipped[reason] += 1
                 continue
             if len(chosen) == self.count and draw <= chosen[0].draw:
                 usable += 1
                 continue
-            request = _replace_lone_surrogates(self._cut_by_chars(row))
+            request = _replace_lone_surrogates(_cut_middle(row, most_chars))
             if not self._can_fit(request):
                 unfit_draws.append(draw)
                 continue
             usable += 1
             add = heapq.heappush if len(chosen) < self.count else heapq.heapreplace
-            add(chosen, _Candidate(draw, position, request, prompt_chars(row)))
+            add(chosen, _Candidate(draw, position, request, _chars(row)))
 
         is_sample = usable > self.count
         # Most rows are never tokenized, so only those that the sample would have held are counted.
@@ -70,41 +74,44 @@ class Selection:
         if is_sample and self.takes_first:
             skipped["after the first --num-prompts"] = usable - self.count
         chosen.sort(key=lambda candidate: -candidate.draw if is_sample else candidate.position)
-        requests, shortened = self._finish(chosen)
+        # By tokens last, so that rows which drop out of the sample cost no tokenizing.
+        requests = [self._cut_by_tokens(candidate.request) for candidate in chosen]
+        shortened = sum(
+            _chars(cut) < whole.original_chars for cut, whole in zip(requests, chosen, strict=True)
+        )
         return Workload(name, _with_unique_ids(requests), dict(skipped), shortened)
 
-    def _reason_by_chars(self, request: Request) -> str | None:
-        if self.shortens:
-            return None
-        chars = prompt_chars(request)
-        if self.max_prompt_chars is not None and chars > self.max_prompt_chars:
-            return _OVER_CHARS
-        if self.fit is not None and chars > ContextFitter(self.fit).char_bound(request):
-            return _OVER_CONTEXT
-        return None
-
-    def _cut_by_chars(self, request: Request) -> Request:
-        if self.shortens and self.max_prompt_chars is not None:
-            request = cut_middle(request, self.max_prompt_chars)
-        if self.shortens and self.fit is not None:
-            request = cut_middle(request, ContextFitter(self.fit).char_bound(request))
-        return request
+    def _most_chars(self, request: Request) -> tuple[int, str]:
+        """The tighter of the two limits that need no tokenizer, and its name."""
+        in_context = max(self.fit.room(request), 0) * _MAX_CHARS_PER_TOKEN if self.fit else sys.maxsize
+        return min((self.max_prompt_chars or sys.maxsize, _OVER_CHARS), (in_context, _OVER_CONTEXT))
 
     def _can_fit(self, request: Request) -> bool:
-        if self.fit is None:
-            return True
-        fitter = ContextFitter(self.fit)
-        if self.shortens:
-            return prompt_chars(request) > 0 and fitter.can_shorten_to_fit(request)
-        return fitter.fits(request)
+        least = _cut_middle(request, _SHORTEST_CUT_CHARS) if self.shortens else request
+        return not self.fit or (
+            _chars(least) > 0 and self.fit.count_tokens(least.messages) <= self.fit.room(least)
+        )
 
-    def _finish(self, chosen: list[_Candidate]) -> tuple[list[Request], int]:
-        """Shortens by tokens last, so that rows which drop out of the sample cost no tokenizing."""
-        requests = [candidate.request for candidate in chosen]
-        if self.shortens and self.fit is not None:
-            requests = [ContextFitter(self.fit).shorten(request) for request in requests]
-        pairs = zip(requests, chosen, strict=True)
-        return requests, sum(prompt_chars(request) < candidate.original_chars for request, candidate in pairs)
+    def _cut_by_tokens(self, request: Request) -> Request:
+        """Cuts in proportion to the excess, so that a long prompt is tokenized only a few times."""
+        while self.shortens and self.fit and (chars := _chars(request)) > _SHORTEST_CUT_CHARS:
+            if (share := self.fit.room(request) / self.fit.count_tokens(request.messages)) >= 1:
+                break
+            # Aiming 0.5% low avoids a tail of one-token cuts.
+            request = _cut_middle(request, max(int(chars * share * 0.995), _SHORTEST_CUT_CHARS))
+        return request
+
+
+def _chars(request: Request) -> int:
+    return sum(len(message["content"]) for message in request.messages)
+
+
+def _cut_middle(request: Request, chars: int) -> Request:
+    """Keeps both ends of a one-message prompt, where the instruction and the question are."""
+    if _chars(request) <= chars:
+        return request
+    text, head = request.messages[0]["content"], chars // 2
+    return replace(request, messages=user_message(text[:head] + text[len(text) - (chars - head) :]))
 
 
 def _replace_lone_surrogates(request: Request) -> Request:

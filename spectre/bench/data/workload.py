@@ -53,6 +53,9 @@ class PromptLimit:
     context_tokens: int
     count_tokens: Callable[[Messages], int]
 
+    def room(self, request: Request) -> int:
+        return self.context_tokens - (request.max_tokens or 0)
+
 
 @dataclass(frozen=True)
 class Skip:

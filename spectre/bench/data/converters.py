@@ -1,10 +1,11 @@
-"""Turns ShareGPT and MRCR conversations into requests."""
+"""Turns the rows of each data set, LongBench aside, into requests."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from spectre.bench.data.row import Row, kind_of
-from spectre.bench.data.workload import Messages, Request, Skip
+from spectre.bench.data.workload import LIMIT_FIELDS, Messages, Request, Skip, user_message
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -18,6 +19,30 @@ _SHAREGPT_MAX_TOKENS = 1024
 _SHAREGPT_UNANSWERED_TOKENS = 256
 _MRCR_MIN_TOKENS = 64
 _MRCR_UNANSWERED_TOKENS = 1024
+_GSM8K_INSTRUCTION = "\n\nWork through the problem, then write the final number on a line of its own."
+_MATH500_INSTRUCTION = "\n\nShow your working, then give the result inside \\boxed{}."
+
+
+def gsm8k_request(row: Row) -> Request | Skip:
+    return _question_request(row.identifier("id"), row.text("question"), _GSM8K_INSTRUCTION, 512)
+
+
+def math500_request(row: Row) -> Request | Skip:
+    return _question_request(row.identifier("unique_id"), row.text("problem"), _MATH500_INSTRUCTION, 1024)
+
+
+def spec_bench_request(row: Row) -> Request | Skip:
+    """Sends the first turn only: a second would depend on each system's own reply."""
+    turns = row.required("turns")
+    if not isinstance(turns, list) or not all(isinstance(turn, str) for turn in turns):
+        raise row.error("'turns' should be a list of strings")
+    return _question_request(row.identifier("question_id"), turns[0] if turns else "", "", 1024)
+
+
+def _question_request(identifier: str, question: str, instruction: str, max_tokens: int) -> Request | Skip:
+    if not question.strip():
+        return Skip("empty prompt")
+    return Request(identifier, user_message(question + instruction), max_tokens)
 
 
 def sharegpt_request(row: Row) -> Request | Skip:
@@ -89,3 +114,45 @@ def _content(row: Row, value: Any, number: int) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):
         return "\n".join(part["text"] for part in value if isinstance(part.get("text"), str))
     raise row.error(f"turn {number} should hold text, but holds {kind_of(value)}")
+
+
+def openai_request(row: Row) -> Request | Skip:
+    """Replays a request body, bare or from a batch file."""
+    identifier = row.identifier("custom_id")
+    if (body := row.optional("body")) is not None:
+        url = str(row.optional("url") or "/completions")
+        if not url.partition("?")[0].endswith("/completions"):
+            return Skip("not a completion request")
+        if not isinstance(body, dict):
+            raise row.error(f"'body' should be an object, but is {kind_of(body)}")
+        row = replace(row, fields=body)
+    prompt = row.required("messages", "prompt")
+    if row.optional("messages") is not None:
+        _check_messages(row, prompt)
+        prompt = [message.get("content") for message in prompt]
+    return Request(identifier, user_message(_text_of(prompt)), _limit(row), row.fields)
+
+
+def _check_messages(row: Row, messages: Any) -> None:
+    if not isinstance(messages, list) or not messages:
+        found = "empty" if messages == [] else kind_of(messages)
+        raise row.error(f"'messages' should be a list of messages, but is {found}")
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, dict) or "role" not in message:
+            raise row.error(f"message {number} should be an object with a 'role'")
+
+
+def _limit(row: Row) -> int | None:
+    limit = row.optional(*LIMIT_FIELDS)
+    if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
+        raise row.error(f"its output limit should be a positive whole number, but is {limit!r}")
+    return limit and int(limit)
+
+
+def _text_of(value: Any) -> str:
+    """Images and token ids have none."""
+    if isinstance(value, list):
+        return "".join(map(_text_of, value))
+    if isinstance(value, dict):
+        return _text_of(value.get("text"))
+    return value if isinstance(value, str) else ""
