@@ -1,10 +1,12 @@
 """A server's address, and the calls that inspect or retune it between runs."""
 
+import contextlib
 import http.client
 import json
 import os
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +16,16 @@ ADMIN_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # SGLang 1.0 reads it too.
 
 class BenchError(RuntimeError):
     """A measurement could not be made."""
+
+
+class HttpError(BenchError):
+    def __init__(self, url: str, code: int, text: str) -> None:
+        super().__init__(f"{url} answered HTTP {code}: {'set OPENAI_API_KEY' if code == 401 else text[:300]}")
+        self.code, self.text = code, text
+
+
+class NoAnswer(BenchError):
+    """The server may have acted on the request."""
 
 
 @dataclass(frozen=True)
@@ -49,26 +61,34 @@ class Endpoint:
 
     @property
     def headers(self) -> dict[str, str]:
+        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
+            raise BenchError("the key holds a line break or another character that HTTP cannot carry")
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
-    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float = 120) -> Any:
-        request = urllib.request.Request(
-            self.url + path,
-            data=None if body is None else json.dumps(body).encode(),
-            headers={"Content-Type": "application/json", **self.headers},
-        )
+    @contextlib.contextmanager
+    def open(
+        self, path: str, body: dict[str, Any] | None, timeout: float
+    ) -> Iterator[http.client.HTTPResponse]:
+        content = None if body is None else json.dumps(body).encode()
         try:
+            request = urllib.request.Request(self.url + path, content, {"Content-Type": "application/json"})
+            request.unredirected_hdrs.update(self.headers)
             with _DIRECT.open(request, timeout=timeout) as response:
-                text = response.read().decode(errors="replace")
+                yield response
         except urllib.error.HTTPError as error:
-            detail = "set OPENAI_API_KEY" if error.code == 401 else error.read(300).decode(errors="replace")
-            raise BenchError(f"{self.url}{path} answered HTTP {error.code}: {detail}") from None
+            raise HttpError(self.url + path, error.code, error.read().decode(errors="replace")) from None
+        except urllib.error.URLError as error:
+            raise BenchError(f"cannot reach {self.url}: {error.reason}") from None
         except OSError as error:
-            raise BenchError(f"cannot reach {self.url}: {getattr(error, 'reason', error)}") from None
+            raise NoAnswer(f"{self.url} stopped answering ({error})") from None
         except (http.client.InvalidURL, ValueError) as error:
             raise BenchError(f"{self.url} is not a URL: {error}") from None
         except http.client.HTTPException:
-            raise BenchError(f"{self.url} does not answer in HTTP") from None
+            raise NoAnswer(f"{self.url} gave no whole answer in HTTP") from None
+
+    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float = 120) -> Any:
+        with self.open(path, body, timeout) as response:
+            text = response.read().decode(errors="replace")
         try:
             return json.loads(text)
         except ValueError:

@@ -2,7 +2,6 @@
 
 import math
 import time
-from types import TracebackType
 
 from rich.console import Console
 from rich.markup import escape
@@ -25,9 +24,7 @@ class SweepProgress:
         self._bar.start()
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         self._bar.stop()
 
     def show(self, doing: str) -> None:

@@ -25,6 +25,11 @@ class OneLineParser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
+def printable(text: object) -> str:
+    """One line, with whatever a terminal would act on spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
 def attach_flag_values(argv: Sequence[str]) -> list[str]:
     """Join `--draft-args --x` into one word, since argparse would take the value for a flag."""
     joined: list[str] = []

@@ -1,24 +1,21 @@
 """`spectre control`: changes a running target or drafter, on every rank."""
 
 import argparse
-import http.client
+import contextlib
 import json
-import urllib.error
-import urllib.request
+from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import msgspec
 
-from spectre.bench.endpoint import Endpoint
-from spectre.cli.terminal import printable
+from spectre.bench.endpoint import Endpoint, HttpError, NoAnswer
+from spectre.cli import printable
 from spectre.link.orders import PATH, Order, Refusal
 from spectre.settings import MODES
 
-_TIMEOUT_SECONDS = 60.0  # A scheduler reads orders between forwards, and a prefill may be long.
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_TIMEOUT_SECONDS = 60.0  # A scheduler reads commands between forwards, and a prefill may be long.
 _NO_ROUTE = (
-    "it takes no orders: it has no SPECTRE role, has several tokenizer workers, or is a router; "
+    "it takes no admin commands: it has no SPECTRE role, has several tokenizer workers, or is a router; "
     "give the URL of the target or drafter itself"
 )
 _BY_CODE = {
@@ -49,56 +46,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drafter.add_argument("--resume", action="store_true", help="draft again")
 
 
-def _order_of(args: argparse.Namespace) -> Order:
-    return Order(
+def _reason_for(error: HttpError) -> object:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return _BY_CODE.get(error.code) or json.loads(error.text)["error"]
+    return f"HTTP {error.code}"
+
+
+def run(args: argparse.Namespace) -> int:
+    command = Order(
         speculation=None if args.speculation is None else args.speculation == "on",
         mode=args.mode,
         add_drafters=tuple(args.add_drafter),
         remove_drafters=tuple(args.remove_drafter),
         drain=args.drain if args.drain or args.resume else None,
     )
-
-
-def _post(url: str, key: str | None, order: Order) -> tuple[int, bytes]:
-    request = urllib.request.Request(
-        url + PATH, msgspec.json.encode(order), {"Content-Type": "application/json"}
-    )
-    if key:
-        if not (key.isascii() and key.isprintable()):
-            raise Refusal("the key holds a line break or another character that HTTP cannot carry")
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
+    command.check()
+    endpoint = replace(Endpoint.at(args.url), admin_key=args.admin_api_key).as_admin()
     try:
-        with _DIRECT.open(request, timeout=_TIMEOUT_SECONDS) as response:
-            return response.status, response.read()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read()
-    except urllib.error.URLError as error:
-        raise Refusal(f"cannot reach {url}: {error.reason}") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise Refusal(
-            f"{url} gave no answer ({printable(error)}); spectre status shows whether the change was made"
-        ) from None
-
-
-def _field(body: bytes, name: str) -> Any:
-    try:
-        return json.loads(body)[name]
-    except (ValueError, KeyError, TypeError):
-        return None
-
-
-def run(args: argparse.Namespace) -> int:
-    order, endpoint = _order_of(args), Endpoint.at(args.url)
-    order.check()
-    key = replace(endpoint, admin_key=args.admin_api_key).as_admin().api_key
-    code, body = _post(endpoint.url, key, order)
-    if code != 200:
-        reason = _BY_CODE.get(code) or _field(body, "error") or f"HTTP {code}"
-        raise Refusal(f"{endpoint.url} refused: {printable(reason)}")
-    if not isinstance(ranks := _field(body, "ranks"), list):
+        answer = endpoint.call(PATH, msgspec.to_builtins(command), _TIMEOUT_SECONDS)
+    except HttpError as error:
+        raise Refusal(f"{endpoint.url} refused: {printable(_reason_for(error))}") from None
+    except NoAnswer as error:
+        raise Refusal(f"{printable(error)}; spectre status shows whether the change was made") from None
+    if not (isinstance(answer, dict) and isinstance(ranks := answer.get("ranks"), list)):
         raise Refusal(f"{endpoint.url} refused: {_NO_ROUTE}")
-    for outcome in dict.fromkeys(map(printable, ranks)):
-        count = sum(printable(other) == outcome for other in ranks)
+    for outcome, count in Counter(map(printable, ranks)).items():
         where = f" ({count} of {len(ranks)} ranks)" if len(ranks) > 1 else ""
         print(f"{endpoint.url}{where}: {outcome}")
     return 0

@@ -4,7 +4,7 @@ import argparse
 from importlib.resources import files
 from pathlib import Path
 
-from spectre.cli.terminal import printable
+from spectre.cli import printable
 
 _USES = {
     "grafana-dashboard.json": "import it in Grafana",

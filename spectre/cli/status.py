@@ -1,7 +1,6 @@
 """`spectre status`: what running servers' SPECTRE is doing, and why it is not helping if it is not."""
 
 import argparse
-import http.client
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +10,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from spectre.bench.endpoint import BenchError, Endpoint
+from spectre.bench.endpoint import BenchError, Endpoint, HttpError
+from spectre.cli import printable
 from spectre.cli.status_table import Answer, tabulate
 from spectre.cli.status_text import describe
-from spectre.cli.terminal import printable
 
 _WATCH_SECONDS = 2.0
 _ALONE_SECONDS, _FLEET_SECONDS = 120.0, 10.0  # One server that hangs must not hold up the view of the others.
@@ -43,11 +42,9 @@ def _fetch(endpoint: Endpoint, timeout: float) -> Answer:
     try:
         info: Any = endpoint.call("/server_info", timeout=timeout)
     except BenchError as error:
-        if "answered HTTP 404" not in str(error):
+        if not (isinstance(error, HttpError) and error.code == 404):
             return printable(error)
         info = None
-    except (ValueError, http.client.HTTPException) as error:
-        return printable(f"cannot read {endpoint.url}: {error}; give a server's HTTP address")
     try:
         statuses = [state["spectre"] for state in info["internal_states"] if state.get("spectre")]
     except (KeyError, TypeError, AttributeError):

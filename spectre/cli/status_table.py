@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spectre.cli.terminal import printable
+from spectre.cli import printable
 
 Answer = list[dict[str, Any]] | str  # each rank's status, or why there is none
 

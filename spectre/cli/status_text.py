@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spectre.cli.terminal import printable
+from spectre.cli import printable
 from spectre.target import causes
 from spectre.target.state_log import ADVICE
 

@@ -1,7 +1,5 @@
 """The settings of two plain servers that a role would refuse, or that would cost drafts."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The steps of a plan, from two URLs to the figures."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 

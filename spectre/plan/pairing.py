@@ -1,7 +1,5 @@
 """Whether two servers' tokenizers pair up, and how their added tokens correspond."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

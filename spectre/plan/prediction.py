@@ -1,7 +1,5 @@
 """A pair's gain, from its transcripts and timings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial

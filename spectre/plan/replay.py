@@ -1,7 +1,5 @@
 """Serves transcripts with the real policy, on a virtual clock."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Callable

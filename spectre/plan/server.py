@@ -7,8 +7,8 @@ from typing import Any
 
 from spectre.bench.endpoint import BenchError, Endpoint
 
-# The first call is answered without the scheduler, so even a busy server is quick at it.
 _COMPACT_BACKENDS = ("fa3", "fa4", "trtllm_mha")
+# The first call is answered without the scheduler, so even a busy server is quick at it.
 _GREETING_SECONDS = 10
 # Noise in the free memory, by which SGLang weighs a model, is far below this.
 _CLEARLY_LARGER = 1.2

@@ -8,6 +8,7 @@ from real contexts adds that of reading them. Short prefills show rows beyond th
 from __future__ import annotations
 
 import contextlib
+import json
 import random
 import threading
 from collections import defaultdict
@@ -15,9 +16,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import fmean, median
+from time import perf_counter
 from typing import Any
 
-from spectre.plan.calls import stream_times
+from spectre.bench.client import SILENCE_LIMIT_SECONDS
+from spectre.bench.endpoint import BenchError
 from spectre.plan.server import Server
 from spectre.sim.machine import Curve, interpolated
 
@@ -74,6 +77,24 @@ def _rising(seconds: dict[int, float]) -> dict[int, float]:
         while len(groups) > 1 and fmean(groups[-2]) > fmean(groups[-1]):
             groups[-2:] = [groups[-2] + groups[-1]]
     return dict(zip(sorted(seconds), [fmean(group) for group in groups for _ in group], strict=True))
+
+
+def stream_times(server: Server, body: dict[str, Any]) -> list[dict[int, float]]:
+    """For each request of a batch, the seconds from sending until it had so many tokens."""
+    began = perf_counter()
+    try:
+        with server.endpoint.open("/generate", body | {"stream": True}, SILENCE_LIMIT_SECONDS) as response:
+            lines = [(perf_counter() - began, line) for line in response if line.startswith(b"data: {")]
+    except BenchError as error:
+        raise server.error(error) from None
+    times: list[dict[int, float]] = [{} for _ in body["input_ids"]]
+    for seconds, line in lines:
+        if "error" in (event := json.loads(line.removeprefix(b"data:"))):
+            raise server.error(f"a timed request failed: {event['error']}")
+        times[event.get("index", 0)].setdefault(event["meta_info"]["completion_tokens"], seconds)
+    if not all(times):
+        raise server.error("a timed request ended without tokens; see the server's log")
+    return times
 
 
 def step_seconds(times: list[dict[int, float]]) -> float | None:

@@ -92,7 +92,9 @@ def test_what_a_server_says_stays_text(serve, helping, capsys):
         assert r"[bold]\x1b[2J\nforged" in "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize(("answer", "cause"), [(("<html>", 200), "takes no orders"), (({}, 502), "HTTP 502")])
-def test_an_order_that_nobody_confirmed_is_a_failure(serve, capsys, answer, cause):
+@pytest.mark.parametrize(
+    ("answer", "cause"), [(("<html>", 200), "takes no admin commands"), (({}, 502), "HTTP 502")]
+)
+def test_a_command_that_nobody_confirmed_is_a_failure(serve, capsys, answer, cause):
     assert main(["control", serve(*answer), "--speculation", "off"]) == 1
     assert cause in capsys.readouterr().err
