@@ -14,9 +14,9 @@ from typing import Any
 from rich.console import Console
 
 from benchmarks import tables
-from benchmarks.all import launched, measure, open_results, parser_of, setup_of
 from benchmarks.experiment import SAMPLE_SIZE, Inputs
 from benchmarks.experiments import SUSTAINED, Case
+from benchmarks.runner import launched, measure, open_results, parser_of, setup_of
 from benchmarks.variants import AUTO, PLAIN, VariantFleet
 from spectre.bench.client import Load
 from spectre.bench.data import Workload

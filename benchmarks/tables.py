@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.card import tables as card_tables
 from benchmarks.experiments import EXPERIMENTS, Experiment
+from benchmarks.runner import RESULTS_FOLDER
 from benchmarks.simulation import sweep_tables
 from benchmarks.variants import CHECKOUT
 from spectre.bench.compare import FEWEST_TRIALS, Ratio, Row, group_by_case
@@ -18,7 +19,6 @@ from spectre.bench.report import Column, Grid, figure, grid, markdown, same_outp
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
-RESULTS_FOLDER = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

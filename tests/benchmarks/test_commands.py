@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from benchmarks import all as experiments
-from benchmarks import prediction, tables
+from benchmarks import prediction, runner, tables
 from benchmarks.experiments import EXPERIMENTS
 from rigs.tiny_datasets import write_datasets
 from spectre.bench.endpoint import Endpoint
@@ -110,7 +110,7 @@ def test_both_pairs_are_planned_measured_and_tabulated(flags, monkeypatch, capsy
     with MockPlainServer() as plain, MockPlainServer() as target, MockPlainServer() as drafter:
         pair = Deployment(Endpoint(target.url), Endpoint(drafter.url), 2)
         fleet = RunningFleet({"plain": Deployment(Endpoint(plain.url), None, 1), "auto": pair})
-        monkeypatch.setattr(experiments, "VariantFleet", lambda *arguments: fleet)
+        monkeypatch.setattr(runner, "VariantFleet", lambda *arguments: fleet)
         assert prediction.main([*flags, "--target", "large", "--draft", "small"]) == 0
     rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines() if " for " in line]
     pairs = ("small for large, gsm8k", "small for small, sharegpt")
