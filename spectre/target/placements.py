@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from spectre.link.protocol import MAX_FEED_TOKENS, Entry, Notice
-from spectre.policy.context import View
+from spectre.policy.context import NO_BUDGET, View, cut_of
 from spectre.policy.values import Draft
 from spectre.settings import MAX_WIDTH
 from spectre.target import causes, tuning
-from spectre.target.affinity import marks_of
+from spectre.target.affinity import STRIDE_TOKENS, marks_of
 from spectre.target.drafter import Drafter, Placement
 from spectre.target.requests import Request
 
@@ -17,6 +17,10 @@ from spectre.target.requests import Request
 DRAFT_HEADROOM = 3 * MAX_WIDTH
 SHORTEST_CONTEXT = DRAFT_HEADROOM + 16
 _SHORT_DELTA = 20  # A frame has room for this much of every request, beside MAX_FEED_TOKENS.
+LOAD_WEIGHT = 2  # A drafter's other work delays our steps, and its queue delays them again.
+RETRY_ROUNDS = 32  # Between asking a full drafter for room, which costs it its branches.
+SURVEY_ROUNDS = 16  # Contexts grow even while no request comes or goes.
+MOVING_SHARE = 0.25  # Of the requests, that may lack drafts at once because they were cut again.
 
 Work = Iterable[tuple[Placement | None, Draft]]  # each with its drafts under test
 
@@ -25,53 +29,65 @@ class Placements:
     def __init__(self) -> None:
         self.of: dict[Request, Placement] = {}
         self._rounds = self._changes = self._last_number = 0
-        self._view = View()
+        self._view, self._budget = View(), NO_BUDGET  # The latter is the one that every `due` was set by.
+        self._moving: list[Placement] = []
 
     @property
     def epoch(self) -> tuple[int, int]:
         """It changes when a survey of the placements is due."""
-        return self._changes, self._rounds // tuning.SURVEY_ROUNDS
+        return self._changes, self._rounds // SURVEY_ROUNDS
 
     def pass_round(self) -> None:
         self._rounds += 1
 
     def show(self, view: View) -> None:
-        """From now on a drafter sees that share of each prompt that is at least so long."""
-        if view != self._view:
-            before, self._view = {request: self._keep_of(request) for request in self.of}, view
-            for request, placement in self.of.items():
-                if self._keep_of(request) != before[request]:
-                    self.withdraw(placement)
-
-    def _keep_of(self, request: Request) -> float:
-        keep, long_prompt = self._view
-        return keep if request.prompt_length >= long_prompt else 1.0
+        """Drafters see what it says from now on. A new share applies at once, and a new budget by turns."""
+        if view.keep != self._view.keep:
+            for placement in self.of.values():
+                self.withdraw(placement)
+        self._view = view
 
     def place(self, requests: list[Request], usable: list[Drafter], room: int) -> list[Placement]:
         """Returns those that a usable drafter holds, after placing up to `room` more."""
-        active = []
+        if self._budget != self._view.budget:
+            self._budget = self._view.budget
+            for placement in self.of.values():
+                placement.due = 0
+        active, self._moving = [], [p for p in self._moving if p.drafter and p.sent and not p.ready]
         for request in requests:
             if request.max_length - (length := len(request.tokens)) < 2:
                 continue
             placement = self.of.get(request) or self.of.setdefault(request, Placement(request))
-            if placement.drafter is None or length > placement.limit:
-                room += placement.drafter is not None
-                self.withdraw(placement)
+            if (drafter := placement.drafter) is None:
                 if not usable or self._rounds < placement.retry_round:
                     continue
                 if room <= 0:
                     placement.turned_away = causes.OVER_MAX_BATCH_SIZE
                     continue
                 room -= 1
-                self._assign(placement, _choose(usable, request), self._keep_of(request))
+                self._assign(placement, _choose(usable, request, self._budget))
+            elif length > placement.due:
+                self._cut_again(placement, drafter)
             active.append(placement)
         return active if usable else []
 
-    def _assign(self, placement: Placement, drafter: Drafter, keep: float) -> None:
+    def _assign(self, placement: Placement, drafter: Drafter) -> None:
         self._open(placement, drafter)
         if placement.turned_away == causes.OVER_MAX_BATCH_SIZE:
             placement.turned_away = None
-        cut(placement, keep, drafter.welcome.max_length)
+        cut(placement, self._view.keep, drafter.welcome.max_length, self._budget)
+
+    def _cut_again(self, placement: Placement, drafter: Drafter) -> None:
+        """It lacks drafts until its new view is prefilled, so it waits its turn if the drafter has room."""
+        may_wait = placement.ready and len(placement.request.tokens) <= placement.limit
+        if may_wait and len(self._moving) >= MOVING_SHARE * len(self.of):
+            return
+        before = placement.skip and (placement.head, placement.skip)
+        cut(placement, self._view.keep, drafter.welcome.max_length, self._budget)
+        if before != (placement.skip and (placement.head, placement.skip)):
+            self._moving.append(placement)
+            self.withdraw(placement)
+            self._open(placement, drafter)
 
     def _open(self, placement: Placement, drafter: Drafter) -> None:
         self._changes += 1
@@ -120,7 +136,7 @@ class Placements:
                     self._open(short, drafter)
         refused = drafter.find(dict.fromkeys(notice.refused))
         for placement in refused:
-            placement.retry_round = self._rounds + tuning.RETRY_ROUNDS
+            placement.retry_round = self._rounds + RETRY_ROUNDS
             placement.needs_room, placement.turned_away = True, causes.DRAFTER_FULL
             if drafter.seen.is_kept:  # or it would be offered to the same full drafter for ever
                 drafter.seen.remove(marks_of(placement.request))
@@ -159,24 +175,21 @@ class Placements:
         return placement.turned_away and causes.UNDRAFTED + placement.turned_away
 
 
-def cut(placement: Placement, keep: float, drafter_length: int) -> None:
-    """Chooses the drafter's view: the ends of the prompt, and never more than the drafter can hold."""
-    prompt, room = placement.request.prompt_length, drafter_length - DRAFT_HEADROOM
-    kept = min(prompt, max(round(prompt * keep), tuning.SHORTEST_CUT))
-    placement.head, placement.skip = kept // 2, prompt - kept
-    if placement.length > room:
-        kept = int(room * tuning.CUT_TO)
-        placement.head, placement.skip = min(placement.head, kept // 2), len(placement.request.tokens) - kept
-    placement.limit = room + placement.skip
+def cut(placement: Placement, keep: float, drafter_length: int, budget: int = NO_BUDGET) -> None:
+    """Chooses the drafter's view: the ends of the text, and never more than the drafter can hold."""
+    request, room = placement.request, drafter_length - DRAFT_HEADROOM
+    budget = min(budget, room)
+    placement.head, placement.skip = cut_of(request.prompt_length, len(request.tokens), keep, budget)
+    placement.limit, placement.due = room + placement.skip, budget + placement.skip
 
 
-def _choose(usable: list[Drafter], request: Request) -> Drafter:
+def _choose(usable: list[Drafter], request: Request, budget: int) -> Drafter:
     if len(usable) == 1:
         return usable[0]
     marks = marks_of(request)
     known = {drafter: drafter.seen.count(marks) for drafter in usable}
-    most = max(known.values())
-    chosen = _quickest({drafter: most - count for drafter, count in known.items()})
+    most, longest = max(known.values()), budget // STRIDE_TOKENS  # No more would be prefilled again.
+    chosen = _quickest({drafter: min(most - count, longest) for drafter, count in known.items()})
     chosen.seen.add(marks)
     return chosen
 
@@ -189,7 +202,7 @@ def _quickest(handicaps: dict[Drafter, int]) -> Drafter:
     def delay(drafter: Drafter) -> float:
         step = _step_of(drafter) if drafter.speed.is_measured else best_step
         load = drafter.welcome.occupancy + drafter.welcome.native_load
-        return step * (len(drafter.sequences) + 1 + handicaps[drafter]) * (1 + tuning.LOAD_WEIGHT * load)
+        return step * (len(drafter.sequences) + 1 + handicaps[drafter]) * (1 + LOAD_WEIGHT * load)
 
     return min(handicaps, key=delay)
 

@@ -16,6 +16,7 @@ class Window:
     head: int = 0
     skip: int = 0
     limit: int = 0  # the request's length at which the drafter is full
+    due: int = 0  # and past which its cut is looked at again
 
     @property
     def length(self) -> int:

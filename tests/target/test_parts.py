@@ -36,7 +36,7 @@ def test_ids_that_only_the_target_has_never_reach_a_drafter():
 
 
 @pytest.mark.parametrize(
-    ("keep", "room", "head", "tail"), [(1.0, 2000, 500, 500), (0.2, 2000, 100, 100), (1.0, 400, 150, 150)]
+    ("keep", "room", "head", "tail"), [(1.0, 2000, 500, 500), (0.2, 2000, 100, 100), (1.0, 400, 50, 350)]
 )
 def test_a_drafter_sees_both_ends_in_whatever_pieces_they_travel(keep, room, head, tail):
     placement = Placement(Request(list(range(1000)), prompt_length=1000))
