@@ -13,6 +13,12 @@ def _prepare(*_: Any, **__: Any) -> None:
     prepare_scheduler()
 
 
+def _rewind_keys(*_: Any, **__: Any) -> None:
+    from benchmarks.card.platform import KEYS
+
+    KEYS.seed(0)
+
+
 def _pin(*_: Any, **__: Any) -> None:
     """Only the scheduler's own thread. The link's run wherever there is room."""
     if (core := own_part().core) is not None:
@@ -26,7 +32,8 @@ def main() -> None:
     graphs.keep_graphs_on()
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    for method, hook in (("init_model_worker", _prepare), ("run_event_loop", _pin)):
+    hooks = {"init_model_worker": _prepare, "flush_cache": _rewind_keys, "run_event_loop": _pin}
+    for method, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.managers.scheduler.Scheduler.{method}", hook, HookType.BEFORE)
     forking_server.run()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import random
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +18,7 @@ from rigs.graphs import replay_as_on_a_gpu
 from spectre.cpu.platform import CpuPlatform
 
 _NOISE_POSITIONS = 4093
+KEYS = random.Random(0)
 
 
 class EmulatedPlatform(CpuPlatform):
@@ -121,13 +122,27 @@ def _free_in_place(original: Callable[..., None], allocator: Any, slots: torch.T
     allocator.free_pages[count:] = slots
 
 
-def _draw(noise: torch.Tensor, probs: torch.Tensor, positions: torch.Tensor, **_: Any) -> Any:
-    """SGLang's exponential race with its numbers drawn beforehand, to be quick and alike in every run."""
-    return (probs / noise[positions % _NOISE_POSITIONS]).argmax(dim=-1).int()
+def _draw_beforehand() -> None:
+    """The noise is a fused kernel to a card, and much work to a CPU. Keys are alike in every trial."""
+    from sglang.srt.layers import sampler
+
+    from spectre.plugin import noise
+    from spectre.plugin.target import keyed_draw
+
+    table = torch.empty(_NOISE_POSITIONS, VOCAB_SIZE).exponential_(generator=torch.Generator().manual_seed(0))
+
+    def exponential(keys: Any, positions: Any, vocab_size: int, tokens: Any = None) -> torch.Tensor:
+        rows = table.index_select(0, (keys + positions) % _NOISE_POSITIONS)
+        return rows if tokens is None else rows.gather(1, tokens)
+
+    def draw(probs: torch.Tensor, positions: torch.Tensor, **_: Any) -> torch.Tensor:
+        return (probs / table[positions % _NOISE_POSITIONS]).argmax(dim=-1).int()
+
+    noise.exponential, sampler.sampling_from_probs_torch = exponential, draw
+    keyed_draw.fresh_key = lambda: KEYS.randrange(1, 2**53)
 
 
 def prepare_scheduler() -> None:
-    from sglang.srt.layers import sampler
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
     from sglang.srt.managers import utils
     from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
@@ -140,5 +155,4 @@ def prepare_scheduler() -> None:
     utils._async_d2h = lambda tensor: tensor.to("cpu", non_blocking=True)
     free = TokenToKVPoolAllocator.free
     TokenToKVPoolAllocator.free = lambda allocator, slots: _free_in_place(free, allocator, slots)
-    noise = torch.empty(_NOISE_POSITIONS, VOCAB_SIZE).exponential_(generator=torch.Generator().manual_seed(0))
-    sampler.sampling_from_probs_torch = functools.partial(_draw, noise)
+    _draw_beforehand()

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.simulation.traces import Trace
+from benchmarks.simulation.traces import VOCAB_SIZE, Trace
 from spectre.sim.script import TOP
 
-VOCAB_SIZE, WINDOW = 256, 4
+WINDOW = 4
 _CODES, _PLACES = 16, 2**16 - 1
 _IMPOSSIBLE = 1e-30
 
@@ -97,14 +97,9 @@ def _targets_logits(trace: Trace) -> np.ndarray:
 
 def _drafters_logits(trace: Trace, cut: Trace, vocab_size: int) -> np.ndarray:
     """A code is a rank with the whole context, so under a cut the target's code trades places."""
-    stated, steps = np.array(cut.chances) + 1e-4, np.arange(len(cut.ranks))
-    rest = np.clip((1 - stated.sum(axis=1)) / (vocab_size - TOP), _IMPOSSIBLE, stated[:, -1])
-    # Chances were rounded, so the rank breaks their ties.
-    logits = np.log(np.column_stack([stated, rest, rest])) - 1e-3 * np.arange(TOP + 2)
-    logits[steps, trace.ranks], logits[steps, cut.ranks] = (
-        logits[steps, cut.ranks],
-        logits[steps, trace.ranks],
-    )
+    logits, steps = cut.stated_logits(vocab_size), np.arange(len(cut.ranks))
+    whole, seen = (steps, trace.ranks), (steps, cut.ranks)
+    logits[whole], logits[seen] = logits[seen], logits[whole]
     return logits
 
 

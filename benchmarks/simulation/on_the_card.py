@@ -24,7 +24,7 @@ _LOOPBACK_SECONDS = 5e-5
 
 def simulate(cards: Cards, system: System, run: Run) -> float:
     """Tokens a second for each target, over the same stretch."""
-    trace, cards = run.trace, cards.for_load(run.load)
+    trace, cards = run.trace.with_shared_noise(), cards.for_load(run.load)
     limits = LIMITS._replace(tokens=int(cards.drafter.kv_tokens * Settings("draft").kv_share))
     delay = _LOOPBACK_SECONDS + run.load.delay_ms / 1e3
     build = partial(build_pair, system, cards.machine_at, trace, delay)
@@ -32,6 +32,8 @@ def simulate(cards: Cards, system: System, run: Run) -> float:
 
     def decode(target: TargetNode) -> float:
         starts, totals = run.starts(targets.index(target)), target.coordinator.totals
+        # Each starts in another repeat of a redrawn trace.
+        starts = [at + index * len(run.trace.ranks) for index, at in enumerate(starts)]
         target.submit([trace.prompt(at, run.prompt) for at in starts], run.most_tokens, 0.0)
         while totals.committed_tokens < run.warm_up * run.batch:
             target.run_round()

@@ -6,6 +6,7 @@ best chain or tree in hindsight, no host time and no padding, and a tree costs n
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -52,16 +53,19 @@ def best(cards: Cards, run: Run) -> Rival | None:
     return max(rivals, key=lambda rival: rival.rate)
 
 
-def accepted_lengths(trace: Trace) -> Iterator[tuple[Setting, float]]:
-    for branches in _BRANCHES:
-        yield from _trees(trace, branches)
+@functools.cache
+def accepted_lengths(trace: Trace) -> list[tuple[Setting, float]]:
+    """Its drafter sees the whole context."""
+    trace = trace.redrawn()
+    lengths = [length for branches in _BRANCHES for length in _trees(trace, branches)]
     if trace.temperature:
         # A chain may use rejection sampling. A draft then passes as often as the two distributions overlap.
         overlaps = np.minimum(tempered(np.array(trace.chances), trace.temperature), trace.draws).sum(axis=1)
         passes = np.random.default_rng(0).random(len(overlaps)) < overlaps
         reached = np.cumprod([np.roll(passes, -step) for step in range(_MOST_STEPS)], axis=0)
         for steps in range(1, _MOST_STEPS + 1):
-            yield Setting(steps, 1, steps + 1), _mean_round(reached[:steps].sum(axis=0))
+            lengths.append((Setting(steps, 1, steps + 1), _mean_round(reached[:steps].sum(axis=0))))
+    return lengths
 
 
 def _trees(trace: Trace, branches: int) -> Iterator[tuple[Setting, float]]:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from spectre.link.protocol import Sampling
 from spectre.sim.script import TOP
 
 FORMAT_VERSION = 1
@@ -21,7 +22,9 @@ DATASETS = ("gsm8k", "sharegpt")
 SAMPLED_DATASETS = ("sharegpt",)
 LONG_DATASETS = ("longbench", "mrcr")  # recorded under several budgets for the drafter's context
 _LONGEST_PROMPT = 8000  # of those
+VOCAB_SIZE = 256  # of an emulated model
 _SPAN = 16
+_REDRAWS = 8  # of a sampled trace, so that its figures hang little on luck
 RESULTS = Path(__file__).parents[1] / "results"
 TRACES, BUDGETS = RESULTS / "traces.json", RESULTS / "budgets.json"
 
@@ -60,8 +63,43 @@ class Trace:
         np.add.at(
             draws, (np.arange(len(steps))[:, None], np.column_stack([places, [TOP] * len(steps)])), chances
         )
-        ranks = np.random.default_rng(0).multinomial(1, draws.clip(max=1)).argmax(axis=1)
-        return cls(ranks.tolist(), (stated / 1000).tolist(), starts, draws, temperature)
+        return cls(_sample(draws), (stated / 1000).tolist(), starts, draws, temperature)
+
+    def stated_logits(self, vocab_size: int) -> np.ndarray:
+        """The drafter's, by rank. The last two are of any token that it did not rank."""
+        stated = np.array(self.chances) + 1e-4
+        rest = np.clip((1 - stated.sum(axis=1)) / (vocab_size - TOP), 1e-30, stated[:, -1])
+        # Chances were rounded, so the rank breaks their ties.
+        return np.log(np.column_stack([stated, rest, rest])) - 1e-3 * np.arange(TOP + 2)
+
+    def redrawn(self) -> Trace:
+        """If sampled, it is repeated with other draws."""
+        if not self.temperature:
+            return self
+        draws = np.tile(self.draws, (_REDRAWS, 1))
+        return replace(self, ranks=_sample(draws), chances=self.chances * _REDRAWS, draws=draws)
+
+    def with_shared_noise(self) -> Trace:
+        """Redrawn as on the card: with the servers' own noise, which the drafter's own code adds."""
+        if not self.temperature:
+            return self
+        import torch
+
+        from spectre.plugin import noise
+        from spectre.plugin.draft.sampling import DraftSampling
+
+        trace, key = self.redrawn(), 1
+        logits = torch.tensor(
+            np.pad(trace.stated_logits(VOCAB_SIZE), ((0, 0), (0, VOCAB_SIZE - TOP - 2)), "edge")
+        )
+        sampling, steps, logits = DraftSampling(torch.zeros(1), 0), torch.arange(len(logits)), logits.float()
+        sampling.add(0, Sampling(0, 0, 1, 0, self.temperature, key))
+        sampling.apply(logits, [0] * len(steps), [0] * len(steps), steps.tolist())
+        chances, guesses = logits.softmax(dim=1).topk(TOP)
+        race = noise.exponential(torch.full_like(steps, key), steps, VOCAB_SIZE)[:, : TOP + 1]
+        is_right = guesses == (torch.tensor(trace.draws) / race).argmax(dim=1, keepdim=True)
+        ranks = np.column_stack([is_right, np.ones(len(steps))]).argmax(axis=1)
+        return replace(trace, ranks=ranks.tolist(), chances=chances.tolist())
 
     @property
     def vocab_size(self) -> int:
@@ -81,6 +119,10 @@ class Trace:
         rank = TOP if token % _SPAN else seen.ranks[index]
         tokens = [index * _SPAN + (0 if place == rank else place + 1) for place in range(top)]
         return tokens, seen.chances[index][:top]
+
+
+def _sample(draws: np.ndarray) -> list[int]:
+    return np.random.default_rng(0).multinomial(1, draws.clip(max=1)).argmax(axis=1).tolist()
 
 
 @functools.cache

@@ -115,3 +115,11 @@ def test_targets_share_a_simulated_drafter_evenly_and_each_gets_less_of_it():
         for count in (1, 4)
     )
     assert 1.2 * 16 / TARGET.forward(16, 1, 400) < shared < 0.97 * alone
+
+
+def test_shared_noise_gains_no_more_than_it_did_between_the_real_models():
+    trace = Trace.load("sharegpt", 1.0)
+    greedy, shared = (np.mean(np.array(t.ranks) == 0) for t in (trace.redrawn(), trace.with_shared_noise()))
+    assert greedy == pytest.approx(trace.draws[:, 0].mean(), abs=0.015)
+    # They went from 0.55 to 0.64. Guessing the one token that stands for all unranked ones would give more.
+    assert 0.06 < shared - greedy < 0.1
