@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from benchmarks.card.scripted_server import own_part
+from benchmarks.card.scripted_server import FORWARD, before_forward, own_part
 from rigs import forking_server, graphs
 
 
@@ -35,6 +35,7 @@ def main() -> None:
     hooks = {"init_model_worker": _prepare, "flush_cache": _rewind_keys, "run_event_loop": _pin}
     for method, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.managers.scheduler.Scheduler.{method}", hook, HookType.BEFORE)
+    HookRegistry.register(FORWARD, before_forward, HookType.BEFORE)
     forking_server.run()
 
 

@@ -64,15 +64,15 @@ class EmulatedRun:
         link = f"--spectre-zmq-port={port}", "--spectre-role=draft"
         with contextlib.ExitStack() as servers:
             hold = servers.enter_context
-            self._drafter = hold(start("drafter", "draft", self._cards[""].drafter, self._context, *link))
+            self._drafter = hold(start("drafter", "draft", self._cards[""], self._context, *link))
             self._plain = {
-                card: hold(start(f"plain{card}", "target", self._cards[card].target, self._context))
+                card: hold(start(f"plain{card}", "target", self._cards[card], self._context))
                 for card in {run.load.card for run in self._runs}
             }
             for (card, delay, count), runs in setups.items():
                 with contextlib.ExitStack() as own:
                     flag = own.enter_context(_delayed(port, delay))
-                    flags = "target", self._cards[card].target, self._context, flag, *TARGET_FLAGS
+                    flags = "target", self._cards[card], self._context, flag, *TARGET_FLAGS
                     starts = (start(f"target{n}", *flags, shares_core=count > 1) for n in range(count))
                     targets = list(map(own.enter_context, starts))
                     for server in (self._drafter, *self._plain.values(), *targets):

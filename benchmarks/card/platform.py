@@ -12,7 +12,7 @@ import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
 from benchmarks.card import device
-from benchmarks.card.script import VOCAB_SIZE
+from benchmarks.card.script import VOCAB_SIZE, is_tree
 from benchmarks.card.scripted_server import follow_script, own_part
 from rigs.graphs import replay_as_on_a_gpu
 from spectre.cpu.platform import CpuPlatform
@@ -77,6 +77,7 @@ def _forward(batch: Any) -> torch.Tensor:
             # Padding adds arithmetic to a verify, and is a request without a context to a decode step.
             sequences = rows if mode.is_decode() else requests
             seconds = part.costs.forward(sequences, rows / sequences, total / sequences)
+            seconds += part.tree_seconds * is_tree(batch)
             device.DEVICE.launch(now, seconds, requests, total - requests * mode.is_decode(), rows)
         else:
             # Only decoding is measured, and a target's prefill would take most of a run.

@@ -38,7 +38,7 @@ class RealRun:
                 self._measure_systems(target.ready(), "sharing the card")
                 drafter.kill()
                 target.await_drafters(0)
-                second_card = self._cards.drafter, _CONTEXT
+                second_card = self._cards, _CONTEXT
                 with self._stage.start_emulated("emulated", "draft", *second_card, *drafts) as emulated:
                     emulated.ready()
                     self._measure_systems(target, "emulated")

@@ -19,6 +19,7 @@ from spectre.sim.script import TOP
 WINDOW = 4
 _CODES, _PLACES = 16, 2**16 - 1
 _IMPOSSIBLE = 1e-30
+_MOST_TREE_ROWS = 1024
 
 
 def _symbols() -> np.ndarray:
@@ -113,12 +114,32 @@ class Player:
         self._next, self._ends, self._logits = (torch.tensor(table, device=device) for table in tables)
         self._ranks = torch.arange(TOP + 1, device=device)
         self._back = torch.arange(WINDOW - 1, -1, -1, device=device)
+        self._tree_back = self._back.repeat(_MOST_TREE_ROWS, 1)  # A graph reads it anew at each replay.
+
+    def read_trees(self, batch: Any) -> None:
+        """Before their forward: how far behind its position each row finds its last tokens, by the mask."""
+        import torch
+
+        verify, device = batch.spec_info, self._back.device
+        width = verify.trees.ancestors.shape[1]
+        columns = torch.arange(1 - WINDOW, width, device=device)
+        if verify.custom_mask is None:  # The CPU's backend has none, and no padding.
+            is_fed = np.arange(width) < np.array(verify.ragged_verify_layout.verify_lens_cpu)[:, None]
+            seen = torch.tensor(
+                np.pad(verify.trees.ancestors[is_fed], ((0, 0), (WINDOW - 1, 0)), constant_values=True)
+            )
+        else:
+            ends = (batch.seq_lens + width)[:, None].expand(-1, width).reshape(-1).cumsum(0)
+            seen = verify.custom_mask[ends[:, None] + (columns - width)]
+        last = torch.where(seen, columns, -WINDOW).topk(WINDOW).values.flip(1)
+        self._tree_back[: len(seen)] = seen.sum(1, keepdim=True) - WINDOW - last
 
     def write_logits(self, logits: Any, batch: Any, page_table: Any, cache: Any) -> None:
         """`cache` has a number for each KV slot, and keeps the token there."""
         cache[batch.out_cache_loc] = (batch.input_ids % VOCAB_SIZE).to(cache.dtype)
         rows, positions = _sampled_places(batch)
-        slots = page_table[rows[:, None], (positions[:, None] - self._back).clamp_(min=0)]
+        back = self._tree_back[: len(rows)] if is_tree(batch) else self._back
+        slots = page_table[rows[:, None], (positions[:, None] - back).clamp_(min=0)]
         # A graph's padding reads slots that the real model wrote.
         registers, salts = _read(cache[slots].long() % VOCAB_SIZE)
         steps, firsts = self._next[registers].unbind(1)
@@ -126,6 +147,10 @@ class Player:
         values = self._logits[steps, cuts].to(logits.dtype)
         logits.copy_(values[:, -1:])
         logits.scatter_(1, firsts[:, None] + (salts[:, None] + self._ranks) % _CODES, values[:, :-1])
+
+
+def is_tree(batch: Any) -> bool:
+    return getattr(batch.spec_info, "tree_topk", 1) != 1
 
 
 def _sampled_places(batch: Any) -> tuple[Any, Any]:

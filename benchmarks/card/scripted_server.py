@@ -10,16 +10,19 @@ import runpy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.card.script import Player, Script
+from benchmarks.card.script import Player, Script, is_tree
 
 PART_VARIABLE = "CARD_PART"  # the file that holds a server's `Part`
+FORWARD = "sglang.srt.model_executor.model_runner.ModelRunner.forward"
 
 
 class Part(NamedTuple):
     role: str  # "target" or "draft"
     script: Script
+    vocab_size: int
     # Only on an emulated card:
     costs: Any = None
+    tree_seconds: float = 0.0
     log: Path | None = None
     core: int | None = None
     shares_core: bool = False  # with other schedulers that are at work
@@ -31,8 +34,17 @@ def own_part() -> Part:
 
 
 @functools.cache
-def _player(vocab_size: int, device: Any) -> Player:
-    return Player(own_part().script, own_part().role, vocab_size, device)
+def _player(device: Any) -> Player:
+    return Player(own_part().script, own_part().role, own_part().vocab_size, device)
+
+
+def before_forward(_runner: Any, batch: Any, *_: Any, **__: Any) -> None:
+    """A graph's replay does not see this round's trees."""
+    import torch
+
+    if is_tree(batch):
+        with torch._C.DisableTorchFunctionSubclass():
+            _player(batch.input_ids.device).read_trees(batch)
 
 
 def follow_script(logits: Any, batch: Any) -> None:
@@ -41,8 +53,7 @@ def follow_script(logits: Any, batch: Any) -> None:
     backend = get_attn_backend()
     # In the KV pool itself, so that a token goes wherever its KV is copied.
     cache = backend.token_to_kv_pool.get_value_buffer(0)[:, 0, 0]
-    player = _player(logits.shape[1], logits.device)
-    player.write_logits(logits, batch, backend.req_to_token_pool.req_to_token, cache)
+    _player(logits.device).write_logits(logits, batch, backend.req_to_token_pool.req_to_token, cache)
 
 
 def _after_logits(
@@ -52,8 +63,9 @@ def _after_logits(
 
 
 if __name__ == "__mp_main__":
-    from sglang.srt.plugins.hook_registry import HookRegistry
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     HookRegistry.register("sglang.srt.layers.logits_processor.LogitsProcessor.forward", _after_logits)
+    HookRegistry.register(FORWARD, before_forward, HookType.BEFORE)
 elif __name__ == "__main__":
     runpy.run_module("sglang.launch_server", run_name="__main__")

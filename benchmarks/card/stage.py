@@ -17,6 +17,7 @@ import psutil
 from benchmarks.card.script import VOCAB_SIZE, Script
 from benchmarks.card.scripted_server import PART_VARIABLE, Part
 from benchmarks.costs import PAIRS
+from benchmarks.simulation.cards import Cards
 from benchmarks.tiny_setup import NO_CHECKS
 from rigs.servers import Sglang
 from rigs.tiny_models import build_tiny_model
@@ -64,15 +65,20 @@ class Stage:
 
     def start_real(self, name: str, role: str, *flags: object) -> Any:
         shape = PAIRS[self._options.pair][role == "draft"]
-        return self._start(name, shape, Part(role, self._script), "scripted_server", {}, flags)
+        return self._start(
+            name, shape, Part(role, self._script, shape["vocab_size"]), "scripted_server", {}, flags
+        )
 
     def start_emulated(
-        self, name: str, role: str, costs: Any, context: int, *flags: object, shares_core: bool = False
+        self, name: str, role: str, cards: Cards, context: int, *flags: object, shares_core: bool = False
     ) -> Any:
         cores, is_drafter = sorted(os.sched_getaffinity(0)), role == "draft"
         log = self.log_of(name)
         log.write_bytes(b"")
-        part = Part(role, self._script, costs, log, cores[-is_drafter], shares_core)
+        costs = cards.drafter if is_drafter else cards.target
+        part = Part(
+            role, self._script, VOCAB_SIZE, costs, cards.tree_seconds, log, cores[-is_drafter], shares_core
+        )
         # A drafter on a card has thousands of rows, and uses at most these.
         rows = 4 * MOST_RUNNING if is_drafter else MOST_RUNNING
         limits = f"--max-total-tokens={costs.kv_tokens}", f"--max-running-requests={rows}"

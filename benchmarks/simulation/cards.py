@@ -24,6 +24,7 @@ class Cards:
     # If the small model were on the target's card instead: its costs, and the tokens that both could cache
     guest: Model | Measured
     shared_kv_tokens: int
+    tree_seconds: float  # always the data sheet's
 
     @classmethod
     def load(
@@ -38,7 +39,15 @@ class Cards:
         )
         drafter = guest if costs else replace(small, card=replace(sheet, ranks=1))
         shared = (target.kv_tokens * large.kv_bytes - small.weight_bytes) // (large.kv_bytes + small.kv_bytes)
-        return cls(costs.stem if costs else str(card), document["pair"], target, drafter, guest, shared)
+        return cls(
+            costs.stem if costs else str(card),
+            document["pair"],
+            target,
+            drafter,
+            guest,
+            shared,
+            large.tree_seconds,
+        )
 
     def for_load(self, load: Load) -> Cards:
         return Cards.load(load.card, self.pair) if load.card else self

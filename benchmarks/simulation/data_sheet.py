@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 _BYTES = 2
-# These five are rules of thumb. None was measured or fitted.
+# These six are rules of thumb. None was measured or fitted.
 _BANDWIDTH_REACHED = 0.8
 _ARITHMETIC_REACHED = 0.6
 _MEMORY_FOR_WEIGHTS_AND_KV = 0.9
 _LAYER_SECONDS = 40e-6  # A layer is about ten kernels, however small.
 _ALL_REDUCE_SECONDS = 10e-6  # A layer has two, if it is split over cards.
+# For a tree FA3 attends a second time, to its rows, and merges the two results: four more kernels a layer.
+_TREE_LAYER_SECONDS = 16e-6
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,11 @@ class Model:
     def kv_tokens(self) -> int:
         memory = _MEMORY_FOR_WEIGHTS_AND_KV * self.card.memory * self.card.ranks
         return int((memory - self.weight_bytes) / self.kv_bytes)
+
+    @property
+    def tree_seconds(self) -> float:
+        """That a verify of trees takes beyond its rows."""
+        return self.layers * _TREE_LAYER_SECONDS
 
     def forward(self, sequences: int, width: float, context: float) -> float:
         """Seconds. A wider forward repeats the arithmetic, but reads the weights and the KV only once."""

@@ -27,6 +27,7 @@ def logits_after(role, text):
     slots = torch.randperm(len(text), generator=torch.Generator().manual_seed(0))
     batch = SimpleNamespace(
         forward_mode=DECODE,
+        spec_info=None,
         input_ids=torch.tensor(text),
         positions=torch.arange(len(text)),
         req_pool_indices=torch.zeros(len(text), dtype=torch.int64),
