@@ -1,4 +1,4 @@
-"""The `spectre_cpu` attention backend: prefill, decode, and verification of a chain of any width."""
+"""The `spectre_cpu` attention backend: prefill, decode, and verification of chains and trees of any width."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ from spectre.host import AttentionBackend, AttentionType, SWAKVPool
 def batch_rows(forward_batch: Any, req_to_token: torch.Tensor) -> list[Row]:
     """Where each of the batch's sequences keeps its KV, the tokens of this forward included."""
     lengths = forward_batch.seq_lens.tolist()
-    mode = forward_batch.forward_mode
+    mode, trees = forward_batch.forward_mode, None
     if mode.is_target_verify():
-        layout = forward_batch.spec_info.ragged_verify_layout
+        layout, trees = forward_batch.spec_info.ragged_verify_layout, forward_batch.spec_info.trees
         width = forward_batch.input_ids.numel() // len(lengths)
         queries = [width] * len(lengths) if layout is None else layout.verify_lens_cpu
         lengths = [length + count for length, count in zip(lengths, queries, strict=True)]
@@ -24,9 +24,11 @@ def batch_rows(forward_batch: Any, req_to_token: torch.Tensor) -> list[Row]:
         queries = [1] * len(lengths)
     table = req_to_token.numpy()
     rows, first_token = [], 0
-    for index, length, count in zip(forward_batch.req_pool_indices.tolist(), lengths, queries, strict=True):
+    indices = forward_batch.req_pool_indices.tolist()
+    for request, (index, length, count) in enumerate(zip(indices, lengths, queries, strict=True)):
         if count:
-            rows.append(Row(table[index, :length], first_token, count))
+            ancestors = None if trees is None else trees.ancestors[request, :count, :count]
+            rows.append(Row(table[index, :length], first_token, count, ancestors))
         first_token += count
     return rows
 

@@ -26,6 +26,8 @@ class Row:
     slots: Indices
     first_token: int
     queries: int
+    # In a tree, which of those tokens each of them sees. It has no window.
+    ancestors: NDArray[np.bool_] | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,10 @@ def _families(rows: Sequence[Row]) -> list[list[Row]]:
 def _visible(row: Row, window: int | None) -> NDArray[np.bool_]:
     keys = np.arange(len(row.slots))
     queries = keys[-row.queries :, None]
-    return keys <= queries if window is None else (keys <= queries) & (keys >= queries - window)
+    visible = keys <= queries if window is None else (keys <= queries) & (keys >= queries - window)
+    if row.ancestors is not None:
+        visible[:, -row.queries :] = row.ancestors
+    return visible
 
 
 def _merge(family: list[Row], window: int | None) -> _Problem:

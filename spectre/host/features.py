@@ -186,7 +186,9 @@ FLAGS: Rows = {
     "training_free_loop@1.0": Refused("--training-free-loop"),
     "attn_dp_size": Refused("DP attention (--attn-dp-size)", _is_several),
     "attn_cp_size dcp_size": Refused("context parallelism (--attn-cp-size, --dcp-size)", _is_several),
-    "speculative_eagle_topk": Refused("--speculative-eagle-topk above 1 (drafts are chains)", _is_several),
+    "speculative_eagle_topk": Refused(
+        "--speculative-eagle-topk above 1 (--spectre-mode auto shapes trees)", _is_several
+    ),
     "speculative_draft_model_path": Refused("--speculative-draft-model-path (the drafter is a server)"),
     "speculative_adaptive": Refused("--speculative-adaptive (--spectre-mode auto adapts)"),
     "enable_watermark": Refused("watermarking (--enable-watermark)"),

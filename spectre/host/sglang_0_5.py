@@ -29,10 +29,12 @@ IMPORTS = {
     "srt.managers.schedule_policy": "CLIP_MAX_NEW_TOKENS",
     "srt.managers.tokenizer_manager": "PER_TOKEN_META_INFO",
     "srt.managers.utils": "GenerationBatchResult",
-    "srt.mem_cache.allocation": "get_last_loc_torch",
+    "srt.mem_cache.allocation": "alloc_for_spec_decode get_last_loc_torch",
     "srt.mem_cache.allocation_sizing": "get_alloc_page_size get_alloc_reserve_per_decode",
     "srt.mem_cache.base_prefix_cache": "EvictParams",
+    "srt.mem_cache.common": "evict_from_tree_cache",
     "srt.mem_cache.kv_cache_builder": "uses_ssm_state",
+    "srt.mem_cache.memory_pool": "MHATokenToKVPool",
     "srt.mem_cache.swa_memory_pool": "SWAKVPool",
     "srt.model_executor.forward_batch_info": "CaptureHiddenMode ForwardBatch ForwardMode",
     "srt.model_executor.forward_context": "get_attn_backend",
@@ -80,6 +82,9 @@ OURS = {
 SLOT_TRANSLATOR = "kv_index_translator"
 # The distribution whose presence makes SGLang choose a CPU platform of its own
 OWN_CPU_BUILD: str | None = None
+
+# Whether several HTTP workers check --admin-api-key, and keep it out of /server_info
+WORKERS_GUARD_ADMIN_KEY = False
 
 # Our functions, below spectre.plugin, that refuse more on this version once the arguments are resolved
 CHECKS: tuple[str, ...] = ()
@@ -148,6 +153,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AROUND,
                 "target.windows:verify_as_decoded",
             ),
+            "speculative.eagle_utils.eagle_prepare_for_decode": (AFTER, "target.tree_room:prepare_room"),
             "speculative.spec_info.create_dummy_verify_input": (AFTER, "target.verify:input_for_warm_up"),
             "mem_cache.allocation_sizing.get_req_to_token_extra_context_len": (
                 AFTER,

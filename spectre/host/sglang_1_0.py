@@ -43,6 +43,7 @@ OURS = {
 }
 SLOT_TRANSLATOR = "runner_ids"
 OWN_CPU_BUILD = "sglang-cpu"
+WORKERS_GUARD_ADMIN_KEY = True
 
 CHECKS = ("limits_1_0:check",)
 

@@ -62,7 +62,7 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
         # Some models tell of their window only once loaded, so the worker asks again.
         check_sliding_window(model.is_hybrid_swa or model.attention_chunk_size is not None, args, args)
         has_adapters = args.enable_lora or args.lora_paths
-        if ragged_verify_compact_enabled() and (is_recurrent or model.model_is_mrope or has_adapters):
+        if ragged_verify_compact_enabled() and needs_one_length(model, is_recurrent, has_adapters):
             raise SettingsError(
                 "a model with recurrent layers, multimodal positions or LoRA cannot verify a length for each "
                 "request; unset SGLANG_RAGGED_VERIFY_MODE"
@@ -84,6 +84,11 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
                     f"attention backend {backend} cannot verify a length for each request; "
                     "unset SGLANG_RAGGED_VERIFY_MODE, or use fa3 or trtllm_mha where the GPU has it"
                 )
+
+
+def needs_one_length(model: Any, is_recurrent: bool, has_adapters: Any) -> bool:
+    """SGLang works out recurrent states, multimodal positions and each row's adapter for one width only."""
+    return bool(is_recurrent or model.model_is_mrope or has_adapters)
 
 
 def window_shape(model: Any) -> tuple[int, int]:

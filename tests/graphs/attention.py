@@ -5,12 +5,15 @@ from unittest import mock
 import torch
 
 
-def _attend(queries, keys, values, scale, window=-1, sinks=None):
-    """The queries are the last tokens of the keys."""
+def _attend(queries, keys, values, scale, window=-1, sinks=None, mask=None, totals=None):
+    """Without a mask, the queries are the last tokens of the keys."""
     behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     hidden = (behind < 0) | (behind > window) if window > 0 else behind < 0
+    hidden = hidden if mask is None else ~mask.bool().view(hidden.shape)
     keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], 1) for part in (keys, values))
     scores = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).masked_fill(hidden, -torch.inf)
+    if totals is not None:
+        totals.copy_(scores.logsumexp(dim=2))
     if sinks is not None:
         scores = torch.cat((scores, sinks.float()[:, None, None].expand(-1, len(queries), 1)), dim=2)
     return torch.einsum("hqk,khd->qhd", scores.softmax(dim=2)[..., : len(keys)], values)
@@ -31,21 +34,28 @@ def decode(q, keys, values, out, kv_indptr, kv_indices, _logits, _lse, _splits, 
 
 
 def extend(q, k, v, out, keys, values, qo_indptr, kv_indptr, kv_indices, *rest, sm_scale=None, **options):
-    mask, is_causal, *_ = rest
-    assert mask is None and is_causal
+    mask, is_causal, mask_indptr, *_ = rest
+    assert is_causal
     features = sm_scale or rest[6], options["sliding_window_size"], options["sinks"]
     starts, ends = qo_indptr.tolist(), kv_indptr.tolist()
     for row in range(len(starts) - 1):
         new, slots = slice(starts[row], starts[row + 1]), kv_indices[ends[row] : ends[row + 1]]
         seen = torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new]))
-        out[new] = _attend(q[new], *seen, *features)
+        own = None if mask is None else mask[mask_indptr[row] : mask_indptr[row + 1]]
+        out[new] = _attend(q[new], *seen, *features, own)
 
 
-def paged(out, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **_):
+def paged(
+    out, totals, q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, causal, **_
+):
     """FA3's `flash_attn_with_kvcache`."""
-    assert causal
     starts = cu_seqlens_q.tolist()
     for row, length in enumerate(cache_seqlens.tolist()):
         new, pages = slice(starts[row], starts[row + 1]), page_table[row, : -(-length // k_cache.shape[1])]
         keys, values = (cache[pages].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
-        out[new] = _attend(q[new], keys, values, softmax_scale)
+        mask = None if causal else torch.ones(len(q[new]), length)
+        out[new] = _attend(q[new], keys, values, softmax_scale, -1, None, mask, totals[:, new])
+
+
+def merge_states(first, first_totals, second, second_totals):
+    return first.lerp(second, (second_totals - first_totals).sigmoid()[..., None]), None

@@ -1,6 +1,7 @@
 """SGLang's graph backend on recorded graphs, with the mistakes that a test can plant in it."""
 
 import contextlib
+import copy
 import time
 
 import torch
@@ -55,7 +56,7 @@ class RecordedGraphs(_Interface):
         elif mistake == "wrong padding":
             buffers.out_cache_loc[self._runner.raw_num_token :] = int(buffers.out_cache_loc[0])
         elif mistake == "wrong width":
-            graph = _by_width[max(_by_width)]._graphs[shape_key]
+            graph = _by_width[max(width for width in _by_width if width < 16)]._graphs[shape_key]
         self._last_positions = positions
         controls.note("replay", self._width, static_forward_batch.batch_size)
         if self._runner.raw_num_token < self._width * static_forward_batch.batch_size:
@@ -66,6 +67,26 @@ class RecordedGraphs(_Interface):
 
     def cleanup(self):
         self._graphs.clear()
+
+
+def plant_tree_mistakes():
+    """Either leaves a tree of the width that `mistakes` names as a chain would be."""
+    from spectre.plugin.target import trees, worker
+
+    def has(mistake, width):
+        return (controls.get("mistakes") or {}).get(str(width)) == mistake
+
+    def mask(self, *args):
+        if has("wrong mask", self.parents.shape[1]):
+            self = copy.copy(self)
+            self.ancestors_on_device = torch.ones(self.ancestors.shape, dtype=torch.bool).tril()
+        return right_mask(self, *args)
+
+    def move_path(pool, slots, *args):
+        if not has("wrong move", slots.shape[1]):
+            trees.move_path(pool, slots, *args)
+
+    right_mask, trees.Trees.mask, worker.move_path = trees.Trees.mask, mask, move_path
 
 
 def move_weights(model):

@@ -35,16 +35,16 @@ def create_fa3(runner):
     """SGLang's own backend and its metadata kernels. Only the attention kernel is a stand-in."""
     from tests.graphs import attention
 
-    def kernel(q, out=None, **options):
+    def kernel(q, out=None, return_softmax_lse=False, **options):
         out = torch.zeros_like(q) if out is None else out
-        as_kernel(attention.paged)(out, q, **options)
-        return out
+        as_kernel(attention.paged)(out, totals := q.new_zeros(q.shape[1], len(q)), q, **options)
+        return (out, totals) if return_softmax_lse else out
 
     kernels = SimpleNamespace(
         flash_attn_with_kvcache=kernel,
         flash_attn_varlen_func=None,
         get_scheduler_metadata=None,
-        merge_state_v2=None,
+        merge_state_v2=attention.merge_states,
     )
     sys.modules["sgl_kernel"] = sys.modules["sgl_kernel.flash_attn"] = kernels
     from sglang.srt.layers.attention import flashattention_backend
@@ -94,7 +94,7 @@ def prepare_scheduler():
 
     from spectre.cpu import model_tuning
     from tests.graphs import attention
-    from tests.graphs.backend import controls, move_weights
+    from tests.graphs.backend import controls, move_weights, plant_tree_mistakes
 
     def either(real, quick):
         return as_kernel(lambda *args, **kw: (real if controls.get("real_kernels") else quick)(*args, **kw))
@@ -103,6 +103,7 @@ def prepare_scheduler():
     model_tuning.narrow_weights = lambda *args: None  # They are never packed here.
     prepare_lora()
     prepare_experts()
+    plant_tree_mistakes()
     InterpretedFunction.run = as_kernel(InterpretedFunction.run)
     decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
     extend_attention.extend_attention_fwd = either(extend_attention.extend_attention_fwd, attention.extend)

@@ -29,7 +29,8 @@ def server(monkeypatch):
         overrides[-1].__enter__()
         untrue = "is_recurrent model_is_mrope use_ngram_embedding use_engram is_local_attention_model"
         model = dict.fromkeys(untrue.split(), False) | {"context_len": 99999, "attention_chunk_size": 8192}
-        attention = SimpleNamespace(**{"xai_temperature_len": -1, "logit_cap": 0, **(layer or {})})
+        usual = {"xai_temperature_len": -1, "logit_cap": 0, "sliding_window_size": -1}
+        attention = SimpleNamespace(**usual | (layer or {}))
         return SimpleNamespace(
             model_config=SimpleNamespace(**model | facts),
             model=SimpleNamespace(modules=lambda: [attention]),
@@ -69,6 +70,35 @@ def test_a_length_for_each_request_is_the_default_where_it_can_run(server, setup
 
     prefer_compact(runner := server(**setup))
     assert widths_of(runner, [1, 4, 8]).is_ragged == is_compact
+
+
+@pytest.mark.parametrize(
+    ("setup", "changes", "obstacle"),
+    [
+        ({}, {}, None),
+        ({"flags": {"attention_backend": "flashinfer"}}, {}, None),
+        ({"flags": {"decode_attention_backend": "trtllm_mha"}}, {}, "trtllm_mha takes no mask"),
+        ({"flags": {"enable_deterministic_inference": True}}, {}, "rounding"),
+        ({"is_recurrent": True}, {}, "recurrent"),
+        ({"model_is_mrope": True}, {}, "multimodal"),
+        ({}, {"lora_manager": object()}, "LoRA"),
+        ({"layer": {"sliding_window_size": 127}}, {}, "window"),
+        ({"layer": {"xai_temperature_len": 1024}}, {}, "temperature"),
+        ({"attention_chunk_size": 8192}, {}, "chunks"),
+        ({"layer": {"moe_runner_config": None}}, {}, "experts"),
+        ({}, {"token_to_kv_pool": object()}, "plain pool"),
+        ({}, {"canary_manager": object()}, "--kv-canary"),
+    ],
+)
+def test_what_keeps_a_server_to_chains(server, setup, changes, obstacle):
+    from spectre.host import MHATokenToKVPool
+    from spectre.plugin.target.backends import obstacle_to_trees
+
+    runner = server(**{"attention_chunk_size": None} | setup)
+    vars(runner).update({"token_to_kv_pool": object.__new__(MHATokenToKVPool)} | changes)
+    found = obstacle_to_trees(runner, has_graphs=True)
+    assert obstacle in found if obstacle else found is None
+    assert obstacle_to_trees(runner, has_graphs=False)
 
 
 def test_the_operator_can_still_choose_padding(server, monkeypatch):

@@ -141,5 +141,7 @@ def test_graphs_are_few_and_their_memory_is_set_aside(models, mode, graphs, rows
         decode = resolving_view(args).cuda_graph_config.decode
         decode.backend, decode.bs, decode.max_bs = "full", [*sizes, 512], 512
     indices = (len(widths) - 1) * rows * 1024 * index_bytes / 2**20
+    if backend and mode == "auto":  # Three widths of trees, each of 128 rows with their masks
+        indices += 3 * 128 * 1024 * (index_bytes + 1) / 2**20
     extra = memory_hook.reserve_for_graph_mb(target) - memory_hook.reserve_for_graph_mb(other)
     assert extra == 2 * (rows - 256) + indices == target._spectre_reserve_mb

@@ -5,6 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,13 +18,20 @@ def width(request):
 
 
 @pytest.fixture
-def batch(width):
+def topk():
+    """Sets what the backend that is being built is for."""
+    from spectre.plugin.target import graph_budget
+
+    with mock.patch.object(graph_budget, "get_spec") as get_spec:
+        yield lambda value: setattr(get_spec(), "speculative_eagle_topk", value)
+
+
+def decode_batch():
     """Each slot is 100 × its row + its position."""
     from spectre.plugin.target.carry import Carry
-    from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_verify
 
     table = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
-    made = SimpleNamespace(
+    return SimpleNamespace(
         batch_size=3,
         spec_info=Carry(torch.tensor([7, 8, 9])),
         seq_lens=torch.tensor(LENGTHS),
@@ -32,7 +40,13 @@ def batch(width):
         req_pool_indices=torch.tensor(ROWS),
         req_to_token_pool=SimpleNamespace(req_to_token=table),
     )
-    candidates = torch.full((3, width), NO_DRAFT)
+
+
+@pytest.fixture
+def batch(width):
+    from spectre.plugin.target.verify import NO_DRAFT, lay_out, prepare_verify
+
+    made, candidates = decode_batch(), torch.full((3, width), NO_DRAFT)
     candidates[0] = 30
     made.positions = prepare_verify(made, torch.from_numpy(lay_out(candidates.numpy())[0]))
     return made
@@ -96,7 +110,7 @@ def padded_graphs(width):
     return SimpleNamespace(captured_req_width=width, _capture_ragged_verify_layout=lambda rows: None)
 
 
-def test_flashinfer_captures_the_mask_mode_and_the_planner_that_it_replays(batch, width):
+def test_flashinfer_captures_the_mask_mode_and_the_planner_that_it_replays(batch, width, topk):
     """Both are fixed at capture, by what the dummy input says of itself."""
     from sglang.srt.speculative.spec_info import SpecInputType
 
@@ -111,8 +125,45 @@ def test_flashinfer_captures_the_mask_mode_and_the_planner_that_it_replays(batch
         assert chain.draft_token_num == chain.num_tokens_per_req == width
 
 
+def test_flashinfer_captures_trees_with_a_mask_and_plans_each_replay_with_its_own(topk):
+    from sglang.srt.layers.attention import flashinfer_backend as module
+
+    from spectre.plugin.target.trees import Trees
+    from spectre.plugin.target.verify import input_for_capture, input_for_warm_up, prepare_trees
+    from spectre.plugin.uploads import Uploads
+
+    topk(2)
+    mask = torch.ones(9)
+    graphs = SimpleNamespace(captured_req_width=4, buffers=SimpleNamespace(custom_mask=mask))
+    assert (
+        input_for_capture(None, graphs, 12).custom_mask
+        is input_for_warm_up(None, None, mask, 4).custom_mask
+        is mask
+    )
+
+    batch, candidates, uploads = decode_batch(), np.tile([0, 5, 6, 7], (3, 1)), Uploads("cpu")
+    prepare_trees(batch, candidates, Trees(candidates, np.tile([0, 0, 0, 2], (3, 1)), uploads), 999, uploads)
+    assert batch.spec_info.positions.tolist() == [
+        length + depth for length in LENGTHS for depth in (0, 1, 1, 2)
+    ]
+    wrapper = mock.Mock(begin_forward=mock.Mock(spec=[]), is_cuda_graph_enabled=True)
+    module.FlashInferIndicesUpdaterPrefill.call_begin_forward(
+        *(mock.MagicMock(), None, wrapper, batch.req_pool_indices, batch.seq_lens, batch.seq_lens_sum),
+        *(batch.seq_lens, None, None, None, None, False, batch.spec_info),
+        seq_lens_cpu=batch.seq_lens_cpu,
+        plan=None,
+    )
+    (queries, keys, indices, *_), options = wrapper.begin_forward.call_args
+    assert keys.diff().tolist() == [length + 4 for length in LENGTHS] and len(indices) >= keys[-1]
+    # FlashInfer cuts the mask by each request's queries times its keys.
+    cells = (queries.diff() * keys.diff()).tolist()
+    for own, length in zip(options["custom_mask"][: sum(cells)].split(cells), LENGTHS, strict=True):
+        seen = [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 0, 1, 1]]
+        assert own.view(4, -1).int().tolist() == [[1] * length + row for row in seen]
+
+
 @pytest.mark.parametrize("host_lengths", [True, False])
-def test_a_round_without_drafts_is_a_plain_decode_step(host_lengths):
+def test_a_round_without_drafts_is_a_plain_decode_step(host_lengths, topk):
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     from spectre.plugin.target.carry import Carry

@@ -31,7 +31,7 @@ def target(device):
     widths = mock.Mock(
         switched_off=[], is_ragged=False, token_buckets=(), up_to=lambda _: [1, 4], widest_at=lambda _: 4
     )
-    widths.longest_sequence = 999
+    widths.longest_sequence, widths.trees = 999, SimpleNamespace(offered=(), widest=0, why_none="")
     scheduler = SimpleNamespace(
         draft_worker=SimpleNamespace(widest=4, widths=widths),
         device_module=device,

@@ -20,6 +20,7 @@ from tests.servers.merging import merge_in_graphs
 pytestmark = pytest.mark.server
 
 SIZES = (1, 2, 4, 8)
+CAPTURES = {1: 4, 4: 4, 8: 3, 16: 4, 32: 3, 64: 2}  # by width. From 16 on they are trees.
 # A forward of a large model hardly depends on the width, and outlasts the drafter's chain.
 LARGE_MODEL = {"replay_seconds": 0.25}
 
@@ -92,7 +93,7 @@ def test_fa3_replays_a_length_for_each_request_by_default(pair, mode, width):
     with target.graphs.set(**LARGE_MODEL if mode == "auto" else {}):
         serve_from_graphs(target, pair.drafter, pair.judge, streams=8, tokens=12, mode=mode, width=width)
     events = target.graphs.events() - before
-    assert by_width(target.graphs.events(), "capture") == {1: 4, 4: 4, 8: 3}
+    assert by_width(target.graphs.events(), "capture") == CAPTURES
     assert not by_width(events, "eager")
     if mode != "auto":
         assert by_width(events, "ragged"), "no verify ran in fewer rows than the widest would have"
@@ -165,7 +166,7 @@ def test_drafts_and_their_branches_are_penalised(pair, models):
 
 def test_the_widest_graphs_stop_early_and_the_log_and_status_say_so_once(pair):
     captured = {(width, rows) for kind, width, rows in pair.target.graphs.events() if kind == "capture"}
-    assert captured == {(width, rows) for width in (1, 4, 8) for rows in SIZES} - {(8, 8)}
+    assert captured == {(width, rows) for width, count in CAPTURES.items() for rows in SIZES[:count]}
     (notice,) = pair.target.status()["switched_off"]
     assert "width 8 above batch 4" in notice and pair.target.log.count(notice) == 1
 
@@ -173,7 +174,7 @@ def test_the_widest_graphs_stop_early_and_the_log_and_status_say_so_once(pair):
 def test_every_width_is_captured_again_when_the_weights_move(pair, models):
     before = pair.target.graphs.events()
     recapture(pair.target, models.target)
-    assert by_width(pair.target.graphs.events() - before, "capture") == {1: 4, 4: 4, 8: 3}
+    assert by_width(pair.target.graphs.events() - before, "capture") == CAPTURES
     replays = serve_from_graphs(
         pair.target, pair.drafter, pair.judge, streams=6, tokens=16, mode="hybrid", width=8
     )

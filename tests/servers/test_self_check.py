@@ -48,7 +48,11 @@ def assert_right_replies(target, judge, widths):
 @pytest.mark.parametrize(
     ("mistakes", "switched_off", "left"),
     [
-        ({"compact": "stale buffer", "8": "frozen value"}, "width 8", 4),
+        (
+            {"compact": "stale buffer", "8": "frozen value", "16": "wrong mask", "64": "wrong move"},
+            "width 8, trees of width 64, trees of width 16",
+            4,
+        ),
         pytest.param(
             {"compact": "frozen value", "4": "wrong padding"}, "width 4", 8, marks=pytest.mark.exhaustive
         ),

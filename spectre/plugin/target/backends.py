@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from spectre.host import envs, get_exec, get_spec, require_mlp_sync, uses_ssm_state
-from spectre.plugin.validation import backend_of
+from spectre.host import MHATokenToKVPool, envs, get_exec, get_spec, require_mlp_sync, uses_ssm_state
+from spectre.plugin.target.graph_budget import MASKING_BACKENDS
+from spectre.plugin.validation import backend_of, needs_one_length
 from spectre.settings import SettingsError
 
 
@@ -58,9 +59,35 @@ def prefer_compact(runner: Any) -> None:
 
 
 def must_pad(runner: Any) -> bool:
-    """SGLang works out recurrent states, multimodal positions and each row's adapter for one width only."""
     model = runner.model_config
-    return uses_ssm_state(model) or model.model_is_mrope or runner.lora_manager is not None
+    return needs_one_length(model, uses_ssm_state(model), runner.lora_manager is not None)
+
+
+def obstacle_to_trees(runner: Any, has_graphs: bool) -> str | None:
+    """In words that follow "since". The self-check would miss some of these, and the rest spare a capture."""
+    model, modules = runner.model_config, list(runner.model.modules())
+    layers = [layer for layer in modules if hasattr(layer, "xai_temperature_len")]
+    is_free = not has_graphs and getattr(runner.attn_backend, "verifies_any_width", False)
+    unmasked = {_backend_of("prefill"), _backend_of("decode")} - {*MASKING_BACKENDS}
+    obstacles = {
+        "the model has recurrent layers, multimodal positions or LoRA": must_pad(runner),
+        # Kernels take a row's place for its position.
+        "the model's attention has a window, chunks or a temperature": model.attention_chunk_size is not None
+        or any((layer.sliding_window_size or 0) > 0 or layer.xai_temperature_len > 0 for layer in layers),
+        "each row of a model with experts reads more weights": any(
+            hasattr(module, "moe_runner_config") for module in modules
+        ),
+        "an accepted path is moved only within a plain pool of keys and values": (
+            type(runner.token_to_kv_pool) is not MHATokenToKVPool
+        ),
+        "--kv-canary takes every verify for a chain": runner.canary_manager is not None,
+        "the ranks pad a verify for their exchange": require_mlp_sync(),
+        f"attention backend {min(unmasked, default='')} takes no mask": unmasked and not is_free,
+        "they would run without graphs": not has_graphs and not is_free,
+        "their rounding depends on their shape, which --enable-deterministic-inference forbids": has_graphs
+        and get_exec().deterministic.enable_deterministic_inference,
+    }
+    return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
 
 def has_one_width(runner: Any) -> bool:

@@ -9,12 +9,13 @@ from typing import Any
 
 from spectre.host import (
     get_default_attn_backend,
+    get_spec,
     model_config_of,
     resolving_view,
     use_mla_backend,
 )
 from spectre.plugin.flags import settings_of
-from spectre.settings import Settings
+from spectre.settings import MAX_TREE_WIDTH, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,11 @@ _MB_PER_ROW = 2
 _INDEX_BYTES = {"triton": 8, "flashinfer": 4, "fa3": 3, "fa4": 3}
 # SGLang captures a graph for each batch size up to this, and a verify graph is several times a decode's.
 DEFAULT_RUNNING_REQUESTS = 256
+# Up to about this many rows, a card's forward takes as long as reading the weights does.
+TREE_ROWS = 128
+_TREE_WIDTHS = (16, 32, MAX_TREE_WIDTH)
+TREE_TOPK = 2  # Any above 1 makes SGLang build a backend for trees.
+MASKING_BACKENDS = ("fa3", "flashinfer", "triton")
 
 
 def widest_of(args: Any, settings: Settings) -> int:
@@ -34,6 +40,30 @@ def widest_of(args: Any, settings: Settings) -> int:
 def captured_widths(widest: int, settings: Settings) -> list[int]:
     """Each needs graphs of its own, so `auto` gets only one between plain decoding and its cap."""
     return sorted({1, widest // 2 if settings.mode == "auto" else 1, widest})
+
+
+def widest_tree(args: Any, settings: Settings) -> int:
+    """The paper's modes have none, and a width from the operator holds for trees too. `args` are as given."""
+    is_given = args.speculative_num_draft_tokens or args.speculative_num_steps
+    return 0 if settings.mode != "auto" else widest_of(args, settings) if is_given else MAX_TREE_WIDTH
+
+
+def captured_trees(widest: int) -> list[int]:
+    return [width for width in _TREE_WIDTHS if width <= widest]
+
+
+def is_building_trees() -> bool:
+    return get_spec().speculative_eagle_topk == TREE_TOPK
+
+
+def tree_batch_sizes(sizes: list[int], width: int) -> list[int]:
+    return [size for size in sizes if size * width <= TREE_ROWS] or [1]
+
+
+def make_room_for_tree_logits(runner: Any) -> None:
+    """All graphs share one buffer, which SGLang sizes for the server's own width."""
+    rows_of_chains = runner.max_decode_logits_rows
+    runner.max_decode_logits_rows = lambda: max(rows_of_chains(), TREE_ROWS)
 
 
 def batch_sizes(sizes: list[int], width: int, widths: list[int]) -> list[int]:
@@ -50,7 +80,10 @@ def limit_wide_graphs(
     settings = settings_of(runner.server_args)
     assert settings is not None
     widths = captured_widths(widest_of(runner.server_args, settings), settings)
-    sizes = batch_sizes(result[0], captured_req_width, widths)
+    if is_building_trees():
+        sizes = tree_batch_sizes(result[0], captured_req_width)
+    else:
+        sizes = batch_sizes(result[0], captured_req_width, widths)
     return sizes, [size for size in result[1] if size in sizes]
 
 
@@ -75,7 +108,10 @@ def reserve_for_widths(megabytes: float, server_args: Any) -> float:
     backend = args.attention_backend or get_default_attn_backend(
         server_args, use_mla_backend(server_args), model
     )
-    indices = sum(rows) * model.context_len * _INDEX_BYTES.get(backend, 0)
+    trees = captured_trees(widest_tree(server_args, settings)) if backend in MASKING_BACKENDS else []
+    rows += (tree_rows := [tree_batch_sizes(sizes, width)[-1] * width for width in trees])
+    # A tree's mask has a byte more.
+    indices = (sum(rows) * _INDEX_BYTES.get(backend, 0) + sum(tree_rows)) * model.context_len
     server_args._spectre_reserve_mb = _MB_PER_ROW * (max(rows) - sizes[-1]) + indices / 2**20
     return megabytes + server_args._spectre_reserve_mb
 

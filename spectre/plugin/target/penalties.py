@@ -95,7 +95,7 @@ class Penalties:
 
 
 class Round:
-    """Position j sees the counts and its chain up to j. That is exact, as j is used only if those passed."""
+    """Row j sees the counts and the tokens that lead to it. It is used only if those passed."""
 
     def __init__(
         self, slots: torch.Tensor, counts: torch.Tensor, terms: torch.Tensor, stops: torch.Tensor | None
@@ -103,13 +103,21 @@ class Round:
         self._slots, self._counts, self._stops = slots, counts, stops
         self._frequency, self._presence, self._repetition, self._may_stop_at = terms[slots].T[..., None, None]
 
-    def apply(self, logits: torch.Tensor, chains: torch.Tensor, positions: torch.Tensor) -> None:
-        """`logits` is [batch, width, vocabulary], and the other two [batch, width]."""
+    def apply(
+        self,
+        logits: torch.Tensor,
+        chains: torch.Tensor,
+        positions: torch.Tensor,
+        ancestors: torch.Tensor | None = None,
+    ) -> None:
+        """`logits` is [batch, width, vocabulary], and the next two [batch, width]. Trees have `ancestors`."""
         counts = self._counts[self._slots]
         # Only the chain's own tokens have other counts at each position, so they are redone apart.
         columns = chains[:, None].expand(-1, chains.shape[1], -1)
         own = logits.gather(2, columns)
-        self._penalise(own, counts.gather(1, chains)[:, None] + (columns == chains[..., None]).cumsum(dim=1))
+        is_same = columns == chains[..., None]
+        added = is_same.cumsum(dim=1) if ancestors is None else ancestors.float() @ is_same.float()
+        self._penalise(own, counts.gather(1, chains)[:, None] + added)
         self._penalise(logits, counts[:, None])
         logits.scatter_(2, columns, own)
         if self._stops is not None:

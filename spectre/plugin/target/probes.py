@@ -14,7 +14,7 @@ import torch
 from spectre.host import Req, SamplingParams, get_alloc_reserve_per_decode
 from spectre.plugin.batches import batch_on
 from spectre.plugin.target.carry import Carry
-from spectre.plugin.target.verify import NO_DRAFT
+from spectre.plugin.target.trees import NO_DRAFT
 
 # Real text, since a model is far noisier on random tokens. Each has the length of its prompt.
 _TEXTS = (
@@ -29,11 +29,16 @@ _MOST_PROMPT_TOKENS = 2048  # SGLang always leaves memory for a forward of this 
 
 
 class Step(NamedTuple):
-    """One round. Each request has some right drafts and then some wrong ones."""
+    """One round. Each request has some right drafts, and wrong ones after them or, in a tree, among them."""
 
     width: int
     right: Sequence[int]
     wrong: Sequence[int]
+    is_tree: bool = False
+
+
+class NoRoomError(Exception):
+    """The context or the KV pool is too small for a tree of this width."""
 
 
 class Row(NamedTuple):
@@ -52,7 +57,7 @@ class Probes:
     def __init__(self, scheduler: Any, tokenizer: Any, reply_tokens: int) -> None:
         self._scheduler, self._worker = scheduler, scheduler.draft_worker
         self._starts = _prompt_lengths(scheduler, reply_tokens + get_alloc_reserve_per_decode())
-        self._texts = []
+        self._texts, self._vocab_size = [], scheduler.model_config.vocab_size
         for start, (_, text) in zip(self._starts, _TEXTS, strict=False):
             tokens = itertools.cycle(tokenizer.encode(text))
             self._texts.append(list(itertools.islice(tokens, start + reply_tokens + self._worker.widest)))
@@ -62,12 +67,12 @@ class Probes:
     def count(self) -> int:
         return len(self._texts)
 
-    def run(self, steps: Sequence[Step], prefilled: int = 0) -> list[Row]:
-        """`prefilled` more tokens of each text count as its prompt."""
+    def run(self, steps: Sequence[Step], prefilled: int = 0, most: int | None = None) -> list[Row]:
+        """Up to `most` texts. `prefilled` more tokens of each count as its prompt."""
         scheduler, rows = self._scheduler, []
         self._worker.sampler = self
         try:
-            batch = self._prefill([start + prefilled for start in self._starts])
+            batch = self._prefill([start + prefilled for start in self._starts[:most]])
             for index, step in enumerate(steps):
                 rows += self._run_round(batch, step, index)
             return rows
@@ -87,7 +92,7 @@ class Probes:
 
     def _prefill(self, lengths: list[int]) -> Any:
         scheduler, reqs = self._scheduler, []
-        for index, (text, length) in enumerate(zip(self._texts, lengths, strict=True)):
+        for index, (text, length) in enumerate(zip(self._texts, lengths, strict=False)):
             params = SamplingParams(temperature=0, max_new_tokens=len(text))
             req = Req(f"spectre-probe-{index}", "", array("q", text[:length]), params)
             req.full_untruncated_fill_ids, req.extend_end = req.origin_input_ids, length
@@ -97,28 +102,41 @@ class Probes:
         batch.prepare_for_extend()
         batch.input_ids, batch.prefill_input_ids_cpu = batch.prefill_input_ids_cpu.to(batch.device), None
         scheduler.tp_worker.forward_batch_generation(copy.copy(batch), is_verify=True)
-        following = [text[length] for text, length in zip(self._texts, lengths, strict=True)]
+        following = [text[length] for text, length in zip(self._texts, lengths, strict=False)]
         batch.spec_info = Carry(torch.tensor(following, device=batch.device), batch.seq_lens_cpu)
         return batch
 
     def _run_round(self, batch: Any, step: Step, index: int) -> list[Row]:
         lengths, width = batch.seq_lens.tolist(), step.width
-        chains = np.array([text[at : at + width + 1] for text, at in zip(self._texts, lengths, strict=True)])
-        self._samples = torch.tensor(chains[:, 1:], device=batch.device)
-        candidates = chains[:, :-1].copy()
-        for chain, right, wrong in zip(candidates, step.right, step.wrong, strict=False):
-            chain[1 + right :] = abs(chain[1 + right :] - 1)
-            chain[1 + right + wrong :] = NO_DRAFT
+        candidates, parents, depths = np.zeros((3, len(lengths), width), np.int64)
+        samples, paths = np.empty_like(candidates), []
+        for request, (text, at) in enumerate(zip(self._texts, lengths, strict=False)):
+            right, nodes = step.right[request], step.right[request] + step.wrong[request]
+            # A tree's right drafts are spread out up to its last column, so every one has to be moved.
+            paths.append(
+                [0, *(depth * (nodes if step.is_tree else right) // right for depth in range(1, right + 1))]
+            )
+            for column in range(1, nodes + 1):
+                is_right, fork = column in paths[-1], max(each for each in paths[-1] if each < column)
+                parent = fork if is_right or (step.is_tree and column % 3) else column - 1
+                parents[request, column], depths[request, column] = parent, depths[request, parent] + 1
+                token = text[at + depths[request, column]]
+                candidates[request, column] = token if is_right else (token + column) % self._vocab_size
+            candidates[request, 1 + nodes :] = NO_DRAFT
+            samples[request] = [text[at + depth + 1] for depth in depths[request]]
+        self._samples = torch.tensor(samples, device=batch.device)
         batch.prepare_for_decode()
+        if step.is_tree and width not in self._worker.widths.trees.offered:
+            raise NoRoomError
         # As in the scheduler, what a forward changes in the batch is thrown away.
-        result = self._worker.run_round(copy.copy(batch), candidates)
+        result = self._worker.run_round(copy.copy(batch), candidates, parents if step.is_tree else None)
         batch.spec_info, batch.seq_lens = result.next_draft_input, result.new_seq_lens
         self._pass_on_lengths(batch)
         logits = self._logits.view(len(lengths), width, -1)
         return [
-            Row(request, length + offset, index, 0 < offset == width - 1, logits[request, offset])
-            for request, (length, right) in enumerate(zip(lengths, step.right, strict=False))
-            for offset in range(1 + right)
+            Row(request, length + depth, index, 0 < column == width - 1, logits[request, column])
+            for request, (length, path) in enumerate(zip(lengths, paths, strict=True))
+            for depth, column in enumerate(path)
         ]
 
     def _pass_on_lengths(self, batch: Any) -> None:

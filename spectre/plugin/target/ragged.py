@@ -8,7 +8,8 @@ import numpy as np
 from torch.nn.functional import pad
 
 from spectre.host import RaggedVerifyLayout
-from spectre.plugin.target.verify import NO_DRAFT, ChainInput, lay_out, turn_into_verify
+from spectre.plugin.target.trees import NO_DRAFT, Trees
+from spectre.plugin.target.verify import ChainInput, TreeInput, lay_out, turn_into_verify
 from spectre.plugin.uploads import Uploads
 
 
@@ -17,7 +18,7 @@ class Packing(NamedTuple):
 
     tokens: Any
     owners: Any  # the row's request
-    offsets: Any  # its place in that request's chain
+    offsets: Any  # its place in that request's candidates
     bounds: Any  # one a request and one more: where its rows begin
     spread: Any  # one a candidate: its row, or for padding its request's last
     drafts: Any  # one a candidate: the draft that its sample must equal
@@ -40,7 +41,9 @@ def pack(candidates: np.ndarray, spare: int, widest: int) -> Packing:
     return Packing(fed_tokens, owners, offsets, bounds, spread.ravel(), drafts.ravel())
 
 
-def prepare_ragged(batch: Any, packing: Packing, rows: int, widest: int, uploads: Uploads) -> Packing:
+def prepare_ragged(
+    batch: Any, packing: Packing, rows: int, widest: int, uploads: Uploads, trees: Trees | None = None
+) -> Packing:
     """Turns a decode batch into a verify of `rows` rows, and returns the packing on the device."""
     sent = Packing(
         *uploads.to_device(np.concatenate(packing)).split_with_sizes([len(part) for part in packing])
@@ -51,6 +54,8 @@ def prepare_ragged(batch: Any, packing: Packing, rows: int, widest: int, uploads
     slots = batch.req_to_token_pool.req_to_token[
         batch.req_pool_indices.index_select(0, sent.owners), positions
     ]
+    if trees is not None:
+        positions += uploads.to_device(trees.depths[packing.owners, packing.offsets] - packing.offsets)
     if ghosts := rows - len(tokens):
         # They belong to the graph's empty places, and write to slot 0, which nobody reads.
         tokens, positions, slots = (pad(part, (0, ghosts)) for part in (tokens, positions, slots))
@@ -63,5 +68,7 @@ def prepare_ragged(batch: Any, packing: Packing, rows: int, widest: int, uploads
         verify_lens_cpu=lengths.tolist(),
         total_verify_tokens=rows - ghosts,
     )
-    turn_into_verify(batch, ChainInput(widest, tokens, positions, layout), slots, lengths)
+    fed = tokens, positions, layout
+    verify = ChainInput(widest, *fed) if trees is None else TreeInput(widest, None, trees, *fed)
+    turn_into_verify(batch, verify, slots, lengths)
     return sent

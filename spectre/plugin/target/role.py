@@ -79,6 +79,7 @@ class TargetRole:
         directory = Directory(settings.drafter_addresses, same_user=is_same_user_only(settings))
         self._connections = Connections(directory, self.link, fleet)
         self.switched_off = widths.switched_off
+        self._say_why_no_trees()
         self.contained = Containment(self._recover, "the running requests go on without drafts")
         self._traffic = Traffic(expects_warm_up=not get_serving().skip_server_warmup)
         self.scopes = Scopes(shares=not scheduler.disable_radix_cache)
@@ -92,6 +93,7 @@ class TargetRole:
         self._hides_host = scheduler.enable_overlap and has_queue(self._device)
         self._host_seconds = 0.0
         self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
+        self._tree_rounds = 0
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
         self._diagnosed = 0.0
         self._connections.refresh()
@@ -135,7 +137,12 @@ class TargetRole:
         self._proposal = Proposal(requests, [NO_DRAFT] * len(reqs))
         with self.contained:
             widest = self._worker.widths.widest_at(len(reqs))
-            self._proposal = self.coordinator.propose(requests, self._catch_up, widest, self._has_room(reqs))
+            trees = self._worker.widths.trees.offered
+            if self._width < self._worker.widest:  # The operator has narrowed it since the start.
+                trees = tuple(width for width in trees if width <= self._width)
+            self._proposal = self.coordinator.propose(
+                requests, self._catch_up, widest, self._has_room(reqs), trees=trees
+            )
         self._started = stamp(self._device)
         return self._proposal
 
@@ -143,6 +150,7 @@ class TargetRole:
         with self.contained:
             width = self._proposal.width
             self._forwards[width, bool(result.can_run_cuda_graph)] += 1
+            self._tree_rounds += self._proposal.is_tree
             self._launch([], self._proposal, result.next_token_ids.view(-1, width), result.accept_lens)
             result._spectre_round = self._in_flight[-1]
 
@@ -199,12 +207,20 @@ class TargetRole:
             "switched_off": self.switched_off,
             "replays": {str(width): n for (width, replayed), n in self._forwards.items() if replayed},
             "eager_rounds": sum(n for (_, replayed), n in self._forwards.items() if not replayed),
+            "tree_rounds": self._tree_rounds,
             "link": self.link.counters(),
         }
 
     def _adopt(self, settings: Settings, width: int) -> None:
         self.coordinator.retune(settings, self._layout(width))
         self._settings, self._width = settings, width
+        self._say_why_no_trees()
+
+    def _say_why_no_trees(self) -> None:
+        reason = self._worker.widths.trees.why_none
+        notice = f"trees of drafts, since {reason}"
+        if reason and self._settings.mode == "auto" and notice not in self.switched_off:
+            self.switched_off.append(notice)
 
     def _layout(self, widest: int) -> Layout:
         widths = self._worker.widths
@@ -219,7 +235,7 @@ class TargetRole:
         """Requests join only through `introduce`, and grow by at most a width a round."""
         if self._rounds_with_room <= 0:
             room = self._last_wide_length - max(req.seqlen for req in reqs)
-            self._rounds_with_room = room // self._worker.widest + 1
+            self._rounds_with_room = room // max(self._worker.widest, self._worker.widths.trees.widest) + 1
         self._rounds_with_room -= 1
         return self._rounds_with_room >= 0
 

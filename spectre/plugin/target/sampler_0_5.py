@@ -10,7 +10,7 @@ import torch
 from spectre.host import GrammarMask, apply_custom_logit_processor, generate_token_bitmask
 from spectre.plugin.target.penalties import Penalties, Round
 from spectre.plugin.target.sampling import PER_REQUEST, draw, for_every_position
-from spectre.plugin.target.verify import as_trees
+from spectre.plugin.target.trees import Trees, on_the_host
 from spectre.plugin.uploads import Uploads
 
 
@@ -29,16 +29,24 @@ class ChainSampler:
         self._penalties.adopt(reqs)
 
     def sample(
-        self, batch: Any, output: Any, candidates: np.ndarray, chains: torch.Tensor, positions: torch.Tensor
+        self,
+        batch: Any,
+        output: Any,
+        candidates: np.ndarray,
+        chains: torch.Tensor,
+        positions: torch.Tensor,
+        trees: Trees | None = None,
     ) -> torch.Tensor:
         """`chains` is `candidates` on the device, with each request's last token in its place."""
         info, logits = batch.sampling_info, output.next_token_logits
         shape, width = candidates.shape, candidates.shape[1]
         self._round = self._penalties.for_round(batch)
         if self._round:
-            self._round.apply(logits.unflatten(0, shape), chains, positions.view(shape))
+            ancestors = None if trees is None else trees.ancestors_on_device
+            self._round.apply(logits.unflatten(0, shape), chains, positions.view(shape), ancestors)
         if batch.has_grammar:
-            mask, grammar = generate_token_bitmask(batch.reqs, *as_trees(candidates), info.vocab_size)
+            nodes = on_the_host(candidates, trees)
+            mask, grammar = generate_token_bitmask(batch.reqs, *nodes, info.vocab_size)
             if mask is not None:
                 GrammarMask(grammar, grammar.move_vocab_mask(mask, batch.device)).apply(logits)
         if info.logit_bias is not None:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from spectre.host import DynamicGradMode, get_parallel
-from spectre.plugin.target.probes import Probes, Row, Step
+from spectre.plugin.target.probes import NoRoomError, Probes, Row, Step
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ PASSED, SKIPPED = "passed", "skipped"
 _NOISE_MARGIN = 4.0
 _GROSS_ERROR = 0.5  # No rounding explains it, even if plain batches are as far apart.
 _KINDS = 3  # of drafts: all right, half right, and none
+_TREE_DEPTH = 6
 _PLAIN = Step(1, (0,) * _KINDS, (0,) * _KINDS)
 
 
@@ -32,7 +33,8 @@ def check_verifies(scheduler: Any, tokenizer: Any) -> str:
     """On every rank. Returns the status's `self_check`."""
     widths, began = scheduler.draft_worker.widths, time.monotonic()
     verifies = widths.usable[1:]
-    reply_tokens = max(_tokens_in(script(tested)) for tested in (verifies, verifies[-1:]))
+    scripts = script(verifies), script(verifies[-1:]), script([widths.trees.widest or 1], is_tree=True)
+    reply_tokens = max(map(_tokens_in, scripts))
     probes = Probes(scheduler, tokenizer, reply_tokens)
     if not probes.count:
         logger.warning("SPECTRE skipped its self-check: the context or the KV pool is too small for it")
@@ -40,13 +42,15 @@ def check_verifies(scheduler: Any, tokenizer: Any) -> str:
     failed = []
     with DynamicGradMode():
         comparison = _Comparison(probes, reply_tokens, scheduler.model_config.dtype)
-        if widths.is_ragged and not comparison.passes("the compact layout", verifies):
+        if widths.is_ragged and not comparison.passes("the compact layout", script(verifies)):
             failed.append("the compact layout")
             widths.pad()
         for width in () if widths.is_ragged else widths.usable[1:]:
-            if not comparison.passes(f"width {width}", [width]):
+            if not comparison.passes(f"width {width}", script([width])):
                 failed.append(f"width {width}")
                 widths.failed.add(width)
+        if widths.usable != [1]:
+            failed += _check_trees(comparison, widths)
     if not failed:
         logger.info("SPECTRE self-check passed in %.1f s", time.monotonic() - began)
         return PASSED
@@ -55,14 +59,37 @@ def check_verifies(scheduler: Any, tokenizer: Any) -> str:
     return outcome
 
 
-def script(widths: Sequence[int]) -> list[Step]:
+def _check_trees(comparison: _Comparison, widths: Any) -> list[str]:
+    """Widest first, since that one decides how many slots they all take. Ragged ones share all their code."""
+    room, failed = widths.trees, []
+    for width, batch in reversed(room.largest_batches.items()):
+        name = "trees" if widths.has_ragged_trees else f"trees of width {width}"
+        try:
+            passes = comparison.passes(name, script([width], is_tree=True), batch)
+        except NoRoomError:
+            room.drop([width], "the context or the KV pool is too small")
+            continue
+        if not passes:
+            failed.append(name)
+            room.drop(
+                [*room.largest_batches] if widths.has_ragged_trees else [width], "they failed the self-check"
+            )
+        if widths.has_ragged_trees:
+            break
+    return failed
+
+
+def script(widths: Sequence[int], is_tree: bool = False) -> list[Step]:
     """Each request has each kind of drafts in turn. Both a verify and a plain step come after a rollback."""
     steps = []
     for index in range(max(len(widths), _KINDS)):
         drafts = widths[index % len(widths)] - 1
         kinds = (drafts, 0), (drafts // 2, drafts - drafts // 2), (0, 0)
+        if is_tree:
+            deep = min(drafts // 2, _TREE_DEPTH)
+            kinds = (deep, drafts - deep), (deep // 2, drafts // 2), (0, 0)
         right, wrong = zip(*(kinds[(index + request) % _KINDS] for request in range(_KINDS)), strict=True)
-        steps.append(Step(drafts + 1, right, wrong))
+        steps.append(Step(drafts + 1, right, wrong, is_tree))
     return [*steps[:2], _PLAIN, *steps[2:], _PLAIN]
 
 
@@ -87,9 +114,11 @@ class _Comparison:
         noise = error_of(probes.run([_PLAIN] * (tokens // 2), prefilled=tokens // 2), self._expected)
         self._limit = min(max(_NOISE_MARGIN * noise, torch.finfo(dtype).eps ** 0.5 / 2), _GROSS_ERROR)
 
-    def passes(self, name: str, widths: Sequence[int]) -> bool:
+    def passes(self, name: str, steps: Sequence[Step], batch: int | None = None) -> bool:
         try:
-            error = error_of(self._probes.run(script(widths)), self._expected)
+            error = error_of(self._probes.run(steps, most=batch), self._expected)
+        except NoRoomError:
+            raise
         except Exception:
             logger.exception("SPECTRE self-check could not run %s", name)
             error = math.inf

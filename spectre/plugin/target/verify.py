@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,16 @@ from spectre.host import (
     get_alloc_page_size,
     get_alloc_reserve_per_decode,
 )
-
-NO_DRAFT = -1  # No sample equals it, so padding is never accepted.
+from spectre.plugin.target.graph_budget import TREE_TOPK, is_building_trees
+from spectre.plugin.target.trees import NO_DRAFT, Trees, offsets
+from spectre.plugin.uploads import Uploads
 
 
 class ChainInput(DFlashVerifyInput):
     """A causal chain per request, which FlashInfer, FA3 and Triton verify without a mask."""
 
     tree_topk = 1
+    trees: Trees | None = None
 
     def __init__(
         self,
@@ -36,6 +37,22 @@ class ChainInput(DFlashVerifyInput):
         )
 
 
+class TreeInput(ChainInput):
+    """A tree per request. The GPU backends read `custom_mask`, and the CPU's reads `trees` and the layout.
+
+    Row i of request b has the slot of position `seq_lens[b] + i`, and sees the request's earlier tokens and
+    the rows j with `trees.ancestors[b, i, j]`. That and `trees.parents` are on the host, and leave out a
+    graph's empty places. A captured forward keeps the capture's input, which has no `trees`: a backend gets
+    each replay's own as `forward_batch.spec_info` in `init_forward_metadata_out_graph`.
+    """
+
+    tree_topk = -1  # SGLang's word for a tree of no fixed shape
+
+    def __init__(self, width: int, mask: torch.Tensor | None, trees: Trees | None = None, *rows: Any) -> None:
+        super().__init__(width, *rows)
+        self.custom_mask, self.trees, self.topk = mask, trees, TREE_TOPK
+
+
 def lay_out(candidates: np.ndarray) -> np.ndarray:
     """The tokens to feed, and the draft that each one's sample must equal, as one array for one transfer."""
     planes = np.empty((2, *candidates.shape), dtype=np.int64)
@@ -44,23 +61,31 @@ def lay_out(candidates: np.ndarray) -> np.ndarray:
     return planes
 
 
-@functools.cache
-def _offsets(width: int, device: torch.device) -> torch.Tensor:
-    return torch.arange(width, device=device)
-
-
 def prepare_verify(batch: Any, tokens: torch.Tensor) -> torch.Tensor:
     """Turns a decode batch into a verify of `tokens[:, 1:]`, and returns the positions.
 
     The last token comes from the device, so no slip in our own history could change a reply.
     """
-    width = tokens.shape[1]
-    tokens[:, 0] = batch.spec_info.bonus_tokens
-    columns = batch.seq_lens[:, None] + _offsets(width, tokens.device)
-    slots = batch.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], columns]
-    positions = columns.view(-1)
-    turn_into_verify(batch, ChainInput(width, tokens.view(-1), positions), slots.view(-1), width)
+    width, (positions, slots) = tokens.shape[1], _place(batch, tokens)
+    turn_into_verify(batch, ChainInput(width, tokens.view(-1), positions), slots, width)
     return positions
+
+
+def prepare_trees(batch: Any, candidates: np.ndarray, trees: Trees, cells: int, uploads: Uploads) -> None:
+    """The same for trees. Only the device knows the lengths, so `cells` is more than their mask needs."""
+    width = candidates.shape[1]
+    tokens, depths = uploads.to_device(np.stack((np.maximum(candidates, 0), trees.depths))).unbind()
+    (_, slots), positions = _place(batch, tokens), batch.seq_lens[:, None] + depths
+    rows = TreeInput(width, trees.mask(batch.seq_lens, cells), trees, tokens.view(-1), positions.view(-1))
+    turn_into_verify(batch, rows, slots, width)
+
+
+def _place(batch: Any, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Fills in the last tokens, and returns each row's place in its request and its slot."""
+    tokens[:, 0] = batch.spec_info.bonus_tokens
+    columns = batch.seq_lens[:, None] + offsets(0, tokens.shape[1], tokens.device)
+    slots = batch.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], columns]
+    return columns.view(-1), slots.view(-1)
 
 
 def turn_into_verify(batch: Any, chains: ChainInput, slots: torch.Tensor, fed: int | np.ndarray) -> None:
@@ -94,6 +119,8 @@ def pass_on_layout(cls: type, batch: Any, *args: Any, **options: Any) -> tuple[t
 
 def input_for_capture(_result: Any, graph_runner: Any, num_tokens: int, **given: Any) -> ChainInput | None:
     width = graph_runner.captured_req_width
+    if is_building_trees():
+        return TreeInput(width, graph_runner.buffers.custom_mask)
     layout = given.get("ragged_verify_layout") or graph_runner._capture_ragged_verify_layout(num_tokens)
     return ChainInput(width, layout=layout) if width > 1 else None
 
@@ -101,7 +128,8 @@ def input_for_capture(_result: Any, graph_runner: Any, num_tokens: int, **given:
 def input_for_warm_up(
     _result: Any, spec_algorithm: Any, custom_mask: Any, num_tokens_per_req: int, *args: Any, **kwargs: Any
 ) -> ChainInput:
-    return ChainInput(num_tokens_per_req)
+    width = num_tokens_per_req
+    return TreeInput(width, custom_mask) if is_building_trees() else ChainInput(width)
 
 
 def widen_rows(extra: int) -> int:
@@ -112,11 +140,3 @@ def widen_rows(extra: int) -> int:
 def count_run(sampled: torch.Tensor, drafts: torch.Tensor) -> torch.Tensor:
     """Each request's tokens, through the first that differs from its draft. The last always does."""
     return (sampled == drafts).min(dim=1).indices + 1
-
-
-def as_trees(candidates: np.ndarray) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The chains as SGLang walks them on the host: each node's child, its sibling and its token."""
-    tokens = torch.from_numpy(candidates)
-    following = torch.full_like(tokens, -1)
-    following[:, :-1] = torch.where(tokens[:, 1:] != NO_DRAFT, torch.arange(1, tokens.shape[1]), -1)
-    return following, torch.full_like(tokens, -1), tokens

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import gc
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,9 +21,14 @@ from spectre.host import (
 )
 from spectre.host.release import tables
 from spectre.plugin.target import adapters
-from spectre.plugin.target.backends import has_one_width, must_pad, unverified_chunk
+from spectre.plugin.target.backends import has_one_width, must_pad, obstacle_to_trees, unverified_chunk
+from spectre.plugin.target.graph_budget import TREE_TOPK, captured_trees
+from spectre.plugin.target.tree_room import TreeRoom
 
-_FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12)
+logger = logging.getLogger(__name__)
+
+_FREE_WIDTHS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
+_FREE_TREE_BATCH = 4  # On a CPU, a larger batch has no rows to spare.
 _NO_SPECULATION = dict.fromkeys(
     (
         "speculative_algorithm",
@@ -39,7 +45,7 @@ class Widths:
     The widest is the server's own. Width 1 is built as on a plain server, and so costs what it does there.
     """
 
-    def __init__(self, model_runner: Any, widths: list[int]) -> None:
+    def __init__(self, model_runner: Any, widths: list[int], widest_tree: int = 0) -> None:
         self._runner = model_runner
         self._widest = widths[-1]
         # Then the server's own backend runs every verify.
@@ -60,7 +66,15 @@ class Widths:
         self._places += adapters.graph_records(model_runner.lora_manager)
         self._states: dict[int, list[Any]] = {}
         self._largest_batches: dict[int, int] = {}
+        self._tree_states: dict[int, list[Any]] = {}
+        self.trees = TreeRoom(self._widest, self.longest_sequence)
+        self._choose_trees(widest_tree)
         self._build_narrow()
+
+    @property
+    def has_ragged_trees(self) -> bool:
+        """Otherwise they are padded, and each width has its own backend and graphs."""
+        return self._is_free
 
     @property
     def usable(self) -> list[int]:
@@ -100,6 +114,8 @@ class Widths:
         """Gives up the compact layout, and captures padded graphs in place of its own."""
         self.is_ragged = False
         envs.SGLANG_RAGGED_VERIFY_MODE.set("static")
+        if self._is_free:
+            self.trees.drop(list(self.trees.largest_batches), "they need the compact layout")
         if self._has_graphs:
             with torch.no_grad():
                 self._runner.init_decode_cuda_graph()
@@ -116,10 +132,12 @@ class Widths:
         ] * bool(self._chunk)
 
     @contextlib.contextmanager
-    def using(self, width: int) -> Iterator[None]:
+    def using(self, width: int, is_tree: bool = False) -> Iterator[None]:
         """Only for the round: prefill graphs were captured with the server's own backend."""
         own = self._read()
-        self._write(self._states.get(self.holding(width), own))
+        self._write(
+            self._tree_states.get(width, own) if is_tree else self._states.get(self.holding(width), own)
+        )
         try:
             yield
         finally:
@@ -129,6 +147,7 @@ class Widths:
     def recapturing(self) -> Iterator[None]:
         """Around SGLang's own recapture, when weights may have moved. Old graphs go first, to make room."""
         self._states.clear()
+        self._tree_states.clear()
         gc.collect()
         yield
         self._build_narrow()
@@ -142,6 +161,18 @@ class Widths:
         graphs = self._runner.decode_cuda_graph_runner
         return graphs is not None and not isinstance(graphs, EagerRunner)
 
+    def _choose_trees(self, widest: int) -> None:
+        if not widest:
+            self.trees.why_none = "the server did not start in auto mode"
+        elif obstacle := obstacle_to_trees(self._runner, self._has_graphs):
+            self.trees.why_none = obstacle
+        elif self._is_free:
+            widths = sorted(w for w in {*_FREE_WIDTHS[1:], self._widest} if w <= widest)
+            self.trees.largest_batches = dict.fromkeys(widths, _FREE_TREE_BATCH)
+        else:
+            self.trees.largest_batches = dict.fromkeys(captured_trees(widest), 0)
+            self.trees.drop([], f"they are all wider than the given width of {widest}")
+
     def _build_narrow(self) -> None:
         # Widest first, so that narrower graphs fit in the memory pool that it leaves.
         for width in reversed(self._narrow):
@@ -149,10 +180,22 @@ class Widths:
         if self._has_graphs:
             self._largest_batches = {width: self._states[width][1].max_bs for width in self._narrow}
             self._largest_batches[self._widest] = self._runner.decode_cuda_graph_runner.max_bs
+            for width in list(self.trees.largest_batches):
+                self._build_trees(width)
 
-    def _build(self, width: int) -> list[Any]:
+    def _build_trees(self, width: int) -> None:
+        """A server does well without, so a kernel that refuses them must not stop it."""
+        try:
+            with envs.SGLANG_RAGGED_VERIFY_MODE.override("static"):
+                self._tree_states[width] = self._build(width, speculative_eagle_topk=TREE_TOPK)
+            self.trees.largest_batches[width] = self._tree_states[width][1].max_bs
+        except Exception:
+            logger.exception("SPECTRE could not capture trees of width %d", width)
+            self.trees.drop([width], "their graphs could not be captured")
+
+    def _build(self, width: int, **shape: int) -> list[Any]:
         runner, own, algorithm = self._runner, self._read(), self._runner.spec_algorithm
-        shape = {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
+        shape |= {"speculative_num_steps": width - 1, "speculative_num_draft_tokens": width}
         try:
             with get_spec().override(**(shape if width > 1 else _NO_SPECULATION)):
                 runner.spec_algorithm = SpeculativeAlgorithm.from_string(get_spec().speculative_algorithm)

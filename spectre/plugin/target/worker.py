@@ -22,10 +22,11 @@ from spectre.plugin.flags import settings_of
 from spectre.plugin.target import adapters, outputs, recurrent
 from spectre.plugin.target.backends import prefer_compact, refuse_unverifiable
 from spectre.plugin.target.carry import Carry
-from spectre.plugin.target.graph_budget import captured_widths
+from spectre.plugin.target.graph_budget import captured_widths, make_room_for_tree_logits, widest_tree
 from spectre.plugin.target.ragged import pack, prepare_ragged
 from spectre.plugin.target.sampling import sharing_noise
-from spectre.plugin.target.verify import NO_DRAFT, count_run, lay_out, prepare_decode, prepare_verify
+from spectre.plugin.target.trees import NO_DRAFT, Trees, move_path
+from spectre.plugin.target.verify import count_run, lay_out, prepare_decode, prepare_trees, prepare_verify
 from spectre.plugin.target.widths import Widths
 from spectre.plugin.uploads import Uploads
 from spectre.plugin.validation import check_sliding_window
@@ -42,7 +43,8 @@ class SpectreWorker(BaseSpecWorker):
         self._target_worker = target_worker
         self._draft_worker = None
         self._runner = target_worker.model_runner
-        self._settings = settings_of(server_args)
+        settings = settings_of(server_args)
+        assert settings is not None
         self._group = get_parallel().tp_group
         self._uploads = Uploads(self._runner.device)
         check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
@@ -51,6 +53,12 @@ class SpectreWorker(BaseSpecWorker):
         self._is_recurrent = uses_ssm_state(self._runner.model_config)
         self.widest: int = get_spec().speculative_num_draft_tokens
         outputs.make_room_for_routed_experts(self._runner, self.widest)
+        self._captured, self._widest_tree = (
+            captured_widths(self.widest, settings),
+            widest_tree(server_args, settings),
+        )
+        if self._widest_tree:
+            make_room_for_tree_logits(self._runner)
         self.role: TargetRole | None = None
         # SGLang's gauges read these two.
         self.speculative_num_draft_tokens = self.widest
@@ -60,9 +68,9 @@ class SpectreWorker(BaseSpecWorker):
         prefer_compact(self._runner)
 
     def init_cuda_graphs(self) -> None:
-        assert self._settings is not None
-        self.widths = Widths(self._runner, captured_widths(self.widest, self._settings))
+        self.widths = Widths(self._runner, self._captured, self._widest_tree)
         self._runner._spectre_widths = self.widths
+        self._runner.req_to_token_pool._spectre_tree_room = self.widths.trees
 
     def forward_batch_generation(
         self, batch: Any, on_publish: Callable[[torch.Tensor], None] | None = None, **_: Any
@@ -72,9 +80,13 @@ class SpectreWorker(BaseSpecWorker):
             on_publish(result.new_seq_lens)
         return result
 
-    def run_round(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
-        with self.widths.using(width := candidates.shape[1]):
-            return self._verify(batch, candidates) if width > 1 else self._decode(batch, candidates)
+    def run_round(
+        self, batch: Any, candidates: np.ndarray, parents: np.ndarray | None = None
+    ) -> GenerationBatchResult:
+        """A round of trees has the column of each candidate's parent."""
+        trees = None if parents is None else Trees(candidates, parents, self._uploads)
+        with self.widths.using(width := candidates.shape[1], trees is not None):
+            return self._verify(batch, candidates, trees) if width > 1 else self._decode(batch, candidates)
 
     def _prefill(self, batch: Any) -> GenerationBatchResult:
         if self.role is not None:
@@ -94,10 +106,10 @@ class SpectreWorker(BaseSpecWorker):
     def _serve_round(self, batch: Any) -> GenerationBatchResult:
         if batch.spec_info.arrivals:
             self._adopt(batch)
-        candidates = self._agree_on_candidates(batch)
+        candidates, *parents = self._agree_on_candidates(batch)
         width = candidates.shape[1]
         self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
-        result = self.run_round(batch, candidates)
+        result = self.run_round(batch, candidates, *parents)
         if self.role is not None:
             self.role.after_verify(result)
         result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
@@ -118,21 +130,26 @@ class SpectreWorker(BaseSpecWorker):
         result.next_draft_input = Carry(result.next_token_ids, batch.seq_lens_cpu)
         return result
 
-    def _verify(self, batch: Any, candidates: np.ndarray) -> GenerationBatchResult:
-        if self.widths.is_ragged:
+    def _verify(self, batch: Any, candidates: np.ndarray, trees: Trees | None) -> GenerationBatchResult:
+        width, room = candidates.shape[1], self.widths.trees
+        if trees is not None and not self.widths.has_ragged_trees:
+            cells = room.largest_batches[width] * width * room.longest
+            prepare_trees(batch, candidates, trees, cells, self._uploads)
+            result = self._forward(batch, candidates, batch.spec_info.positions, trees)
+        elif self.widths.is_ragged:
             needed = int(np.count_nonzero(candidates != NO_DRAFT))
             rows = self.widths.rows_to_run(len(candidates), needed)
-            widest = self.widths.holding(candidates.shape[1])
+            widest = max(self.widths.holding(width), width)
             packing = prepare_ragged(
-                batch, pack(candidates, rows - needed, widest), rows, widest, self._uploads
+                batch, pack(candidates, rows - needed, widest), rows, widest, self._uploads, trees
             )
-            drafts = packing.drafts.view(candidates.shape)
+            drafts = trees or packing.drafts.view(candidates.shape)
             result = self._forward(batch, candidates, batch.spec_info.positions, drafts, packing.spread)
         else:
             tokens, drafts = self._uploads.to_device(lay_out(candidates)).unbind()
             result = self._forward(batch, candidates, prepare_verify(batch, tokens), drafts)
         if self._is_recurrent:
-            recurrent.commit_states(self._target_worker, batch, result.accept_lens, candidates.shape[1])
+            recurrent.commit_states(self._target_worker, batch, result.accept_lens, width)
         result.new_seq_lens = batch.seq_lens + result.accept_lens
         bonus = result.next_token_ids.view(candidates.shape).gather(1, result.accept_lens[:, None] - 1)
         result.next_draft_input = Carry(bonus.view(-1))
@@ -143,7 +160,7 @@ class SpectreWorker(BaseSpecWorker):
         batch: Any,
         candidates: np.ndarray,
         positions: torch.Tensor,
-        drafts: torch.Tensor | None = None,
+        drafts: torch.Tensor | Trees | None = None,
         spread: torch.Tensor | None = None,
     ) -> GenerationBatchResult:
         """`spread` gives each candidate's row of a ragged forward, so that what follows sees one width."""
@@ -158,11 +175,22 @@ class SpectreWorker(BaseSpecWorker):
             output.next_token_logits = output.next_token_logits.index_select(0, spread)
             positions = positions.index_select(0, spread)
         chains = (fed if spread is None else fed.index_select(0, spread)).view(shape)
-        sampled = self.sampler.sample(batch, output, candidates, chains, positions)
+        trees = drafts if isinstance(drafts, Trees) else None
+        sampled = self.sampler.sample(batch, output, candidates, chains, positions, trees)
         if self._group.world_size > 1:
             self._group.broadcast(sampled, src=0)
+        if isinstance(drafts, Trees):
+            # From here on, the accepted path is a chain like any other.
+            path, result.accept_lens = drafts.follow(sampled)
+            chains, sampled = chains.gather(1, path), sampled.gather(1, path)
+            slots = batch.out_cache_loc if spread is None else batch.out_cache_loc.index_select(0, spread)
+            move_path(self._runner.token_to_kv_pool, slots.view(shape), path, self.widths.has_ragged_trees)
+            outputs.keep_path(batch, output, path)
+        else:
+            result.accept_lens = (
+                torch.ones_like(batch.seq_lens) if drafts is None else count_run(sampled, drafts)
+            )
         result.next_token_ids = sampled.view(-1)
-        result.accept_lens = torch.ones_like(batch.seq_lens) if drafts is None else count_run(sampled, drafts)
         self.sampler.commit(batch, chains, sampled, result.accept_lens)
         # Made on the forward stream and read on others, so they must outlive this call.
         result.extra_keep_alive_refs = [batch.spec_info, batch.out_cache_loc, fed]
@@ -174,21 +202,25 @@ class SpectreWorker(BaseSpecWorker):
         return ChainSampler(self._runner, self._uploads)
 
     def _agree_on_candidates(self, batch: Any) -> np.ndarray:
-        """[batch, width]: a place for the last token, the drafts, then padding."""
-        size, cells = len(batch.reqs), []
+        """[batch, width] of a place for the last token, the drafts, then padding. Trees add their parents."""
+        size, cells, planes = len(batch.reqs), [], 1
         if self.role is not None:
             proposal = self.role.before_verify(batch.reqs)
-            cells = [0, *[NO_DRAFT] * (proposal.width - 1)] * size
-            for start, draft in zip(range(1, len(cells) + 1, proposal.width), proposal.drafts, strict=True):
+            width, planes = proposal.width, 1 + proposal.is_tree
+            cells = [0, *[NO_DRAFT] * (width - 1)] * size
+            for start, draft in zip(range(1, len(cells) + 1, width), proposal.drafts, strict=True):
                 if tokens := draft.tokens:
                     cells[start : start + len(tokens)] = tokens
+            for draft in proposal.drafts if proposal.is_tree else ():
+                cells += b"\0" + (draft.parents or bytes(range(len(draft.tokens)))).ljust(width - 1, b"\0")
         if self._group.world_size == 1:
-            return np.fromiter(cells, np.int64, len(cells)).reshape(size, -1)
+            return np.fromiter(cells, np.int64, len(cells)).reshape(planes, size, -1)
         # On the host group, since the width decides which graph each rank replays.
-        message = np.zeros(1 + size * self.widest, dtype=np.int64)
-        message[: 1 + len(cells)] = [len(cells), *cells]
+        most = size * max(self.widest, 2 * max(self.widths.trees.offered, default=0))
+        message = np.zeros(2 + most, dtype=np.int64)
+        message[: 2 + len(cells)] = [planes, len(cells), *cells]
         torch.distributed.broadcast(torch.from_numpy(message), self._group.ranks[0], self._group.cpu_group)
-        return message[1 : 1 + message[0]].reshape(size, -1)
+        return message[2 : 2 + message[1]].reshape(message[0], size, -1)
 
 
 def recapture_every_width(original: Callable[[Any], None], runner: Any) -> None:
