@@ -142,9 +142,9 @@ class EmulatedRun:
         return best
 
     def _trial(self, targets: list[Any], system: System, run: Run) -> _Figures:
-        """The controllers start with nothing learned, so no trial depends on those before it."""
+        """No trial depends on those before it."""
         for target in targets:
-            target.retune(mode=system.kind, width=system.width)
+            self._stage.retune(target, system, run.trace)
         self._drafter.flush()
         before, earlier = targets[0].status(), len(log.read(path := self._stage.log_of("drafter")))
         with self._local_users(run.load.draft_qps) as local:

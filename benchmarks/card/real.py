@@ -43,7 +43,7 @@ class RealRun:
                     emulated.ready()
                     self._measure_systems(target, "emulated")
                 target.await_drafters(0)
-                target.retune(mode="auto", width=System.parse("auto").width)
+                self._stage.retune(target, System.parse("auto"), self._trace)
                 self._measure(target, "auto", "absent")
 
     def _start(self, name: str, role: str, *flags: str) -> Any:
@@ -56,8 +56,7 @@ class RealRun:
     def _measure_systems(self, target: Any, drafter: str) -> None:
         target.await_drafters(1)
         for name in self._options.systems:
-            system = System.parse(name)
-            target.retune(mode=system.kind, width=system.width)
+            self._stage.retune(target, System.parse(name), self._trace)
             self._measure(target, name, drafter)
 
     def _measure(self, server: Any, system: str, drafter: str | None) -> None:

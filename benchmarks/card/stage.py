@@ -18,11 +18,13 @@ from benchmarks.card.script import VOCAB_SIZE, Script
 from benchmarks.card.scripted_server import PART_VARIABLE, Part
 from benchmarks.costs import PAIRS
 from benchmarks.simulation.cards import Cards
+from benchmarks.simulation.traces import Trace
 from benchmarks.tiny_setup import NO_CHECKS
 from rigs.servers import Sglang
 from rigs.tiny_models import build_tiny_model
 from spectre.bench.endpoint import ADMIN_KEY_VARIABLE, BenchError
 from spectre.bench.results import describe_machine
+from spectre.bench.systems import System
 from spectre.host.release import VERSION
 from spectre.sim.machine import GRAPH_BATCHES
 
@@ -85,6 +87,12 @@ class Stage:
         flags = (*_CARD_FLAGS, *limits, f"--context-length={context}", *flags)
         shape = _STAND_IN | {"max_position_embeddings": context}
         return self._start(name, shape, part, "emulated_server", _CARD_VARIABLES, flags)
+
+    def retune(self, target: Any, system: System, trace: Trace) -> None:
+        """Its controller then starts with nothing learned."""
+        is_given = "--spectre-context-keep" in self._options.target_args
+        keep = {} if is_given else {"context_keep": trace.context_keep or 0}
+        target.retune(mode=system.kind, width=system.width, **keep)
 
     def log_of(self, name: str) -> Path:
         return self._folder / f"{name}.forwards"

@@ -42,6 +42,7 @@ def _round(cell: _Cell) -> list[str]:
         f"{cell['accepted_length']:.2f}",
         *(f"{cell[name]:.1f}" for name in ("round_ms", "idle_ms", "exposed_host_ms", "host_ms")),
         f"{cell['drafter_busy_ms'] / cell['round_ms']:.0%}",
+        f"{cell['live']['context_keep']:.0%}",
         f"{round(100 * (simulated / _rate(cell) - 1)):+d}%" if simulated else "",
     ]
 
@@ -105,6 +106,7 @@ def tables(path: Path, against: Path | None = None) -> str:
         "Idle for the host",
         "Host CPU",
         "Drafter busy",
+        "Text that it sees",
     )
     grids = (
         Grid("", ["Emulated", *speed_names, *rival_names], speeds),

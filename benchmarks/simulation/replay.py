@@ -26,7 +26,7 @@ def build_pair(
 ) -> TargetNode:
     mode = system.kind if system.is_spectre else "auto"
     # A trace holds no text. It only repeats when it wraps round, which lookup would take for a copy.
-    settings = Settings("target", mode=mode, no_lookup=True)
+    settings = Settings("target", mode=mode, no_lookup=True, context_keep=trace.context_keep)
     return join_pair(settings, system.width, costs, trace, delay, limits if system.is_spectre else None)
 
 

@@ -65,6 +65,11 @@ class Trace:
         )
         return cls(_sample(draws), (stated / 1000).tolist(), starts, draws, temperature)
 
+    @property
+    def context_keep(self) -> float | None:
+        """Unless the trace tells what a cut costs, a drafter must see all, or cuts would be free."""
+        return None if self.cuts else 1.0
+
     def stated_logits(self, vocab_size: int) -> np.ndarray:
         """The drafter's, by rank. The last two are of any token that it did not rank."""
         stated = np.array(self.chances) + 1e-4

@@ -11,7 +11,7 @@ import torch
 from benchmarks.card import __main__ as card
 from benchmarks.card import device, log, tables
 from benchmarks.card.script import VOCAB_SIZE, WINDOW, Player, Script
-from benchmarks.simulation import on_the_card
+from benchmarks.simulation import on_the_card, traces
 from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.measured import COSTS_VERSION
 from benchmarks.simulation.traces import Trace
@@ -22,7 +22,7 @@ SCRIPT = Script([GREEDY, SAMPLED])
 DECODE = SimpleNamespace(is_decode=lambda: True)
 
 
-def logits_after(role, text):
+def logits_after(role, text, player=None):
     """After each of its tokens, as the rows of one decode step on scattered slots."""
     slots = torch.randperm(len(text), generator=torch.Generator().manual_seed(0))
     batch = SimpleNamespace(
@@ -34,7 +34,7 @@ def logits_after(role, text):
         out_cache_loc=slots,
     )
     logits = torch.empty(len(text), VOCAB_SIZE)
-    PLAYERS[role].write_logits(logits, batch, slots[None], torch.zeros(len(text)))
+    (player or PLAYERS[role]).write_logits(logits, batch, slots[None], torch.zeros(len(text)))
     return logits[WINDOW - 1 :]
 
 
@@ -64,6 +64,28 @@ def test_a_sampled_target_draws_the_drafters_guesses_as_often_as_recorded():
     chances = (logits_after("target", text[:-1]) / 0.7).softmax(dim=1).gather(1, guesses)
     assert chances.numpy() == pytest.approx(SAMPLED.draws[:200, :TOP], abs=1e-4)
     assert SCRIPT.first_wrong("target", text[:WINDOW], text[WINDOW:]) is None
+
+
+def test_a_drafter_guesses_as_the_largest_budget_that_it_has_room_for(tmp_path, monkeypatch):
+    def replies(shift):
+        return [[[(step + shift) % (TOP + 1), *range(100 + shift, 20, -10)][: TOP + 1] for step in range(40)]]
+
+    recorded = {"whole": replies(0), "8": replies(1), "16": replies(2), "64": replies(3)}
+    (path := tmp_path / "budgets.json").write_text(json.dumps({"traces": {"mrcr": recorded}}))
+    monkeypatch.setattr(traces, "BUDGETS", path)
+    trace = Trace.load("mrcr", prompt=30)
+    script = Script([trace, GREEDY])
+    target, drafter = (Player(script, role, VOCAB_SIZE, "cpu") for role in ("target", "draft"))
+    text = script.prompt(0, 0, WINDOW, seed=0)
+    for _ in range(40):
+        text.append(int(logits_after("target", text[-WINDOW:], target)[0].argmax()))
+    assert script.first_wrong("target", text[:WINDOW], text[WINDOW:]) is None
+    guesses = logits_after("draft", text[:-1], drafter).topk(TOP).indices.tolist()
+    for step, (token, row) in enumerate(zip(text[WINDOW:], guesses, strict=True)):
+        seen, last = WINDOW + step, trace.prompt(step, 1)[0]
+        rank = (step + (1 if seen < 16 else 2 if seen < 30 else 0)) % (TOP + 1)
+        simulated, right = trace.guesses(last, seen - 1, TOP)[0], trace.next_token(last)
+        assert [*row, token].index(token) == [*simulated, right].index(right) == rank
 
 
 def test_a_changed_a_missing_and_a_miscached_token_are_each_found():
