@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import tables
@@ -16,6 +17,15 @@ from spectre.bench.systems import Setup
 from spectre.cli import attach_flag_values, run_guarded
 
 
+def _with_small_pools(setup: Setup) -> Setup:
+    """Three large servers and two drafters are up at once, so each gets only the KV that the cases need."""
+    return replace(
+        setup,
+        target_flags=("--max-total-tokens", "1792", *setup.target_flags),
+        draft_flags=("--max-total-tokens", "4096", *setup.draft_flags),
+    )
+
+
 def _run(args: argparse.Namespace) -> int:
     if args.checkout and not any(args.checkout.glob("spectre/_link*.so")):
         raise BenchError(f"{args.checkout} has no built `spectre`; run `python setup.py build_ext -i` there")
@@ -25,6 +35,7 @@ def _run(args: argparse.Namespace) -> int:
     planned: list[tuple[Experiment, list[Case], Setup, Results]] = []
     for experiment in (each for each in EXPERIMENTS if each.name in args.only):
         setup = setup_of(args, experiment.drafts_for_itself)
+        setup = setup if experiment.drafts_for_itself else _with_small_pools(setup)
         cases = experiment.cases(Inputs(args))
         planned.append((experiment, cases, setup, open_results(experiment.name, setup, args)))
     began, failures = time.monotonic(), 0

@@ -59,8 +59,8 @@ def _gain(inputs: Inputs) -> list[Case]:
     # These servers have only just started, so `auto` gets longer to learn their costs.
     first = replace(NEW, warmup_tokens=96)
     return [
-        Case(systems, inputs.workload("gsm8k", 9, 64), first, 9),
-        Case(systems, inputs.workload("sharegpt", 12, 40), NEW, 12, Load(temperature=1.0)),
+        Case(systems, inputs.workload("gsm8k", 9, 48), first, 9),
+        Case(systems, inputs.workload("sharegpt", 12, 32), NEW, 12, Load(temperature=1.0)),
         Case(systems, inputs.workload("gsm8k", 8, 40), SUSTAINED, 8, Load(4)),
     ]
 
@@ -68,7 +68,7 @@ def _gain(inputs: Inputs) -> list[Case]:
 def _llama_cpp(inputs: Inputs) -> list[Case]:
     if not inputs.args.llama_server:
         return []
-    return [Case([Variant("llama-draft-all"), AUTO], inputs.workload("gsm8k", 9, 64), NEW, 9)]
+    return [Case([Variant("llama-draft-all"), AUTO], inputs.workload("gsm8k", 9, 48), NEW, 9)]
 
 
 def _later_questions(inputs: Inputs) -> list[Case]:
@@ -85,7 +85,7 @@ def _copying(inputs: Inputs) -> list[Case]:
 def _shared_drafter(inputs: Inputs) -> list[Case]:
     shared = replace(AUTO, local_qps=LOCAL_QPS)
     systems = [replace(PLAIN, local_qps=LOCAL_QPS), AUTO, shared, replace(shared, take_turns=True)]
-    return [Case(systems, inputs.workload("gsm8k", 3, 32), CACHED)]
+    return [Case(systems, inputs.workload("gsm8k", 3, 24), CACHED)]
 
 
 def _modes(inputs: Inputs) -> list[Case]:
@@ -94,7 +94,7 @@ def _modes(inputs: Inputs) -> list[Case]:
 
 
 def _bad_drafters(inputs: Inputs) -> list[Case]:
-    prompts = inputs.workload("gsm8k", 1, 16)
+    prompts = inputs.workload("gsm8k", 1, 12)
     faulty = replace(AUTO, slowdown=10), replace(AUTO, drafter="wrong")
     return [Case([PLAIN, system], prompts, CACHED) for system in faulty]
 

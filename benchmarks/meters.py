@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import aiohttp
 
@@ -9,11 +10,22 @@ from spectre.bench.client import Load, LocalTraffic, Reply, open_session, send_a
 from spectre.bench.data import Request
 from spectre.bench.endpoint import Endpoint
 from spectre.bench.fleet import Deployment
-from spectre.bench.meter import Cell, Meter
+from spectre.bench.meter import Cell, Meter, Trial
 
 
 class Sustained(Meter):
     """A user whose reply has ended asks again, untimed, so the batch stays full until the last one ends."""
+
+    def run_trial(
+        self,
+        cell: Cell,
+        deployment: Deployment,
+        requests: Sequence[Request],
+        number: int,
+        on_reply: Callable[[], None],
+    ) -> Trial:
+        """The drafter keeps its cache too, since in service its prefill is hidden behind the target's."""
+        return super().run_trial(cell, replace(deployment, is_launched=False), requests, number, on_reply)
 
     @staticmethod
     def send(

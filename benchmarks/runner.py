@@ -21,8 +21,6 @@ from spectre.cli import OneLineParser
 
 RESULTS_FOLDER = Path(__file__).parent / "results"
 MOST_USERS = 16
-# Three large servers are up at once, so each gets only the KV that the cases need.
-TARGET_FLAGS = ("--max-total-tokens", "3072")
 # llama.cpp has no flush, and would otherwise find the chat template's opening cached.
 LLAMA_FLAGS = ("--no-cache-prompt", "--parallel", "1")
 
@@ -45,13 +43,8 @@ def parser_of(description: str | None) -> argparse.ArgumentParser:
 
 def setup_of(args: argparse.Namespace, drafts_for_itself: bool = False) -> Setup:
     setup = options.setup_from(args, MOST_USERS)
-    return replace(
-        setup,
-        target=setup.draft if drafts_for_itself else setup.target,
-        gpus=(),
-        target_flags=(*TARGET_FLAGS, *setup.target_flags),
-        llama_flags=(*LLAMA_FLAGS, *setup.llama_flags),
-    )
+    target = setup.draft if drafts_for_itself else setup.target
+    return replace(setup, target=target, gpus=(), llama_flags=(*LLAMA_FLAGS, *setup.llama_flags))
 
 
 def open_results(name: str, setup: Setup, args: argparse.Namespace) -> Results:

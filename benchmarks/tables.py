@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+from benchmarks import budgets
 from benchmarks.card import tables as card_tables
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.runner import RESULTS_FOLDER
@@ -110,6 +111,7 @@ def _from_file(experiment: Experiment, path: Path) -> str:
 TABLES: dict[str, Callable[[Path], str]] = {
     **{experiment.name: partial(_from_file, experiment) for experiment in EXPERIMENTS},
     "prediction": predictions,
+    budgets.NAME: budgets.tables,
     card_tables.NAME: card_tables.tables,
     sweep_tables.NAME: sweep_tables.tables,
 }
