@@ -51,11 +51,6 @@ def _forked(spec: ServerSpec, checkout: Path) -> ServerSpec:
     return replace(spec, command=(*launch, *spec.command[3:]))
 
 
-def _at_default_width(spec: ServerSpec) -> ServerSpec:
-    at = spec.command.index("--speculative-num-draft-tokens")
-    return replace(spec, command=spec.command[:at] + spec.command[at + 2 :])
-
-
 class VariantFleet(LaunchedFleet):
     def __init__(self, setup: Setup, log_folder: Path, scratch: Path, checkout: Path | None) -> None:
         super().__init__(setup, log_folder)
@@ -64,8 +59,7 @@ class VariantFleet(LaunchedFleet):
     def servers_of(self, system: System) -> tuple[ServerSpec, ...]:
         assert isinstance(system, Variant)
         if system.is_checkout and self._checkout:
-            target, drafter = replace(self.setup, port=self.setup.port + 10).servers(system)
-            pair = _at_default_width(target), drafter
+            pair = replace(self.setup, port=self.setup.port + 10).servers(system)
             return tuple(_forked(replace(s, name=f"checkout-{s.name}"), self._checkout) for s in pair)
         setup = replace(self.setup, draft=str(self._wrong_model)) if system.drafter == "wrong" else self.setup
         specs = setup.servers(system)

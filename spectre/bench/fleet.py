@@ -69,7 +69,11 @@ class LaunchedFleet:
         """What each of its servers is retuned to. SGLang lets only numbers through."""
         if not system.is_spectre:
             return []
-        return [{"spectre_mode": MODES.index(system.kind), "spectre_width": system.width}]
+        width = system.width
+        if system.kind == "auto" and not system.chosen_width:
+            target = self._endpoint(self._servers[self.servers_of(system)[0]])
+            width = target.server_info().get("speculative_num_draft_tokens") or width
+        return [{"spectre_mode": MODES.index(system.kind), "spectre_width": width}]
 
     def prepare(self, systems: Sequence[System], on_wait: Callable[[Sequence[Server]], None]) -> None:
         wanted = list(dict.fromkeys(spec for system in systems for spec in self.servers_of(system)))

@@ -131,7 +131,9 @@ class Setup:
         width = AUTO_WIDTH if reachable else system.width
         link_port = self.port + 9
         link = ["--spectre-zmq-port", str(link_port)]
-        flags = ["--speculative-algorithm", "SPECTRE", "--speculative-num-draft-tokens", str(width), *link]
+        flags = ["--speculative-algorithm", "SPECTRE", *link]
+        # Giving even the default width would make it the cap on trees too.
+        flags += ["--speculative-num-draft-tokens", str(width)] if system.chosen_width else []
         flags += [*self._common_flags(), *self.spectre_flags]
         target = sglang_spec("target", self.target, self.port, target_place, flags)
         flags = ["--spectre-role", "draft", *link, *self.draft_flags]

@@ -53,10 +53,10 @@ def test_a_running_server_is_compared_but_never_changed(output, monkeypatch, cap
 
 
 def test_modes_share_one_pair_and_interleave_and_resume(launches, output):
-    flags = [*launches.flags, "--repeats", "2", "--systems", "plain", "parallel", "ordinary:6"]
+    flags = [*launches.flags, "--repeats", "2", "--systems", "plain", "parallel:4", "ordinary:6"]
     assert main(bench(output, *flags)) == 0
     launches.assert_all_stopped()
-    assert [cell["system"] for cell in saved(output)] == ["plain", "parallel", "ordinary:6"] * 2
+    assert [cell["system"] for cell in saved(output)] == ["plain", "parallel:4", "ordinary:6"] * 2
     assert [cell["metrics"].get("accepted_length") for cell in saved(output)] == [None, 2, 3] * 2
     assert len(launches.events("start")) == 3
     retunes = [event["settings"] for event in launches.events("retune") if event["role"] == "target"]
@@ -139,6 +139,8 @@ def test_gpu_systems_get_equal_limits_and_a_restart_for_an_uncaptured_width():
     for name in ("plain", "plain-all", "hybrid", "standalone", "eagle3"):
         assert "--max-running-requests 128" in command(name)
     assert command("hybrid") == command("auto") != command("hybrid:6")
+    assert "--speculative-num-draft-tokens" not in command("auto"), "it would cap trees"
+    assert "--speculative-num-draft-tokens 8" in command("auto:8")
     assert "--dp-size 2" in command("plain-all")
     assert "EAGLE3 --speculative-draft-model-path head" in command("eagle3")
 
