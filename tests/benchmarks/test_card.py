@@ -15,6 +15,8 @@ from benchmarks.simulation import on_the_card, traces
 from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.measured import COSTS_VERSION
 from benchmarks.simulation.traces import Trace
+from spectre.plugin.target.trees import Trees
+from spectre.plugin.uploads import Uploads
 from spectre.sim.script import TOP
 
 GREEDY, SAMPLED = Trace.load("gsm8k"), Trace.load("sharegpt", 0.7)
@@ -86,6 +88,34 @@ def test_a_drafter_guesses_as_the_largest_budget_that_it_has_room_for(tmp_path, 
         rank = (step + (1 if seen < 16 else 2 if seen < 30 else 0)) % (TOP + 1)
         simulated, right = trace.guesses(last, seen - 1, TOP)[0], trace.next_token(last)
         assert [*row, token].index(token) == [*simulated, right].index(right) == rank
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_each_row_of_a_tree_follows_its_own_ancestors(has_mask):
+    parents, lengths = np.array([[0, 0, 0, 2, 1, 3, 5, 6], [0, 0, 1, 1, 0, 4, 2, 0]]), torch.tensor([5, 9])
+    tokens = torch.randint(VOCAB_SIZE, (2, 20), generator=torch.Generator().manual_seed(0))
+    table, fed = torch.arange(40).view(2, 20), lengths[:, None] + torch.arange(8)
+    trees = Trees(tokens.gather(1, fed).numpy(), parents, Uploads("cpu"))
+    layout = SimpleNamespace(verify_lens_cpu=[8, 8], qo_indptr_device=torch.tensor([0, 8, 16]))
+    verify = SimpleNamespace(tree_topk=-1, trees=trees, custom_mask=None, ragged_verify_layout=layout)
+    if has_mask:
+        verify.custom_mask, verify.ragged_verify_layout = trees.mask(lengths, 300), None
+    batch = SimpleNamespace(
+        forward_mode=SimpleNamespace(is_decode=lambda: False, is_target_verify=lambda: True),
+        spec_info=verify,
+        seq_lens=lengths,
+        input_ids=tokens.gather(1, fed).view(-1),
+        positions=(lengths[:, None] + torch.tensor(trees.depths)).view(-1),
+        req_pool_indices=torch.arange(2),
+        out_cache_loc=table.gather(1, fed).view(-1),
+    )
+    PLAYERS["target"].read_trees(batch)
+    PLAYERS["target"].write_logits(
+        logits := torch.empty(16, VOCAB_SIZE), batch, table, tokens.view(-1).float()
+    )
+    for row, (request, node) in enumerate(np.ndindex(2, 8)):
+        seen = [*range(lengths[request]), *fed[request][trees.ancestors[request, node]]]
+        assert torch.equal(logits[row], logits_after("target", tokens[request, seen].tolist())[-1])
 
 
 def test_a_changed_a_missing_and_a_miscached_token_are_each_found():
