@@ -26,12 +26,13 @@ from benchmarks.costs import PAIRS
 from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.data_sheet import CARDS
 from benchmarks.simulation.loads import SHORTEST_PROMPT, TABLE, Load
-from benchmarks.simulation.traces import DATASETS, SAMPLED_DATASETS
+from benchmarks.simulation.traces import DATASETS, LONG_DATASETS, SAMPLED_DATASETS
 from spectre.bench.endpoint import BenchError
 from spectre.bench.systems import System
 from spectre.cli import attach_flag_values, run_guarded
 
 _BATCHES = [1, 16, 64, 128]
+_LONG = 2048  # tokens of context
 _AXES = {
     "contexts": [SHORTEST_PROMPT],
     "temperatures": [0.0],
@@ -51,7 +52,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--emulate", choices=CARDS, help="this card, by its data sheet or by --costs")
     add("--pair", choices=PAIRS, default="qwen3-32b")
     add("--costs", type=Path, help="from benchmarks.costs, for this pair")
-    add("--dataset", choices=DATASETS, help="whose trace to replay (default: gsm8k, or sharegpt if sampled)")
+    add(
+        "--dataset",
+        choices=DATASETS + LONG_DATASETS,
+        help="whose trace to replay (default: gsm8k; sharegpt if sampled, or else longbench if long)",
+    )
     add("--systems", nargs="+", help="SPECTRE's modes (default: auto, and on a real card hybrid)")
     add("--batches", type=int, nargs="+", help="users (default: 1 16 64 128)")
     add("--tokens", type=int, help="that are timed, for each request (default: 300, or on a real card 192)")
@@ -79,7 +84,8 @@ def _loads(options: argparse.Namespace) -> Sequence[Load]:
     for context, temperature, delay, qps, targets, users in itertools.product(
         *axes, options.batches or _BATCHES
     ):
-        dataset = options.dataset or (SAMPLED_DATASETS if temperature else DATASETS)[0]
+        usual = SAMPLED_DATASETS if temperature else LONG_DATASETS if context >= _LONG else DATASETS
+        dataset = options.dataset or usual[0]
         loads.append(Load(users, context, temperature, delay, qps, dataset, targets))
     return loads
 

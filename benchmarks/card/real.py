@@ -22,7 +22,8 @@ _CONTEXT = 8192
 
 class RealRun:
     def __init__(self, options: argparse.Namespace, cards: Cards, folder: Path) -> None:
-        self._options, self._cards, self._trace = options, cards, Trace.load(options.dataset)
+        self._options, self._cards = options, cards
+        self._trace = Trace.load(options.dataset, prompt=options.prompt)
         self._script = Script([self._trace])
         vocab_size = min(shape["vocab_size"] for shape in PAIRS[options.pair])
         self._stage = Stage(options, folder, self._script, vocab_size)

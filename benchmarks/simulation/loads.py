@@ -39,14 +39,15 @@ class Load:
 
 # These get half as many trials.
 SECONDARY = (
-    Load(64, 4096),
+    Load(64, 4096, dataset="longbench"),
+    Load(64, 32768, dataset="mrcr"),
     *(Load(users, delay_ms=2.0) for users in (1, 16, 64)),
     *(Load(users, card="8xh200") for users in (1, 16, 64, 128)),
     Load(16, targets=4),
 )
 TABLE = (
     *(Load(users) for users in (1, 16, 64, 128)),
-    *(Load(64, context) for context in (8192, 32768)),
+    *(Load(64, context, dataset="longbench") for context in (8192, 32768)),
     *(Load(users, temperature=1.0, dataset="sharegpt") for users in (1, 16, 64)),
     Load(16, draft_qps=8.0),
     *SECONDARY,
