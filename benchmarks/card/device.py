@@ -15,6 +15,7 @@ import torch
 from benchmarks.card.log import ENTRY
 
 _NAP_SECONDS, _SPIN_SECONDS = 2e-5, 2e-4  # A nap may overshoot by the second.
+_MOST_UNWRITTEN = 16
 
 
 class EarlyRead(RuntimeError):
@@ -29,6 +30,7 @@ class _Device:
         self.free_at = 0.0
         self.reached = 0.0  # the latest of its times that the host has waited for
         self.blocking_reads = 0
+        self._unwritten: list[tuple[float, ...]] = []
         self._waiting_cpu = self._woke_cpu = 0.0
 
     def launch(self, now: float, seconds: float, requests: int, cached: int, rows: int) -> None:
@@ -36,16 +38,26 @@ class _Device:
         start = max(now, stream.free_at, self.free_at)
         exposed = min(start - self.free_at, host - self._woke_cpu)
         self.free_at = stream.free_at = start + seconds
-        if self.log:
+        self._unwritten.append(
+            (start, self.free_at, requests, cached, rows, exposed, host, self.blocking_reads)
+        )
+        if len(self._unwritten) >= _MOST_UNWRITTEN:
+            self.write_log()
+
+    def write_log(self) -> None:
+        """If it can be, while the host has nothing else to do."""
+        if self.log and self._unwritten:
             queued = int(os.pread(self.schedule, 64, 0).split()[1]) / 1e9
-            counts = requests, cached, rows, exposed, host, queued, self.blocking_reads
-            self.log.write(ENTRY.pack(start, self.free_at, *counts))
+            self.log.write(b"".join(ENTRY.pack(*entry, queued) for entry in self._unwritten))
+        self._unwritten.clear()
 
     def wait_until(self, moment: float) -> None:
         """CUDA would spin. Naps keep the core awake too, and leave it to the link's threads."""
         self.reached = max(self.reached, moment)
         if moment > time.monotonic():
             began = time.thread_time()
+            if moment - time.monotonic() > 2 * _SPIN_SECONDS:
+                self.write_log()
             while (left := moment - time.monotonic() - _SPIN_SECONDS) > 0:
                 time.sleep(min(left, self.nap))
             while time.monotonic() < moment:

@@ -13,9 +13,11 @@ def _prepare(*_: Any, **__: Any) -> None:
     prepare_scheduler()
 
 
-def _rewind_keys(*_: Any, **__: Any) -> None:
+def _start_trial(*_: Any, **__: Any) -> None:
+    from benchmarks.card.device import DEVICE
     from benchmarks.card.platform import KEYS
 
+    DEVICE.write_log()
     KEYS.seed(0)
 
 
@@ -32,7 +34,7 @@ def main() -> None:
     graphs.keep_graphs_on()
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    hooks = {"init_model_worker": _prepare, "flush_cache": _rewind_keys, "run_event_loop": _pin}
+    hooks = {"init_model_worker": _prepare, "flush_cache": _start_trial, "run_event_loop": _pin}
     for method, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.managers.scheduler.Scheduler.{method}", hook, HookType.BEFORE)
     HookRegistry.register(FORWARD, before_forward, HookType.BEFORE)

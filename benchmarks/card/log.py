@@ -16,8 +16,8 @@ _FIELDS = (
     "rows",  # padding included
     "exposed",  # the scheduler's CPU time while the device stood idle before it
     "host",  # the scheduler's CPU time
-    "queued",  # the time for which the scheduler waited for a core
     "blocking_reads",  # of the device's memory, that had to wait
+    "queued",  # the time for which the scheduler waited for a core
 )
 ENTRY = struct.Struct(f"{len(_FIELDS)}d")
 

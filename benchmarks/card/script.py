@@ -19,7 +19,7 @@ from spectre.sim.script import TOP
 WINDOW = 4
 _CODES, _PLACES = 16, 2**16 - 1
 _IMPOSSIBLE = 1e-30
-_MOST_TREE_ROWS = 1024
+_MOST_ROWS = 2**14  # of logits in a forward
 
 
 def _symbols() -> np.ndarray:
@@ -107,20 +107,30 @@ def _drafters_logits(trace: Trace, cut: Trace, vocab_size: int) -> np.ndarray:
 class Player:
     """A model's side of a script. It reads nothing on the host, so a real graph can capture it."""
 
-    def __init__(self, script: Script, role: str, vocab_size: int, device: Any) -> None:
+    def __init__(
+        self, script: Script, role: str, vocab_size: int, device: Any, in_numpy: bool = False
+    ) -> None:
+        """NumPy takes a CPU less time, which an emulated card would count as its host's."""
         import torch
 
-        tables = script.tables(role, vocab_size)
-        self._next, self._ends, self._logits = (torch.tensor(table, device=device) for table in tables)
-        self._ranks = torch.arange(TOP + 1, device=device)
-        self._back = torch.arange(WINDOW - 1, -1, -1, device=device)
-        self._tree_back = self._back.repeat(_MOST_TREE_ROWS, 1)  # A graph reads it anew at each replay.
+        self._view = torch.Tensor.numpy if in_numpy else lambda tensor: tensor
+        tables = (
+            *script.tables(role, vocab_size),
+            range(TOP + 1),
+            range(WINDOW - 1, -1, -1),
+            range(_MOST_ROWS),
+        )
+        self._next, self._ends, self._logits, self._ranks, self._back, self._rows = (
+            self._view(torch.tensor(table, device=device)) for table in tables
+        )
+        # A graph reads it anew at each replay.
+        self._tree_back = torch.zeros((_MOST_ROWS, WINDOW), dtype=torch.int64, device=device)
 
     def read_trees(self, batch: Any) -> None:
         """Before their forward: how far behind its position each row finds its last tokens, by the mask."""
         import torch
 
-        verify, device = batch.spec_info, self._back.device
+        verify, device = batch.spec_info, self._tree_back.device
         width = verify.trees.ancestors.shape[1]
         columns = torch.arange(1 - WINDOW, width, device=device)
         if verify.custom_mask is None:  # The CPU's backend has none, and no padding.
@@ -136,17 +146,23 @@ class Player:
 
     def write_logits(self, logits: Any, batch: Any, page_table: Any, cache: Any) -> None:
         """`cache` has a number for each KV slot, and keeps the token there."""
-        cache[batch.out_cache_loc] = (batch.input_ids % VOCAB_SIZE).to(cache.dtype)
-        rows, positions = _sampled_places(batch)
-        back = self._tree_back[: len(rows)] if is_tree(batch) else self._back
-        slots = page_table[rows[:, None], (positions[:, None] - back).clamp_(min=0)]
+        given = logits, page_table, cache, batch.out_cache_loc, batch.input_ids, *_sampled_places(batch)
+        logits, page_table, cache, fed_slots, tokens, rows, positions = map(self._view, given)
+        cache[fed_slots] = _cast(tokens % VOCAB_SIZE, cache)
+        back = self._view(self._tree_back[: len(rows)]) if is_tree(batch) else self._back
+        slots = page_table[rows[:, None], (positions[:, None] - back).clip(min=0)]
         # A graph's padding reads slots that the real model wrote.
-        registers, salts = _read(cache[slots].long() % VOCAB_SIZE)
-        steps, firsts = self._next[registers].unbind(1)
-        cuts = (positions[:, None] > self._ends[steps]).sum(1) if self._ends.numel() else 0
-        values = self._logits[steps, cuts].to(logits.dtype)
-        logits.copy_(values[:, -1:])
-        logits.scatter_(1, firsts[:, None] + (salts[:, None] + self._ranks) % _CODES, values[:, :-1])
+        registers, salts = _read(_cast(cache[slots], self._ranks) % VOCAB_SIZE)
+        steps, firsts = self._next[registers].T
+        cuts = (positions[:, None] > self._ends[steps]).sum(1) if self._ends.shape[1] else 0
+        values = _cast(self._logits[steps, cuts], logits)
+        logits[:] = values[:, -1:]
+        listed = firsts[:, None] + (salts[:, None] + self._ranks) % _CODES
+        logits[self._rows[: len(rows), None], listed] = values[:, :-1]
+
+
+def _cast(array: Any, like: Any) -> Any:
+    return array.astype(like.dtype) if isinstance(array, np.ndarray) else array.to(like.dtype)
 
 
 def is_tree(batch: Any) -> bool:

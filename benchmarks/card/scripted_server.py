@@ -35,7 +35,8 @@ def own_part() -> Part:
 
 @functools.cache
 def _player(device: Any) -> Player:
-    return Player(own_part().script, own_part().role, own_part().vocab_size, device)
+    part = own_part()
+    return Player(part.script, part.role, part.vocab_size, device, in_numpy=part.log is not None)
 
 
 def before_forward(_runner: Any, batch: Any, *_: Any, **__: Any) -> None:

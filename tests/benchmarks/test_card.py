@@ -77,7 +77,7 @@ def test_a_drafter_guesses_as_the_largest_budget_that_it_has_room_for(tmp_path, 
     monkeypatch.setattr(traces, "BUDGETS", path)
     trace = Trace.load("mrcr", prompt=30)
     script = Script([trace, GREEDY])
-    target, drafter = (Player(script, role, VOCAB_SIZE, "cpu") for role in ("target", "draft"))
+    target, drafter = (Player(script, role, VOCAB_SIZE, "cpu", in_numpy=True) for role in ("target", "draft"))
     text = script.prompt(0, 0, WINDOW, seed=0)
     for _ in range(40):
         text.append(int(logits_after("target", text[-WINDOW:], target)[0].argmax()))
