@@ -202,12 +202,12 @@ class Admission:
         return True
 
     def _drop_branches(self) -> bool:
-        for held in self._cache.branches:
+        if had_any := bool(self._cache.branches.rows):
+            self._cache.drop_branches(s for target in self._targets for s in target.held.sequences.values())
             for target in self._targets:
-                if target.held is held and target.job:
-                    target.job.drop_branches()
-                    return True
-        return False
+                if target.job:
+                    target.job.replan()
+        return had_any
 
     def _evict(self, target: Target) -> None:
         # The newest goes, so that those already running are not traded for each other in turn.

@@ -7,29 +7,29 @@ from dataclasses import dataclass, field
 from spectre.draft import tuning
 from spectre.draft.admission import Target
 from spectre.draft.cache import DraftCache, Sequence
-from spectre.draft.engine import Feeds, Step
+from spectre.draft.engine import Chunk, Feeds, Step
 from spectre.draft.job import Job
 from spectre.draft.prefixes import Block
+from spectre.draft.tree import chances_to_pass
+
+Demand = tuple[Target, Job, int, int]  # with the rows that it needs, and how many more it could use
 
 
 @dataclass(eq=False)
 class Batch:
-    """A chain of decode steps, a chunk of prefill or, if it is mixed, both.
+    """A decode step, a chunk of prefill or, if it is mixed, both.
 
-    Added tokens count as computed, so no job or sequence may change until the batch has run.
+    Added tokens count as computed, so no job or sequence may change until the batch has been read.
     """
 
-    is_mixed: bool = False  # The server's own decode batches run it, a step each, so it outlasts its turn.
+    is_mixed: bool = False  # The server's next decode batch runs it, so it outlasts its turn.
     is_catch_up: bool = False
     ends_turn: bool = False
     busy_seconds: float = 0.0  # if it will be so slow that targets must be told
-    feeds: Feeds = field(default_factory=lambda: Feeds([], [], []))
-    lanes: list[int] = field(default_factory=list)
-    top: int = 0
-    steps: int = 1  # at most
-    jobs: dict[Target, Job] = field(default_factory=dict)
-    shares: list[tuple[Target, Job, int]] = field(default_factory=list)  # of the first step's rows
-    chunks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # (row, start, tokens)
+    feeds: Feeds = field(default_factory=lambda: Feeds([], [], [], []))
+    top: int = 1
+    shares: list[tuple[Target, Job, int]] = field(default_factory=list)  # of its rows
+    chunks: list[Chunk] = field(default_factory=list)
     ready: dict[Target, list[int]] = field(default_factory=dict)  # the sequences that those complete
 
     @property
@@ -41,21 +41,14 @@ class Batch:
         """Its time is about in proportion: each token reads the weights, and all the KV before it."""
         return sum(len(tokens) * (tuning.WEIGHTS_AS_CONTEXT + start) for _, start, tokens in self.chunks)
 
-    def add_drafts(self, targets: list[Target], rows: int, most_steps: int) -> None:
-        """If the jobs have to share out the rows, there is a single step and no branches."""
-        jobs = self.jobs = {target: target.job for target in targets if target.job}
-        excess = sum(job.demand for job in jobs.values()) - rows
-        for job in jobs.values():
-            if excess > 0:
-                excess -= job.demand
-                job.drop_branches()
-                excess += job.demand
-        shares = fair_shares([job.demand for job in jobs.values()], rows)
-        self.shares = [(*pair, share) for pair, share in zip(jobs.items(), shares, strict=True) if share]
-        longest = min((job.longest_chain for _, job, _ in self.shares), default=1)
-        self.steps = 1 if excess > 0 else min(most_steps, longest)
-        self.top = max((job.top for _, job, _ in self.shares), default=0)
-        self.lanes = [lane for _, job, share in self.shares for lane in job.add_feeds(self.feeds, share)]
+    def add_drafts(self, demands: list[Demand], rows: int, idle_rows: int) -> None:
+        """What the jobs need may take `rows`. What else they could use fills the step up to `idle_rows`."""
+        owed = fair_shares([demand[2] for demand in demands], rows)
+        more = fair_shares([demand[3] for demand in demands], max(min(idle_rows, rows) - sum(owed), 0))
+        for (target, job, *_), *share in zip(demands, owed, more, strict=True):
+            if count := job.add_feeds(self.feeds, *share):
+                self.shares.append((target, job, count))
+                self.top = max(self.top, job.top)
 
     def add_prompts(self, cache: DraftCache, targets: list[Target], most_tokens: int) -> None:
         shares = fair_shares([target.prefilling.tokens for target in targets], most_tokens)
@@ -81,17 +74,16 @@ class Batch:
             self.chunks.append(cache.advance(sequence, end))
         for sequence in [] if far else behind[: cache.limits.step_rows]:
             row, position, (token,) = cache.advance(sequence, sequence.computed + 1)
-            for column, value in zip(self.feeds, (row, position, token), strict=True):
+            for column, value in zip(self.feeds[:3], (row, position, token), strict=True):
                 column.append(value)
 
-    def hand_out(self, index: int, step: Step, seconds: float) -> None:
-        offset = 0
-        for target, job, share in self.shares:
-            rows = job.demand if index else share
-            job.take(step, slice(offset, offset + rows), seconds)
+    def hand_out(self, step: Step) -> None:
+        end, chances = 0, chances_to_pass(step.probabilities) if self.shares else []
+        for target, job, rows in self.shares:
+            start, end = end, end + rows
+            job.take(step.tokens[start:end], chances[start:end])
             target.steps += 1
             target.rows += rows
-            offset += rows
 
 
 def fair_shares(demands: list[int], capacity: int) -> list[int]:

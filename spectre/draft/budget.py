@@ -79,17 +79,17 @@ class ChunkSizes:
 
     def __init__(self, largest: int) -> None:
         self._largest = largest
-        self._step_seconds = self._work_seconds = 0.0
+        self.step_seconds = self._work_seconds = 0.0
         self.ours = min(tuning.FIRST_CHUNK, largest)
         self.local = largest  # It starts high, since the server's own prompts lose nothing without cause.
 
     def record_step(self, seconds: float) -> None:
-        mean = self._step_seconds
-        self._step_seconds += tuning.STEP_WEIGHT * (seconds - mean) if mean else seconds
+        mean = self.step_seconds
+        self.step_seconds += tuning.STEP_WEIGHT * (seconds - mean) if mean else seconds
 
     @property
     def _allowed(self) -> float:
-        step = self._step_seconds
+        step = self.step_seconds
         return max(tuning.CHUNK_STEPS * step, tuning.CHUNK_SECONDS) if step else tuning.LONE_CHUNK_SECONDS
 
     def overrun(self, work: int) -> float:
@@ -109,6 +109,6 @@ class ChunkSizes:
 
     def record_local(self, tokens: int, seconds: float) -> None:
         """A short prefill is mostly fixed cost, and says little about a long one."""
-        allowed = max(tuning.CHUNK_STEPS * self._step_seconds, tuning.LOCAL_CHUNK_SECONDS)
+        allowed = max(tuning.CHUNK_STEPS * self.step_seconds, tuning.LOCAL_CHUNK_SECONDS)
         if seconds > allowed or 2 * tokens >= self.local:
             self.local = min(max(int(tokens * allowed / seconds), tuning.SMALLEST_CHUNK), self._largest)

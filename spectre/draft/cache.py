@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate
 
-from spectre.draft.engine import Limits, Pool
+from spectre.draft.branches import Branches
+from spectre.draft.engine import Chunk, Limits, Pool
 from spectre.draft.prefixes import Block, Index, Prefixes
-from spectre.settings import MAX_WIDTH
-
-_KEPT_CHANCES = 2 * MAX_WIDTH  # for the drafts under test, and a look-ahead past them
+from spectre.draft.tree import Node
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """`tokens[:committed]` came from the target and the rest are drafts. `tokens[:computed]` have KV.
+    """`tokens[:committed]` came from the target and the rest is the trunk. `tokens[:computed]` have KV.
 
     `tokens[:shared]` lie in `blocks`. They end before the last committed token, which a step may run again.
     """
@@ -31,12 +29,8 @@ class Sequence:
     capacity: int = 0
     shared: int = 0
     blocks: list[Block] = field(default_factory=list)
-    chances: bytes = b""  # of its last tokens, as far as they were drafted here
-
-    def chances_of(self, start: int, stop: int) -> bytes:
-        """For `tokens[start:stop]`, with 0 where there is none."""
-        count = len(self.tokens) - start
-        return self.chances[-count:].rjust(count, b"\0")[: stop - start] if stop > start else b""
+    root: Node | None = None  # as of the last ask with a depth
+    cells: list[int] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -50,16 +44,21 @@ class Holding:
 
 
 class DraftCache:
-    """The only writer of sequences and holdings. It frees only idle blocks unasked."""
+    """The only writer of sequences and holdings, but for a job that grows their trees."""
 
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
-        self.branches: dict[Holding, tuple[list[int], int]] = {}  # (rows, slots), the oldest first
+        self.branches = Branches(pool, limits, self.make_room)
         self.sequences = 0
-        self.tokens_held = 0  # in use
+        self._slots = 0  # of all holdings
         self.reused_tokens = 0
         self._prefixes = Prefixes(pool, limits.block)
+
+    @property
+    def tokens_held(self) -> int:
+        """In use."""
+        return self._slots + self.branches.slots
 
     @property
     def idle_tokens(self) -> int:
@@ -67,7 +66,7 @@ class DraftCache:
 
     @property
     def occupancy(self) -> float:
-        return min(1.0, max(self.sequences / self.limits.sequences, self.tokens_held / self.limits.tokens))
+        return min(1.0, max(self.sequences / self.limits.sequences, self._slots / self.limits.tokens))
 
     def open(
         self, held: Holding, number: int, prompt: list[int], scope: bytes | None, whole: int
@@ -114,11 +113,15 @@ class DraftCache:
             self._count(held, extra)
         return grown
 
-    def make_room(self, slots: int) -> None:
-        """Idle blocks give way, so that this many more fit in the share at no cost to the server's users."""
+    def make_room(self, slots: int) -> int:
+        """Idle blocks give way, so that this many more fit in the share at no cost to the server's users.
+
+        Returns the part of the share that is not in use.
+        """
         if idle := self.idle_tokens:
             spare = min(self.limits.tokens - self.tokens_held - idle, self.pool.spare_slots())
             self.drop_idle(slots - spare)
+        return self.limits.tokens - self.tokens_held
 
     def drop_idle(self, slots: int) -> None:
         self._prefixes.drop_idle(slots)
@@ -133,65 +136,55 @@ class DraftCache:
                 if same == known or tokens[same] != token:
                     break
                 same += 1
-            tokens[start:], sequence.chances = path, b""
+            tokens[start:] = path
+            if sequence.root and sequence.root.position >= same:
+                sequence.root = None
             if sequence.computed > same:
                 sequence.computed = same
 
     def rewind(self, sequence: Sequence, length: int) -> None:
-        if (extra := len(sequence.tokens) - length) > 0:
-            del sequence.tokens[length:]
-            sequence.chances = sequence.chances[:-extra]
+        del sequence.tokens[length:]
         if sequence.computed > length:
             sequence.computed = length
 
-    def extend(self, sequences: list[Sequence], lanes: list[list[int]], chances: bytes) -> None:
-        """Appends what steps have drafted, a lane to each. Every token but the last has KV."""
-        end = 0
-        for sequence, lane in zip(sequences, lanes, strict=False):
-            start, end = end, end + len(lane)
-            sequence.tokens += lane
-            sequence.chances = sequence.chances[-_KEPT_CHANCES:] + chances[start:end]
-            sequence.computed = len(sequence.tokens) - 1
-
-    def advance(self, sequence: Sequence, end: int) -> tuple[int, int, list[int]]:
+    def advance(self, sequence: Sequence, end: int) -> Chunk:
         """Counts `tokens[:end]` as computed, and returns the new ones as a chunk."""
         start, sequence.computed = sequence.computed, end
         self._mark_computed(sequence, start)
         return sequence.row, start, sequence.tokens[start:end]
 
-    def affordable_forks(self, lengths: list[int], own: int) -> int:
-        """How many forks at these lengths, from the first, fit in the spare rows and in the share."""
-        lengths, spare = lengths[: self.pool.spare_rows()], self.limits.tokens - self.tokens_held
-        return bisect_right(list(accumulate(self._fork_slots(lengths, own))), spare)
+    def replant(self, ends: dict[Sequence, int]) -> dict[Sequence, list[Node]]:
+        """Roots each tree at the last committed token, and returns its trunk from there.
 
-    def fork(self, held: Holding, forks: list[tuple[Sequence, int]], own: int) -> list[int]:
-        """Returns a row for each (parent, length), with room for `own` more tokens, or none at all."""
-        if not forks:
-            return []
-        slots = sum(self._fork_slots([length for _, length in forks], own))
-        self.make_room(slots)
-        if rows := self.pool.fork_rows([(parent.row, at) for parent, at in forks], own):
-            self.branches[held] = rows, slots
-            self._count(held, slots)
-        return rows or []
+        That goes through `tokens[:end]`, and then along the best guesses as far as those have run.
+        """
+        moves: list[tuple[int, int, int]] = []
+        trunks = {sequence: self._replant(sequence, end, moves) for sequence, end in ends.items()}
+        if moves:
+            self.pool.copy_cells(moves)
+        return trunks
 
-    def release_branches(self, held: Holding) -> None:
-        if held in self.branches:
-            rows, slots = self.branches.pop(held)
-            self._count(held, -slots)
-            self.pool.free_rows(rows)
+    def drop_branches(self, sequences: Iterable[Sequence]) -> None:
+        """`sequences` are all that there are."""
+        for sequence in sequences:
+            if sequence.cells:
+                sequence.root, sequence.cells = None, []
+        self.branches.release()
 
     def keep(self, held: Holding, sequence: Sequence) -> None:
         """Just before its release: lists its committed KV, with which a chat's next turn begins."""
         self._publish(held, sequence, min(sequence.computed, sequence.committed))
 
     def release(self, held: Holding, numbers: list[int]) -> None:
-        """Their branches must have gone first."""
         if sequences := [held.sequences.pop(number) for number in numbers]:
             self.sequences -= len(sequences)
             self._count(held, -sum(sequence.capacity - sequence.shared for sequence in sequences))
             self.pool.free_rows([sequence.row for sequence in sequences])
             self._count(held, -sum(self._prefixes.let_go(s.blocks) for s in sequences if s.blocks))
+            for sequence in sequences:
+                self.branches.keep(sequence, [])
+            if not self.sequences:
+                self.branches.release()
 
     def flush(self, held: Holding) -> None:
         """Frees its idle blocks."""
@@ -200,6 +193,40 @@ class DraftCache:
     def forget(self, held: Holding) -> None:
         """Frees all its blocks. Its sequences must have gone first."""
         self._prefixes.forget(held.blocks)
+
+    def _replant(self, sequence: Sequence, end: int, moves: list[tuple[int, int, int]]) -> list[Node]:
+        tokens, first, node = sequence.tokens, sequence.committed - 1, sequence.root
+
+        def join_trunk(node: Node) -> Node:
+            if node.cells and node.position == sequence.computed:
+                moves.append((sequence.row, node.position, node.cells[-1]))
+                sequence.computed += 1
+            node.cells = ()
+            return node
+
+        while node and node.position < first:
+            node = join_trunk(node).children.get(tokens[node.position + 1])
+        node = sequence.root = node if node and node.position == first else Node(tokens[first], first)
+        trunk = [join_trunk(node)]
+        while True:
+            at, child = node.position + 1, None
+            if at < end:
+                child = node.graft(tokens[at])
+            elif at <= sequence.computed and node.guesses and (best := node.children.get(node.guesses[0])):
+                if best.cells and at < sequence.capacity:
+                    tokens[at:], sequence.computed, child = [best.token], at, best
+                elif best.cells == () and at < sequence.computed and tokens[at] == best.token:
+                    child = best
+            if len(node.children) > (child is not None):  # What was the trunk has lost its KV.
+                node.children = {t: c for t, c in node.children.items() if c.cells != () or c is child}
+            if child is None:
+                break
+            trunk.append(node := join_trunk(child))
+        if sequence.computed != at or not node.guesses:
+            self.rewind(sequence, at)
+        for node in trunk[max(sequence.computed - first, 0) :]:  # They run again.
+            node.guesses, node.children = (), {t: c for t, c in node.children.items() if c.cells == ()}
+        return trunk
 
     def _share(self, held: Holding, sequence: Sequence, end: int) -> None:
         start, computed = sequence.shared, sequence.computed
@@ -241,12 +268,7 @@ class DraftCache:
 
     def _count(self, held: Holding, slots: int) -> None:
         held.slots += slots
-        self.tokens_held += slots
-
-    def _fork_slots(self, lengths: list[int], own: int) -> list[int]:
-        if (page := self.limits.page) == 1:
-            return [own] * len(lengths)
-        return [_round_up(length % page + own, page) for length in lengths]
+        self._slots += slots
 
 
 def _round_up(count: int, unit: int) -> int:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from spectre.draft import tuning
 from spectre.link.protocol import Sampling
@@ -19,15 +20,14 @@ class Limits(NamedTuple):
     block: int = tuning.BLOCK_TOKENS  # slots are taken, and shared, this many at a time
     page: int = 1  # slots in a page of the engine's KV
     is_recurrent: bool = False
+    can_branch: bool = True  # The engine can copy KV.
 
 
 class Step(NamedTuple):
-    """For each row of a step: the likeliest token and its chance and, if asked for, the top tokens too."""
+    """For each row of a step, its top tokens and their probabilities."""
 
-    best: list[int]
-    chances: list[float]
-    top_tokens: list[list[int]]
-    top_chances: list[list[float]]
+    tokens: list[list[int]]
+    probabilities: np.ndarray
     seconds: float  # on the device, for this step alone
 
 
@@ -36,7 +36,22 @@ class Feeds(NamedTuple):
 
     rows: list[int]
     positions: list[int]
-    tokens: list[int]
+    tokens: list[int]  # or `stand_ins`
+    # (a row of the branches', its sequence's row, its position, the cells that hold its last positions)
+    forks: list[tuple[int, int, int, tuple[int, ...]]]
+
+
+Chunk = tuple[int, int, list[int]]  # (row, start, tokens)
+
+
+def stand_ins(place: int, top: int) -> range:
+    """For the top tokens of that row of the step before, which the host has not read yet."""
+    return range(~(place * tuning.TOP_TOKENS), ~(place * tuning.TOP_TOKENS + top), -1)
+
+
+def own_slots(page: int) -> int:
+    """Of each of the branches' rows. With pages, a node's KV must be copied into whole ones for a step."""
+    return 0 if page == 1 else -(-(page - 1 + tuning.LONGEST_BRANCH) // page) * page
 
 
 class Timing(NamedTuple):
@@ -61,19 +76,20 @@ class Pool(Protocol):
     def open_row(self) -> int | None: ...
 
     def set_sampling(self, row: int, sampling: Sampling) -> None:
-        """They apply to its drafts and its forks', until it is freed."""
+        """It applies to the row's drafts, until that is freed."""
 
     def grow_row(self, row: int, length: int) -> bool:
         """Gives the row slots for `length` tokens."""
 
-    def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
-        """For each (parent, length), a row with that prefix and room for `own` more tokens.
+    def free_rows(self, rows: list[int]) -> None: ...
 
-        It shares the prefix's whole pages, and gets a copy of the partial one.
-        """
+    def grow_branches(self, rows: int, cells: int) -> list[int] | None:
+        """Adds so many cells, which are numbered from 0, and returns so many more rows for forks."""
 
-    def free_rows(self, rows: list[int]) -> None:
-        """Either all the rows of one `fork_rows`, or sequences' rows. Forks go before their parents."""
+    def free_branches(self) -> None: ...
+
+    def copy_cells(self, moves: list[tuple[int, int, int]]) -> None:
+        """For each (row, position, cell), gives that position the cell's KV."""
 
     def make_blocks(self, row: int, count: int) -> list[int]:
         """Turns the first of the row's own slots into `count` blocks, which outlive it."""
@@ -85,7 +101,7 @@ class Pool(Protocol):
         """No row has them any more."""
 
     def batch(self) -> AbstractContextManager[None]:
-        """No fork or forward runs inside, so slots need to change hands only at its end."""
+        """No copy or forward runs inside, so slots need to change hands only at its end."""
 
 
 class RecurrentPool(Pool, Protocol):
@@ -97,25 +113,34 @@ class Engine(Protocol):
     @property
     def pool(self) -> Pool: ...
 
-    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        """Launches a chain of at most MAX_WIDTH steps, and reads nothing on the host until its end.
+    @property
+    def lag(self) -> int:
+        """1 if the device has a queue, so that a step can be chosen while the one before it runs."""
 
-        The first step runs `feeds`, and only it gives `top` tokens. While `goes_on(steps launched)`, another
-        runs the feeds at the indices `lanes`, each one position further with its own last best token.
-        """
+    def launch(self, feeds: Feeds, top: int) -> None:
+        """Starts a step, and waits for nothing."""
 
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
-        """Computes KV for each (row, start, tokens), and returns the seconds that took on the device."""
+    def read(self) -> Step:
+        """Waits for the oldest step that has not been read."""
+
+    def abandon(self) -> None:
+        """Forgets those."""
+
+    def prefill(self, chunks: list[Chunk]) -> float:
+        """Computes their KV, and returns the seconds that took on the device."""
 
 
 class Mixer(Protocol):
-    """The server's own decode batches, each of which can take one step of a chain into its forward."""
+    """The server's own decode batches, each of which can take one of our steps into its forward."""
 
     spare_tokens: int  # that such a batch leaves for us, or 0 if it can take none
     decodes: bool  # whether a request is decoding, so that such a batch can come next
     prefills: bool  # whether a request waits for its prefill
     is_mid_prompt: bool  # whether such a prefill is taking several batches
-    steps_run: int  # of the chain, by such batches
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether no batch has taken the step yet."""
 
     def take_timings(self) -> list[Timing]:
         """Of the batches that have ended since the last call."""
@@ -123,13 +148,11 @@ class Mixer(Protocol):
     def limit_prefill(self, tokens: int) -> None:
         """The next batch takes about this many prompt tokens at most. 0 leaves it to the server."""
 
-    def add_chain(
-        self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
-    ) -> None:
-        """Readies a chain like `Engine.decode`'s, unlaunched. Its first step also computes `chunks`."""
+    def add_step(self, feeds: Feeds, top: int, chunks: list[Chunk]) -> None:
+        """For the next such batch to launch, and the engine to `read`. It also computes `chunks`."""
 
-    def finish_chain(self) -> list[Step]:
-        """Ends the chain and waits for it. If no batch has taken its first step, that runs alone."""
+    def run_alone(self) -> None:
+        """Launches the waiting step in a forward of its own."""
 
     def abandon(self) -> None:
-        """Forgets the chain, if there is one."""
+        """Forgets it, if there is one."""

@@ -1,242 +1,254 @@
-"""One ask being worked off, a column of tokens at a time."""
+"""One ask being worked off. Each step runs those nodes of its sequences' trees that are likeliest."""
 
 from __future__ import annotations
 
-from itertools import chain
-from typing import Any
+import itertools
+from collections import deque
+from heapq import heappop, heappush
 
-import numpy as np
+from msgspec.structs import replace
 
 from spectre.draft import tuning
-from spectre.draft.cache import DraftCache, Holding, Sequence
-from spectre.draft.engine import Feeds, Step
-from spectre.draft.outcomes import first_ranked, likeliest, other_outcomes
-from spectre.link.protocol import MAX_BRANCHES, Ask, Reply
-from spectre.settings import MAX_WIDTH
+from spectre.draft.cache import DraftCache, Sequence
+from spectre.draft.engine import Feeds, stand_ins
+from spectre.draft.tree import Node, chain_after, tree_after
+from spectre.link.protocol import MAX_BRANCHES, MAX_TIMINGS, MAX_TREES, Ask, Reply
 
-
-class _Plan:
-    """The columns of a job's sequences as they stood at one time. `cursor` of the `feeds` are done."""
-
-    def __init__(self, starts: dict[Sequence, int], depth: int, ranked_from: list[int] | None) -> None:
-        self.sequences: list[Sequence] = []  # that need more drafts than they have
-        self.last_feeds: list[int] = []  # of each in the first column
-        self.feeds = self.first_feeds = Feeds([], [], [])
-        self.cursor = 0
-        self.columns: list[list[int]] = []
-        self._chances: list[list[float]] = []  # of the columns
-        self._taken: tuple[list[int], list[float]] = [], []  # of the present column
-        self.columns_left = 0
-        self.is_fresh = True  # No sequence had drafts past its start, so the columns are the whole reply.
-        rows, positions, tokens = self.feeds
-        for lane, (sequence, start) in enumerate(starts.items()):
-            known, computed = sequence.tokens, sequence.computed
-            # Running the drafts under test again yields the distribution at each, in the same step.
-            length = start if ranked_from else len(known)
-            if length != start:
-                self.is_fresh = False
-                if length >= start + depth:
-                    continue
-            latest = (ranked_from[lane] if ranked_from else length) - 1
-            if (first := computed if computed < latest else latest) == length - 1:
-                rows.append(sequence.row)
-                positions.append(first)
-                tokens.append(known[first])
-            else:
-                rows += [sequence.row] * (length - first)
-                positions += range(first, length)
-                tokens += known[first:length]
-            self.sequences.append(sequence)
-            self.last_feeds.append(len(rows) - 1)
-        if self.sequences:
-            ahead = 0 if self.is_fresh else min([len(s.tokens) - starts[s] for s in self.sequences])
-            self.columns_left = depth - ahead
-
-    def take(self, best: list[int], chances: list[float]) -> None:
-        column, probs = self._taken
-        column += best
-        probs += chances
-        self.cursor += len(best)
-        rows, positions, _ = self.feeds
-        if self.cursor < len(rows):
-            return
-        self._taken, self.cursor = ([], []), 0
-        if not self.columns and len(rows) > len(self.last_feeds):
-            rows, positions, column = ([of[i] for i in self.last_feeds] for of in (rows, positions, column))
-            probs = [probs[i] for i in self.last_feeds]
-        self.columns.append(column)
-        self._chances.append(probs)
-        self.columns_left -= 1
-        self.feeds = Feeds(rows, [position + 1 for position in positions], column)
-
-    def add_lanes(self, lanes: Feeds) -> None:
-        self.feeds = Feeds(*(old + new for old, new in zip(self.feeds, lanes, strict=True)))
-        self.columns[-1] = self.feeds.tokens
-        # A branch is used only if its guess was right.
-        self._chances[-1] += [1.0] * len(lanes.rows)
-
-    def keep_progress(self, cache: DraftCache) -> tuple[list[list[int]], bytes]:
-        """Returns the tokens and the chances, lane after lane. Branches come after the sequences."""
-        lanes, chances = list(map(list, zip(*self.columns, strict=True))), _pack(self._chances)
-        cache.extend(self.sequences, lanes, chances)
-        if self.cursor and not self.columns:
-            # A long catch-up takes several steps, and would never end if each new ask restarted it.
-            for sequence, last in zip(self.sequences, self.last_feeds, strict=True):
-                cache.advance(sequence, self.feeds.positions[min(last, self.cursor)])
-                if last >= self.cursor:
-                    break
-        return lanes, chances
+# (sequence, parent, node, the node's rank among its parent's guesses, or -1 if it is under test)
+_Candidate = tuple[Sequence, Node, Node, int]
 
 
 class Job:
-    """A lane is a sequence's own chain, or a branch that bets on another outcome of the verify."""
+    """It owes each sequence a trunk of `ask.least` tokens. All else is grown while the ask's seconds last."""
 
-    def __init__(
-        self, cache: DraftCache, held: Holding, ask: Ask, starts: dict[Sequence, int], fanout: int
-    ) -> None:
-        self._cache = cache
-        self._held = held
-        self._round = ask.round
-        self._depth = ask.depth
-        self._starts = starts  # where each chain's drafts begin
-        self._fanout = fanout
-        self._planned: _Plan | None = None
-        self._outcomes: list[tuple[int, int, int]] = []  # (lane, position, guess), the likeliest first
-        self._branches: list[tuple[Sequence, int]] = []  # (parent, position)
+    def __init__(self, cache: DraftCache, ask: Ask, ends: dict[Sequence, int], may_branch: bool) -> None:
+        ask = replace(ask, nodes=0) if len(ends) > MAX_TREES else ask  # or the reply might not fit a frame
+        self._cache, self._ask, self._least = cache, ask, min(ask.least or ask.depth, ask.depth)
+        self._ends = ends  # of each sequence's chain under test
+        self._side = {number: (tokens, parents) for number, tokens, parents in ask.branches}
+        self.top = tuning.TOP_TOKENS if may_branch and ask.rows else 1
+        self._tested: dict[Sequence, list[Node]] = {}  # by column, from the root on
+        self._is_planned = False
+        self._owed: deque[_Candidate] = deque()
+        self._frontier: list[tuple[float, int, _Candidate]] = []  # a heap
+        self._serials = itertools.count()
+        self._unread: deque[list[tuple[Sequence, Node]]] = deque()  # the rows of each step in flight
+        self._to_guess: list[tuple[int, Sequence, Node]] = []  # those of the last, with their places in it
+        self._least_chosen = 0.0  # The reach of the last node that a full step took
+        self._seconds_left, self._most_rows = ask.seconds, 0
         self._timings: list[tuple[int, int, float]] = []
 
     @property
-    def _plan(self) -> _Plan:
-        """Made when first needed, so that any number of drops in a row cost one."""
-        if self._planned is None:
-            rows = min(self._cache.limits.step_rows, MAX_BRANCHES)
-            ranked_from = first_ranked(self._starts, rows) if self._fanout > 1 else None
-            self._planned = _Plan(self._starts, self._depth, ranked_from)
-        return self._planned
-
-    @property
-    def is_done(self) -> bool:
-        return self._plan.columns_left <= 0
-
-    @property
-    def demand(self) -> int:
-        """The rows that the present column still needs."""
-        return 0 if self.is_done else len(self._plan.feeds.rows) - self._plan.cursor
-
-    @property
-    def top(self) -> int:
-        return min(self._fanout, tuning.TOP_TOKENS) if self._fanout > 1 and not self._plan.columns else 0
-
-    @property
-    def longest_chain(self) -> int:
-        """The steps that can run before the job needs the host."""
-        return 1 if self.top or self._plan.cursor else self._plan.columns_left
+    def sequences(self) -> int:
+        return len(self._ends)
 
     @property
     def behind(self) -> list[Sequence]:
-        """Those that need several feeds in the first column. Call `replan` after computing them elsewhere."""
-        plan = self._plan
-        return [] if plan.columns else [s for s in plan.sequences if s.computed < len(s.tokens) - 1]
+        """Those that need several feeds before they draft. Call `replan` after computing them elsewhere."""
+        return [sequence for sequence, _, node, _ in self._owed if node.position > sequence.computed]
 
-    def replan(self) -> None:
-        self._unplan()
+    def demand(self, step_seconds: float) -> tuple[int, int]:
+        """The rows that it needs in the next step, and how many more it could use."""
+        if not self._is_planned:
+            self._plan()
+        # The last step is still running. Its nodes go on from tokens that only the device knows.
+        for place, sequence, node in self._to_guess if len(self._owed) < len(self._to_guess) else ():
+            if not node.children and (node.reach >= self._least_chosen or node.depth < self._least):
+                node.guesses, node.chances = stand_ins(place, self.top), tuning.TYPICAL_CHANCES
+                self._offer(sequence, node, 0)
+        self._to_guess = []
+        if self._timings:
+            step_seconds = self._timings[-1][2] / self._timings[-1][1]
+        has_time = self._owed or self._seconds_left >= step_seconds * (1 + len(self._unread))
+        return len(self._owed), max(self._ask.rows - len(self._owed), 0) if has_time and self._frontier else 0
 
-    def add_feeds(self, feeds: Feeds, count: int) -> list[int]:
-        """Appends its next `count` feeds. Returns the indices of those that a chain would continue."""
-        plan, offset = self._plan, len(feeds.rows)
-        for whole, own in zip(feeds, plan.feeds, strict=True):
-            whole += own[plan.cursor : plan.cursor + count]
-        catches_up = not plan.columns and count == len(plan.feeds.rows)
-        return [offset + index for index in (plan.last_feeds if catches_up else range(count))]
+    def is_done(self, step_seconds: float) -> bool:
+        return not self._unread and self.demand(step_seconds) == (0, 0)
 
-    def take(self, step: Step, mine: slice, seconds: float) -> None:
-        self._record_timing(len(step.best), seconds)
-        is_ranking = self.top > 0
-        self._plan.take(step.best[mine], step.chances[mine])
-        if is_ranking:
-            self._rank_outcomes(step.top_tokens[mine], step.top_chances[mine])
+    def add_feeds(self, feeds: Feeds, owed: int, more: int) -> int:
+        """Appends so many owed feeds, and up to `more` of the likeliest others. Returns their number."""
+        rows, positions, tokens, forks = feeds
+        first, frontier, branches = len(rows), self._frontier, self._cache.branches
+        launched: list[tuple[Sequence, Node]] = []
+        most = len(forks) + branches.reserve(len(forks), more) if more and self.top > 1 else 0
+        while len(launched) < owed or (frontier and len(launched) < owed + more):
+            if len(launched) < owed:
+                sequence, parent, node, rank = self._owed.popleft()
+            else:
+                sequence, parent, node, rank = heappop(frontier)[2]
+                if node.token < 0 <= parent.guesses[0]:  # Its parent's real guesses have come since.
+                    continue
+            row, position = sequence.row, node.position
+            if node.cells == ():  # catching up
+                sequence.computed = position + 1
+            elif not (rank or parent.cells) and position == sequence.computed >= self._ends[sequence]:
+                sequence.tokens[position:], sequence.computed, node.cells = [node.token], position + 1, ()
+            elif len(forks) < most and len(parent.cells or ()) < tuning.LONGEST_BRANCH:
+                node.cells = (*(parent.cells or ()), branches.take(sequence))
+                row = branches.rows[len(forks)]
+                forks.append((row, sequence.row, position, node.cells))
+            else:
+                continue
+            if rank >= 0:
+                parent.children[node.token] = node
+                if node.cells or node.depth >= self._least:  # An owed node's sibling is on offer already.
+                    self._offer(sequence, parent, rank + 1)
+            rows.append(row)
+            positions.append(position)
+            tokens.append(node.token)
+            launched.append((sequence, node))
+        if launched:
+            self._unread.append(launched)
+            self._least_chosen = launched[-1][1].reach if more and len(launched) == owed + more else 0.0
+            self._to_guess = [(first + i, *pair) for i, pair in enumerate(launched) if pair[1].reach]
+            self._most_rows = max(self._most_rows, len(launched))
+        return len(launched)
 
-    def branch(self, spare_rows: int) -> int:
-        """Once the outcomes are ranked, forks for the likeliest that there is room for. Returns how many."""
-        if not self._outcomes:
-            return 0
-        plan, wanted, self._outcomes = self._plan, self._outcomes, []
-        count = self._cache.affordable_forks([at for _, at, _ in wanted[:spare_rows]], self._depth)
-        # Branches of one sequence stay together, so that a backend can read their shared prefix once.
-        chosen = sorted(wanted[:count])
-        forks = [(plan.sequences[lane], at) for lane, at, _ in chosen]
-        rows = self._cache.fork(self._held, forks, self._depth)
-        if len(rows) < len(wanted):
-            self._fanout = 1 + -(-len(rows) // len(plan.sequences))
-        if rows:
-            self._branches = forks
-            plan.add_lanes(Feeds(rows, [at for _, at in forks], [guess for _, _, guess in chosen]))
-        return len(rows)
+    def take(self, guesses: list[list[int]], chances: list[list[int]]) -> None:
+        """The results of its rows in the oldest step that is in flight."""
+        launched = self._unread.popleft()
+        if not self._unread:
+            self._to_guess = []
+        if self._owed and self._owed[-1][2].token < 0:
+            early = {node for _, node in launched}
+            self._owed = deque(each for each in self._owed if each[2].token >= 0 or each[1] not in early)
+        for (sequence, node), tokens, odds in zip(launched, guesses, chances, strict=True):
+            stood_in, node.guesses, node.chances = node.guesses, tokens, odds
+            if stood_in and node.children:
+                self._name_children(sequence, node, stood_in[0])
+            if node.cells == () and node.position + 1 == len(sequence.tokens):
+                sequence.tokens.append(tokens[0])
+            if node.reach:
+                self._offer_children(sequence, node)
 
-    def drop(self, sequence: Sequence) -> None:
-        """The sequence is about to change or go, so it must leave the feeds."""
-        if self._starts.pop(sequence, None) is not None:
-            self._unplan()
-
-    def drop_branches(self) -> None:
-        if self._fanout > 1:
-            self._unplan()
-
-    def finish(self, shared: bool) -> Reply:
-        """Ends the job. If it is not done, its progress stays in the sequences for the next one."""
-        is_done, plan, branches, fanout = self.is_done, self._plan, self._branches, self._fanout
-        lanes, chances = self._unplan()
-        if not is_done:
-            return Reply(self._round, [], self._timings, superseded=True, shared=shared)
-        depth, places = self._depth, [*self._starts.items(), *branches]
-        if not plan.is_fresh:  # and so it has no branches
-            lanes = [sequence.tokens[at : at + depth] for sequence, at in places]
-            chances = b"".join([sequence.chances_of(at, at + depth) for sequence, at in places])
-        drafts = [(sequence.number, at, lane) for (sequence, at), lane in zip(places, lanes, strict=True)]
-        return Reply(self._round, drafts, self._timings, fanout, shared=shared, chances=chances)
-
-    def _unplan(self) -> tuple[list[list[int]], bytes]:
-        """Returns what its lanes drafted."""
-        planned, self._planned, self._branches, self._fanout = self._planned, None, [], 1
-        if planned is None:
-            return [], b""
-        drafted = planned.keep_progress(self._cache)
-        self._cache.release_branches(self._held)
-        return drafted
-
-    def _record_timing(self, rows: int, seconds: float) -> None:
+    def record(self, rows: int, seconds: float) -> None:
+        """Any forward uses up its time. `rows` is 0 unless the job was in that step."""
+        self._seconds_left -= seconds
         if self._timings and self._timings[-1][0] == rows:
             _, steps, total = self._timings[-1]
             self._timings[-1] = rows, steps + 1, total + seconds
-        elif len(self._timings) < MAX_WIDTH:
+        elif rows and len(self._timings) < MAX_TIMINGS:
             self._timings.append((rows, 1, seconds))
 
-    def _rank_outcomes(self, tokens: list[list[int]], chances: list[list[float]]) -> None:
-        """The first column has been taken, so each chain's guess at the bonus token is known."""
-        plan = self._plan
-        feeds, lasts = plan.first_feeds, np.array(plan.last_feeds)
-        lanes = np.repeat(np.arange(len(lasts)), np.diff(lasts, prepend=-1))
-        positions, expected = np.array(feeds.positions) + 1, np.array([*feeds.tokens[1:], 0])
-        expected[lasts] = plan.columns[0]
-        ranked = np.flatnonzero(positions >= np.array([s.committed for s in plan.sequences])[lanes])
-        lanes, guesses = lanes[ranked], _table(tokens, np.int64)[ranked]
-        firsts = np.searchsorted(lanes, lanes)
-        probs = other_outcomes(expected[ranked], firsts, guesses, _table(chances, np.float64)[ranked])
-        rows, places = likeliest(probs, len(lasts) * (self._fanout - 1))
-        parts = lanes[rows], positions[ranked[rows]], guesses[rows, places]
-        self._outcomes = list(zip(*(part.tolist() for part in parts), strict=True))
-        # Older drafts past the start make way for the new chain.
-        for sequence, start in self._starts.items():
-            if len(sequence.tokens) > start:
-                self._cache.rewind(sequence, start)
+    def replan(self) -> None:
+        """With no step in flight. Progress stays in the trees, and any number of calls in a row cost one."""
+        self._is_planned = False
 
+    def drop(self, sequence: Sequence) -> None:
+        """The sequence is about to change or go."""
+        if self._ends.pop(sequence, None) is not None:
+            self.replan()
 
-def _pack(columns: list[list[float]]) -> bytes:
-    """In 255ths, rounded up, and lane after lane."""
-    if not columns:
-        return b""
-    return np.fmin(np.ceil(_table(columns, np.float32).T * 255), 255).astype(np.uint8).tobytes()
+    def superseded(self, shared: bool) -> Reply:
+        return Reply(self._ask.round, [], self._timings, superseded=True, shared=shared)
 
+    def reply(self, shared: bool) -> Reply:
+        """Each sequence's trunk, and then a draft for each other outcome of its verify that has one."""
+        ask, fanout = self._ask, -(-self._most_rows // max(self.sequences, 1)) if self.top > 1 else 1
+        reply = Reply(ask.round, [], self._timings, max(fanout, 1), shared=shared, chances=[], parents=[])
 
-def _table(rows: list[list[Any]], kind: type) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(rows), kind, len(rows) * len(rows[0])).reshape(len(rows), -1)
+        def add(number: int, node: Node, column: int, guess: int | None) -> None:
+            start = node if guess is None else node.children.get(guess)
+            depth = ask.depth - (guess is not None)
+            parts = tree_after(start, depth, ask.nodes, ask.floor) if ask.nodes else chain_after(start, depth)
+            tokens, chances, parents = parts
+            if guess is not None:
+                tokens.insert(0, guess)
+                chances.insert(0, node.chances[node.guesses.index(guess)] if guess in node.guesses else 0)
+                parents.insert(0, column)
+            reply.drafts.append((number, node.position + 1, tokens))
+            reply.chances.append(bytes(chances))
+            if ask.nodes:
+                reply.parents.append(bytes(parents))
+
+        tips = {sequence: end - sequence.committed for sequence, end in self._ends.items()}
+        for sequence, column in tips.items():
+            tip = self._tested[sequence][column]
+            add(sequence.number, tip, column, tip.guesses[0] if ask.ahead else None)
+        for sequence, tested in self._tested.items() if ask.ahead and self.top > 1 else ():
+            for column, node in enumerate(tested):
+                main = node.guesses[0] if column == tips[sequence] else None
+                for guess, child in node.children.items():
+                    if child.depth and guess != main and len(reply.drafts) < len(tips) + MAX_BRANCHES:
+                        add(sequence.number, node, column, guess)
+        return reply
+
+    def _plan(self) -> None:
+        self._is_planned, self._owed, self._frontier, self._tested = True, deque(), [], {}
+        for sequence, trunk in self._cache.replant(self._ends).items():
+            root, tip = trunk[0], trunk[-1]
+            tested = self._tested[sequence] = trunk[: self._ends[sequence] - root.position]
+            for token, column in zip(*self._side.get(sequence.number, ((), ())), strict=False):
+                if column >= len(tested):
+                    break
+                tested.append(tested[column].graft(token))
+            self._weigh(sequence, tested)
+            if not tip.guesses:  # After a prefill, the last token runs again.
+                first = min(sequence.computed, tip.position)
+                past = [
+                    Node(sequence.tokens[at], at, cells=(), reach=0) for at in range(first, root.position)
+                ]
+                unrun = past + trunk[max(first - root.position, 0) :]
+                self._owed.extend([(sequence, node, node, -1) for node in unrun])
+
+    def _weigh(self, sequence: Sequence, tested: list[Node]) -> None:
+        """Goes over the whole tree, offers what could run next, and frees the cells of all that is gone."""
+        root, under_test, cells = tested[0], set(tested), []
+        root.depth, root.reach, root.within, stack = 0, 1.0, 1.0, [root]
+        while stack:
+            node = stack.pop()
+            for child in list(node.children.values()):
+                if child.cells is None and child not in under_test:
+                    del node.children[child.token]
+                    continue
+                self._place(node, child, child in under_test)
+                if child.cells:
+                    child.cells = (*(node.cells or ()), child.cells[-1])
+                    cells.append(child.cells[-1])
+                stack.append(child)
+            if node.guesses:
+                self._offer_children(sequence, node)
+        self._cache.branches.keep(sequence, cells)
+
+    def _place(self, parent: Node, node: Node, is_tested: bool = False) -> None:
+        node.depth, node.reach = 0 if is_tested else parent.depth + 1, parent.reach * node.chance
+        node.within = 1.0 if node.depth <= self._ask.ahead else parent.within * node.chance
+
+    def _name_children(self, sequence: Sequence, node: Node, first_stand_in: int) -> None:
+        early, node.children = node.children.values(), {}
+        for child in early:
+            rank = first_stand_in - child.token
+            child.token, child.chance = node.guesses[rank], node.chances[rank] / 255
+            node.children[child.token] = child
+            self._place(node, child)
+            if child.cells == ():
+                sequence.tokens[child.position] = child.token
+
+    def _offer_children(self, sequence: Sequence, node: Node) -> None:
+        self._offer(sequence, node, 0)
+        if not node.depth and self.top > 1:
+            for child in node.children.values():
+                if child.cells is None and child.position < sequence.capacity:
+                    heappush(self._frontier, (-child.reach, next(self._serials), (sequence, node, child, -1)))
+
+    def _offer(self, sequence: Sequence, parent: Node, rank: int) -> None:
+        """Its likeliest guess from `rank` on that has not run. The next is offered when that one does."""
+        ask, guesses, depth, position = self._ask, parent.guesses, parent.depth + 1, parent.position + 1
+        is_outcome = ask.ahead and depth == 1
+        ranks = min(self.top, len(guesses)) if is_outcome or ask.nodes else 1
+        while rank < ranks and guesses[rank] in parent.children:
+            rank += 1
+        if rank >= ranks or depth >= ask.depth or position >= sequence.capacity:
+            return
+        chance = parent.chances[rank] / 255
+        reach, within = parent.reach * chance, 1.0 if is_outcome else parent.within * chance
+        is_trunk = not (rank or parent.cells) and position == sequence.computed >= self._ends[sequence]
+        if (is_owed := is_trunk and depth < self._least) or (
+            within >= ask.floor and reach >= tuning.LEAST_REACH
+        ):
+            node = Node(guesses[rank], position, chance, None, (), (), {}, depth, reach, within)
+            if is_owed:
+                self._owed.append((sequence, parent, node, rank))
+                self._offer(sequence, parent, 1)
+            else:
+                heappush(self._frontier, (-reach, next(self._serials), (sequence, parent, node, rank)))

@@ -10,7 +10,7 @@ from spectre.draft import tuning
 from spectre.draft.admission import Admission, Target
 from spectre.draft.batch import Batch
 from spectre.draft.cache import DraftCache
-from spectre.draft.engine import Engine, Limits, Mixer, Step
+from spectre.draft.engine import Engine, Limits, Mixer
 from spectre.draft.inbox import Inbox
 from spectre.draft.recurrent import RecurrentCache
 from spectre.draft.scheduler import DraftScheduler
@@ -18,7 +18,7 @@ from spectre.link import protocol
 from spectre.link.events import Event, Link
 from spectre.link.protocol import MAX_BUSY_SECONDS, Ask, Hello, Notice, Reply, Welcome
 from spectre.link.vocabulary import Vocabulary
-from spectre.settings import MAX_WIDTH, Settings
+from spectre.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -56,71 +56,84 @@ class Service:
         targets = self.targets.values()
         self.cache = (RecurrentCache if limits.is_recurrent else DraftCache)(engine.pool, limits)
         self.admission = Admission(self.cache, targets)
-        self.turns = DraftScheduler(settings, self.cache, targets, self._inbox)
+        self.scheduler = DraftScheduler(settings, self.cache, targets, self._inbox)
         self.faults = Faults()
+        self._lone_steps = 0  # forwards of our own that were launched
         self.leaving = self.is_drained = False
 
-    def run(self, native_present: bool) -> None:
-        for _ in self.turn(native_present):
+    def run(self, local_present: bool) -> None:
+        for _ in self.turn(local_present):
             pass
 
     def turn(self, local_present: bool) -> Iterator[None]:
         """Steps until nothing is queued, a batch is mixed or the valve opens, with a pause after each."""
-        turns, mixer = self.turns, self._mixer
-        turns.begin_turn(self._clock(), local_present, mixer)
-        first, seconds_left = turns.lone_steps, tuning.READ_SECONDS
-        if turns.mixed and mixer:
-            fits = turns.fits_next_batch(turns.mixed, mixer.steps_run)
-            if not fits or (mixer.steps_run and (self._inbox.collect() or self._inbox)):
-                self._finish_mixed()
-        steps_left = turns.valve.burst - (turns.lone_steps - first)
-        while steps_left > 0 and not turns.mixed:
-            seconds_left -= self.read(seconds_left)
-            before = turns.steps
-            if not self.step(steps_left):
+        scheduler, mixer = self.scheduler, self._mixer
+        scheduler.begin_turn(self._clock(), local_present, mixer)
+        first, seconds_left, was_mixed = self._lone_steps, tuning.READ_SECONDS, False
+        if scheduler.mixed and mixer:
+            was_mixed = not mixer.is_waiting
+            if was_mixed or not scheduler.fits_next_batch(scheduler.mixed):
+                self._launch_mixed()
+        # The server has waited for every batch but its last.
+        self._finish_steps(self._engine.lag if was_mixed and mixer and mixer.decodes else 0)
+        for _ in range(scheduler.valve.burst - (self._lone_steps - first)):
+            if not scheduler.mixed:
+                seconds_left -= self.read(seconds_left)
+            if scheduler.mixed or not self.step():
                 break
-            steps_left -= max(1, turns.steps - before)
             yield
-        turns.end_turn(turns.lone_steps - first, bool(mixer and mixer.prefills))
+        if self._lone_steps > first:
+            self._finish_steps()
+        scheduler.end_turn(self._lone_steps - first, bool(mixer and mixer.prefills))
 
-    def step(self, most_steps: int = MAX_WIDTH) -> bool:
-        """Schedules a batch, runs it, and sends its results. Returns whether the turn may go on."""
-        if (batch := self.turns.schedule(most_steps)) is None:
-            return False
+    def step(self) -> bool:
+        """Launches a batch, and sends what the one before it brought. Returns whether the turn may go on."""
+        scheduler, engine = self.scheduler, self._engine
+        while (batch := scheduler.schedule()) is None:
+            self._send_all(scheduler.replies())  # of jobs that needed no step
+            # The next turn will find a mixed step finished, and the server keeps its lead.
+            if not scheduler.in_flight or (scheduler.in_flight[-1].is_mixed and not scheduler.has_prompts):
+                return False
+            self._finish_steps()
         if batch.is_mixed and self._mixer:
-            self._mixer.add_chain(batch.feeds, batch.top, batch.lanes, batch.chunks)
-            return True
-        for target in self.targets.values():
-            if batch.busy_seconds and target.greeted:
-                self._send(target, Notice(busy=min(batch.busy_seconds, MAX_BUSY_SECONDS)))
-
-        def goes_on(launched: int) -> bool:
-            return launched < batch.steps and not self._inbox.collect()
-
-        steps = self._engine.decode(batch.feeds, batch.top, batch.lanes, goes_on) if batch.feeds.rows else []
-        seconds = self._engine.prefill(batch.chunks) if batch.chunks else 0.0
-        self._finish(batch, steps, seconds)
+            self._mixer.add_step(batch.feeds, batch.top, batch.chunks)
+            scheduler.mixed = batch
+        elif batch.feeds.rows:
+            engine.launch(batch.feeds, batch.top)
+            scheduler.in_flight.append(batch)
+            self._lone_steps += 1
+            self._finish_steps(0 if batch.is_catch_up else engine.lag)
+        else:
+            self._prefill(batch)
         return not batch.ends_turn
 
     def read(self, seconds: float = tuning.READ_SECONDS) -> float:
         """Acts on messages until `seconds` have passed, and returns how many did."""
-        self._finish_mixed()
+        self._inbox.collect()
+        silent = self._clock() - tuning.SILENCE_SECONDS
+        expired = [
+            t
+            for t in self.targets.values()
+            if t.last_heard < silent and (t.job or t.held.blocks or t.held.sequences)
+        ]
+        if not (self._inbox or expired):
+            return 0.0
+        self._finish_all()
         self._collect()
         now = started = self._clock()
         while now - started < seconds and self._inbox.queues:
             self._handle(self._inbox.take_message())
             now = self._clock()
-        for target in self.targets.values():
-            if target.last_heard < now - tuning.SILENCE_SECONDS and target.peer not in self._inbox.queues:
+        for target in expired:
+            if target.last_heard < silent and target.peer not in self._inbox.queues:
                 self.faults.expired_sequences += len(target.held.sequences)
                 self.admission.forget(target)
-            if target.job and target.job.is_done:
-                self._end_job(target)
+        self._send_all(self.scheduler.replies())
         return now - started
 
     def discard_messages(self) -> None:
         """For while no forward can run."""
-        if self.turns.mixed:
+        if self.scheduler.mixed or self.scheduler.in_flight:
             self.drop_everything()
         self._collect()
         for peer in list(self._inbox.queues):
@@ -128,7 +141,9 @@ class Service:
 
     def drop_everything(self) -> None:
         """Targets learn of it from their next ask, and send their sequences again."""
-        self.turns.mixed = None  # Its sequences count tokens as computed that may not be, so all must go.
+        self.scheduler.mixed = None  # Its sequences count tokens as computed that may not be, so all must go.
+        self.scheduler.in_flight.clear()
+        self._engine.abandon()
         if self._mixer:
             self._mixer.abandon()
         for target in self.targets.values():
@@ -136,7 +151,7 @@ class Service:
 
     def give_way(self) -> bool:
         """Frees something for the server's own requests. Returns false once nothing is held."""
-        self._finish_mixed()
+        self._finish_all()
         return self.admission.give_way()
 
     def leave(self) -> None:
@@ -154,20 +169,40 @@ class Service:
     def _is_away(self) -> bool:
         return self.leaving or self.is_drained
 
-    def _finish(self, batch: Batch, steps: list[Step], prefill_seconds: float = 0.0) -> None:
-        for target, message in self.turns.update(batch, steps, prefill_seconds):
-            self._send(target, message)
+    def _prefill(self, batch: Batch) -> None:
+        for target in self.targets.values():
+            if batch.busy_seconds and target.greeted:
+                self._send(target, Notice(busy=min(batch.busy_seconds, MAX_BUSY_SECONDS)))
+        self._lone_steps += bool(batch.chunks)
+        self._send_all(
+            self.scheduler.update(batch, None, self._engine.prefill(batch.chunks) if batch.chunks else 0)
+        )
 
-    def _finish_mixed(self) -> None:
+    def _launch_mixed(self) -> None:
+        """Unless a local batch has."""
+        if (batch := self.scheduler.mixed) and self._mixer:
+            if self._mixer.is_waiting:
+                self._mixer.run_alone()
+                self._lone_steps += 1
+            else:
+                self.scheduler.merged_steps += 1
+            self.scheduler.mixed = None
+            self.scheduler.in_flight.append(batch)
+
+    def _finish_steps(self, lag: int = 0) -> None:
+        while len(self.scheduler.in_flight) > lag:
+            self._send_all(
+                self.scheduler.update(self.scheduler.in_flight.popleft(), self._engine.read(), 0.0)
+            )
+
+    def _finish_all(self) -> None:
         """Before anything changes a job or a sequence."""
-        if (batch := self.turns.mixed) and self._mixer:
-            steps = self._mixer.finish_chain()
-            self.turns.merged_steps += self._mixer.steps_run
-            self._finish(batch, steps)
+        self._launch_mixed()
+        self._finish_steps()
 
     def _end_job(self, target: Target) -> None:
         if target.job:
-            self._send(target, self.turns.end_job(target))
+            self._send(target, self.scheduler.end_job(target, is_cut_short=True))
 
     def _announce(self) -> None:
         for target in self.targets.values():
@@ -238,19 +273,22 @@ class Service:
         if notice.prefilling or notice.missing or notice.refused or notice.reserved:
             self._send(target, notice)
         if ask.depth:
-            self.turns.start_job(target, ask, starts)
+            self.scheduler.start_job(target, ask, starts)
 
     def _welcome(self, target: Target, with_added: bool = False) -> None:
-        room = self.cache.limits.length, self.cache.occupancy, self.turns.valve.native_load
+        room = self.cache.limits.length, self.cache.occupancy, self.scheduler.valve.native_load
         base, added = (self._vocabulary.base, self._added) if with_added else (None, {})
-        self._send(
-            target, Welcome(self._vocabulary.whole, self._vocab_size, *room, self._is_away, base, added)
-        )
+        tokenizer, step_rows = self._vocabulary.whole, self.cache.limits.step_rows
+        self._send(target, Welcome(tokenizer, self._vocab_size, *room, self._is_away, base, added, step_rows))
 
     def _complain(self, target: Target, complaint: str) -> None:
         if complaint != target.complaint:
             target.complaint = complaint
             logger.warning("SPECTRE target %d refused: %s", target.peer, complaint)
+
+    def _send_all(self, messages: list[tuple[Target, protocol.Message]]) -> None:
+        for target, message in messages:
+            self._send(target, message)
 
     def _send(self, target: Target, message: protocol.Message) -> None:
         self.faults.superseded_asks += isinstance(message, Reply) and message.superseded

@@ -54,7 +54,17 @@ LEAST_FREE_TOKENS = 4
 # reads its whole context, so they are few.
 PROMPT_STEPS, MOST_PROMPT_TOKENS = 32, 32
 
-# Branches guess among this many tokens at a position. The rest are too unlikely to be worth a row.
+# A node keeps this many guesses. The rest are too unlikely to be worth a row.
 TOP_TOKENS = 8
 # A target agrees with a draft more often than the drafter's probability p says: CEILING * p**CONFIDENCE.
-CONFIDENCE, CEILING = 0.6, 0.97
+CONFIDENCE, CEILING = 0.6, 0.98
+# In 255ths, the chances of a node's guesses while its step is still running.
+TYPICAL_CHANCES = (190, 26, 10, 6, 4, 3, 2, 2)
+# Of a token under test that was none of the guesses. The target has a reason for it, such as a copy.
+FOREIGN_CHANCE = 0.7
+# A node that is less likely to be reached is not worth the drafter's time, however idle that is.
+LEAST_REACH = 0.001
+# Cells are taken for this many steps at a time, and up to a number that the largest look-ahead stays below.
+STEPS_OF_CELLS, MOST_CELLS = 4, 8192
+# Off the trunk: a draft under test, and a look-ahead past it.
+LONGEST_BRANCH = 32

@@ -9,15 +9,18 @@ from typing import Annotated, Any, Union
 import msgspec
 from msgspec import Meta
 
-from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
+from spectre.settings import MAX_BATCH_SIZE, MAX_TREE_WIDTH, MAX_WIDTH
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME_BYTES = 2 * 2**20
 MAX_ADDED_TOKENS = 8192
 MAX_ADDED_BYTES = 128  # of one added token's text
 MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
-MAX_FANOUT = 32
-MAX_BRANCHES = 256
+MAX_ROWS = 256  # that an ask wants in a draft step
+MAX_BRANCHES = 1024  # drafts in a reply, beyond one for each sequence
+MAX_TREES = 64  # under test at once
+MAX_TIMINGS = 64
+MAX_ASK_SECONDS = 2
 SCOPE_BYTES = 16
 MAX_BUSY_SECONDS = 60
 MAX_TEMPERATURE = 100
@@ -33,9 +36,14 @@ _AddedText = Annotated[str, Meta(max_length=MAX_ADDED_BYTES)]
 _AddedId = Annotated[int, Meta(ge=0, lt=2**31)]
 _Scope = Annotated[bytes, Meta(min_length=SCOPE_BYTES, max_length=SCOPE_BYTES)]
 _Numbers = Annotated[list[_Number], Meta(max_length=MAX_BATCH_SIZE)]
+_Depth = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
+_Bytes = Annotated[bytes, Meta(max_length=MAX_TREE_WIDTH)]
+_BytesOfDrafts = Annotated[list[_Bytes], Meta(max_length=MAX_BATCH_SIZE + MAX_BRANCHES)]
 
-# (sequence, start, committed tokens from start on, drafts under test)
+# (sequence, start, committed tokens from start on, the chain under test)
 Entry = tuple[int, int, list[int], list[int]]
+# (sequence, the other tokens of a tree under test, the column of each one's parent)
+Branches = tuple[int, list[int], bytes]
 # (sequence, position of the first token, tokens)
 Draft = tuple[int, int, list[int]]
 
@@ -84,6 +92,7 @@ class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
     # Only for a target that has this base and other added tokens, until it knows them.
     base: _Fingerprint | None = None
     added: Annotated[dict[_AddedText, _AddedId], Meta(max_length=MAX_ADDED_TOKENS)] = {}
+    step_rows: _Size = MAX_ROWS  # It splits a larger step.
 
 
 class Ask(msgspec.Struct, frozen=True, tag="ask"):
@@ -91,8 +100,8 @@ class Ask(msgspec.Struct, frozen=True, tag="ask"):
 
     round: _Number
     entries: list[Entry]
-    depth: Annotated[int, Meta(ge=0, le=MAX_WIDTH)] = 0
-    fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
+    depth: _Depth = 0  # of a draft, at most
+    rows: Annotated[int, Meta(ge=0, le=MAX_ROWS)] = 0  # A step may be filled up to so many with likely nodes.
     closed: _Numbers = []
     # (sequence, scope) for entries that start at 0. Only sequences of one scope share KV.
     scopes: Annotated[list[tuple[_Number, _Scope]], Meta(max_length=MAX_BATCH_SIZE)] = []
@@ -100,6 +109,12 @@ class Ask(msgspec.Struct, frozen=True, tag="ask"):
     sampling: Annotated[list[tuple[_Number, Sampling]], Meta(max_length=MAX_BATCH_SIZE)] = []
     # (sequence, tokens that it needs room for), for the same entries. One with no tokens only reserves it.
     lengths: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
+    least: _Depth = 0  # the depth that each sequence's first draft must have, if that is less than `depth`
+    seconds: Annotated[float, Meta(ge=0, le=MAX_ASK_SECONDS)] = 0.0  # of steps, for which trees go on growing
+    ahead: bool = False  # A verify is running, so each draft begins with a guess at its last token.
+    nodes: Annotated[int, Meta(ge=0, lt=MAX_TREE_WIDTH)] = 0  # Drafts may be trees of so many tokens.
+    floor: _Share = 0.0  # A token that is less likely to be accepted will not be verified.
+    branches: list[Branches] = []
 
 
 class Reply(msgspec.Struct, frozen=True, tag="reply"):
@@ -108,12 +123,13 @@ class Reply(msgspec.Struct, frozen=True, tag="reply"):
     round: _Number
     drafts: list[Draft]
     # (rows, steps, seconds) for each run of equal draft steps
-    timings: Annotated[list[tuple[_Size, _Size, _Seconds]], Meta(max_length=MAX_WIDTH)] = []
-    fanout: Annotated[int, Meta(ge=1, le=MAX_FANOUT)] = 1
+    timings: Annotated[list[tuple[_Size, _Size, _Seconds]], Meta(max_length=MAX_TIMINGS)] = []
+    fanout: _Size = 1  # the rows for each sequence in its largest step
     superseded: bool = False
     shared: bool = False  # The drafter has requests of its own just now.
-    # The drafter's probability for each token in 255ths, or 0 for none: the ask's depth in bytes a draft.
-    chances: Annotated[bytes, Meta(max_length=(MAX_BATCH_SIZE + MAX_BRANCHES) * MAX_WIDTH)] = b""
+    # These have an item for each draft, or none, and that a byte for each token.
+    chances: _BytesOfDrafts = []  # that the token passes after its parent, in 255ths, or 0 if unknown
+    parents: _BytesOfDrafts = []
 
 
 class Notice(msgspec.Struct, frozen=True, tag="notice"):
@@ -142,10 +158,13 @@ class Decoder:
 
     def __init__(self, vocab_size: int) -> None:
         token = Annotated[int, Meta(ge=0, lt=vocab_size)]
-        chain = _bounded(token, MAX_WIDTH)
+        chain, tree = _bounded(token, MAX_WIDTH), _bounded(token, MAX_TREE_WIDTH)
         entries = _bounded(tuple[_Number, _Number, _bounded(token, MAX_FEED_TOKENS), chain], MAX_BATCH_SIZE)  # type: ignore[misc,valid-type]
-        drafts = _bounded(tuple[_Number, _Number, chain], MAX_BATCH_SIZE + MAX_BRANCHES)  # type: ignore[valid-type]
-        ask = msgspec.defstruct("Ask", [("entries", entries)], bases=(Ask,), tag="ask")
+        drafts = _bounded(tuple[_Number, _Number, tree], MAX_BATCH_SIZE + MAX_BRANCHES)  # type: ignore[valid-type]
+        branches = _bounded(tuple[_Number, tree, _Bytes], MAX_TREES)  # type: ignore[valid-type]
+        ask = msgspec.defstruct(
+            "Ask", [("entries", entries), ("branches", branches, [])], bases=(Ask,), tag="ask"
+        )
         reply = msgspec.defstruct("Reply", [("drafts", drafts)], bases=(Reply,), tag="reply")
         self._decoder = msgspec.msgpack.Decoder(Union[Hello, Welcome, Notice, ask, reply])  # noqa: UP007
 

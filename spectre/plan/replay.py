@@ -58,7 +58,7 @@ class Replay:
         while rounds < _FEWEST_ROUNDS or totals.committed_tokens - before < self._wanted_tokens:
             rounds, seconds = rounds + 1, seconds + self._run_full_round()
         tokens = totals.committed_tokens - before
-        busy = sum(drafter.service.turns.busy_seconds for drafter in target.network.drafters)
+        busy = sum(drafter.service.scheduler.busy_seconds for drafter in target.network.drafters)
         return Served(seconds / tokens, tokens / (rounds * self._batch), min(1.0, busy / target.now))
 
     def gain_in_trials(self, plain_step: Callable[[int], float]) -> float:

@@ -11,11 +11,10 @@ from spectre.policy import tuning
 from spectre.policy.values import Draft, Guesses
 
 # In 255ths. Most drafts are near the top, and bin 0 is for a drafter that states nothing.
-_EDGES = (1, 38, 64, 90, 115, 140, 166, 192, 217, 236, 248)
+_EDGES = (1, 4, 10, 24, 48, 80, 110, 140, 170, 195, 215, 232, 245)
 _BIN_OF = bytes(bisect_right(_EDGES, stated) for stated in range(256))
-# Optimistic, so that a new drafter is tried. Drafts pass more often than their drafter expects.
 _CEILING = 0.98
-_PRIOR = np.array([0.6] + [((low + high) / 510) ** 0.6 * _CEILING for low, high in pairwise((*_EDGES, 255))])
+_PRIOR = np.array([0.6] + [min((low + high) / 510, _CEILING) for low, high in pairwise((*_EDGES, 255))])
 _PASSED_BIN_OF = bytes(len(_PRIOR) + place for place in _BIN_OF)
 
 
@@ -44,7 +43,12 @@ class Acceptance:
         return self._surprise > (self._variance + 1 / 2) ** 0.5
 
     def better(self, one: Draft, other: Draft) -> Draft:
-        """The one whose first token is likelier, unless the other agrees with it and goes further."""
+        """The one whose first token is likelier, unless the other agrees with it and goes further.
+
+        Against a tree, it is the one that should add more.
+        """
+        if one.parents or other.parents:
+            return max(one, other, key=lambda draft: sum(self.of_tree(draft, self)))
         short, long = (one, other) if len(one.tokens) < len(other.tokens) else (other, one)
         if len(short.tokens) < len(long.tokens) and long.tokens[: len(short.tokens)] == short.tokens:
             return long
@@ -59,6 +63,15 @@ class Acceptance:
             rows = [[*e, *[e[-1]] * depth][: depth + 1] for e in [drafts[index].expected for index in own]]
             chances[own] = np.diff(rows)
         return chances * (np.arange(depth) < np.array(lengths)[:, None])
+
+    def of_tree(self, draft: Draft, siblings: "Acceptance") -> list[float]:
+        """The chance that each of its tokens is accepted. All but first children pass as `siblings` do."""
+        if not draft.parents:
+            return self.cumulative([draft], [len(draft.tokens)])[0].tolist()
+        first, others, chances = self._shares.tolist(), siblings._shares.tolist(), [1.0]
+        for parent, place in zip(draft.parents, draft.stated.translate(_BIN_OF), strict=True):
+            chances.append(chances[parent] * (first if parent == len(chances) - 1 else others)[place])
+        return chances[1:]
 
     def typical(self, depth: int, scale: float = 1.0) -> np.ndarray:
         """The same for chains like the latest, however long those were."""

@@ -1,6 +1,7 @@
 """What a verify costs at one batch, and which drafts are worth their time in it."""
 
 from bisect import bisect_left
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,11 +61,18 @@ class VerifyCosts:
         return np.interp(extra, self._sizes, self._optimistic, right=np.inf)
 
 
-def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: bool) -> tuple[list[int], float]:
+class Allocation(NamedTuple):
+    rate: float
+    worth: float  # in tokens, at that rate
+    lengths: list[int]
+    waste: float  # the share of a round that optimism may cost
+
+
+def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: bool) -> Allocation:
     """Takes the likeliest drafts for as long as their tokens are worth their time, at `rate` a second.
 
-    `chances` is each draft token's cumulative acceptance. If the rate `is_floor`, this round's own counts
-    where it is higher. Returns each request's length, and the share of a round that optimism may waste.
+    `chances` is each request's cumulative acceptances in falling order, as along a chain. If the rate
+    `is_floor`, this round's own counts where it is higher.
     """
     batch, depth = chances.shape
     flat = chances.T.ravel()  # By depth and sorted stably, so that no token comes before its parent.
@@ -80,6 +88,8 @@ def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: boo
     if is_floor:
         rate = max(rate, ((batch + gains) / seconds).max())
     worth = gains - rate * seconds
-    best = (gains - rate * costs.optimistic[extra]).argmax()
+    best = (hoped := gains - rate * costs.optimistic[extra]).argmax()
     lengths = np.bincount(order[: counts[best]] % batch, minlength=batch).tolist()
-    return lengths, float((worth.max() - worth[best]) / (rate * seconds[best]))
+    return Allocation(
+        rate, float(hoped[best]), lengths, float((worth.max() - worth[best]) / (rate * seconds[best]))
+    )

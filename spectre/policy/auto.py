@@ -8,13 +8,26 @@ import math
 
 import numpy as np
 
-from spectre.link.protocol import MAX_BRANCHES
+from spectre.link.protocol import MAX_ASK_SECONDS, MAX_ROWS
 from spectre.policy import tuning
 from spectre.policy.allocate import VerifyCosts, allocate
 from spectre.policy.base import Policy
 from spectre.policy.cost import Shape
 from spectre.policy.planner import Drafters, Planner
-from spectre.policy.values import GUESS, PLACE, Draft, Late, Layout, Outcome, Plan, Price, State
+from spectre.policy.values import (
+    GUESS,
+    NO_DRAFT,
+    PLACE,
+    Draft,
+    Growth,
+    Late,
+    Layout,
+    Outcome,
+    Plan,
+    Price,
+    State,
+)
+from spectre.settings import MAX_WIDTH
 
 _COPY_GAIN = tuning.WORTHWHILE_GAIN**2  # A round that waits for lookup may find no match.
 
@@ -25,9 +38,9 @@ class Auto(Policy):
     def __init__(self, layout: Layout, keep: float | None = None) -> None:
         super().__init__(layout, keep)
         self._costs: VerifyCosts | None = None
+        self._tree_costs: VerifyCosts | None = None
         self._planner: Planner | None = None
-        self._repairs: dict[tuple[int, bool], int] = {}  # Like the next, it lasts as long as a plan.
-        self._fanouts: dict[tuple[int, int, int], int] = {}
+        self._repairs: dict[tuple[int, bool], int] = {}  # It lasts as long as a plan.
         # What drafting has really saved lately, in rounds. It stops at 0, whatever the models say.
         self._savings, self._is_losing = tuning.EXPLORATION_BURST, False
         self._prefilling = 0.0  # the share of rounds with drafts in which a drafter prefills
@@ -39,7 +52,7 @@ class Auto(Policy):
         self._drafters, self._copy_rounds = len(state.drafters), self._copy_rounds - 1
         plan = super().plan(state)
         if self._costs is None or self._costs.batch != state.batch:
-            self._costs = self._optimistic_costs()
+            self._price_verifies()
         if plan.width > 1 or plan.is_plain or self.widths[-1] == 1:
             return plan
         # Rounds without a probe show what one costs.
@@ -49,11 +62,11 @@ class Auto(Policy):
         elif probes and self.credit <= 0:
             probes = GUESS if self._guesses_owed > 0 or self.acceptance.may_have_risen else 0
         looks_up = self._copy_rounds >= 0 or self._copies_pay()
-        return Plan(probes=probes, copies=looks_up * (self.widths[-1] - 1))
+        return Plan(probes=probes, copies=looks_up * self._deepest)
 
     def choose_plan(self, drafters: Drafters | None) -> Plan:
-        costs = self._costs = self._optimistic_costs()
-        self._planner, self._repairs, self._fanouts = None, {}, {}
+        costs = self._price_verifies()
+        self._planner, self._repairs = None, {}
         if not (drafters and costs and self.widths[-1] > 1):
             return Plan()
         planner = self._planner = self._make_planner(costs, drafters)
@@ -74,7 +87,7 @@ class Auto(Policy):
             self.forecast = self._forecast(planner, self.widths[-1], plain_rate)
             return Plan()
         self.forecast = self._forecast(planner, plan.width, float(rate))
-        return plan._replace(rate=float(max(rate, plain_rate)), copies=self.widths[-1] - 1)
+        return plan._replace(rate=float(max(rate, plain_rate)), copies=self._deepest)
 
     def waits_for_lookahead(self, late: Late) -> bool:
         """If that is sooner than the repair that it may save, and its drafts are worth the time."""
@@ -96,28 +109,53 @@ class Auto(Policy):
             self._repairs[key] = self._planner.repair_depth(self.current, rolled_back, drafted - rolled_back)
         return self._repairs[key]
 
-    def allocate(self, drafts: list[Draft], lengths: list[int]) -> list[int]:
-        super().allocate(drafts, lengths)
+    def allocate(self, drafts: list[Draft], lengths: list[int]) -> list[Draft]:
+        self.acceptance.remember(b"".join([draft.stated[: draft.trunk] for draft in drafts]))
         if self._costs is None:
-            return [0] * len(drafts)
+            return [NO_DRAFT] * len(drafts)
         # The plan's rate knows nothing of copies, and counts the time that a busy drafter adds.
         rate = self.current.rate * math.exp(self._costs.slowdown * self.current.busy)
         is_floor = not rate or any([draft.expected for draft in drafts])
-        chosen, waste = allocate(self.acceptance.cumulative(drafts, lengths), self._costs, rate, is_floor)
-        self.credit -= waste
-        return chosen if self.layout.is_ragged else list(map(min, chosen, lengths))
+        chains = allocate(self.acceptance.cumulative(drafts, lengths), self._costs, rate, is_floor)
+        if self._tree_costs and (size := max([len(draft.tokens) for draft in drafts])) > min(lengths):
+            chances = np.zeros((len(drafts), size))
+            for row, draft in zip(chances, drafts, strict=True):
+                row[: len(draft.tokens)] = (
+                    self.acceptance.of_tree(draft, self.siblings) if draft.tokens else ()
+                )
+            places = np.argsort(-chances, kind="stable")  # So a parent comes before its children.
+            trees = allocate(np.take_along_axis(chances, places, 1), self._tree_costs, chains.rate, is_floor)
+            if trees[:2] > chains[:2]:
+                self.credit -= trees.waste
+                chosen = zip(drafts, places.tolist(), trees.lengths, strict=True)
+                return [draft.only(sorted(own[: min(n, len(draft.tokens))])) for draft, own, n in chosen]
+        self.credit -= chains.waste
+        return list(map(Draft.first, drafts, map(min, chains.lengths, lengths)))
 
-    def fanout(self, shape: Shape, drafted: int, tested: int) -> int:
-        """Rounds differ in their tokens, and a short one hides fewer branches."""
-        plan, key = self.current, (shape.tokens, drafted, tested)
-        if self._planner and key not in self._fanouts:
-            seconds = self.verify.seconds(shape._replace(busy=plan.busy)) / tuning.LOOKAHEAD_MARGIN
-            fanout, latency = plan.fanout, self._planner.drafters.latency
-            is_unplanned = self.layout.is_ragged or shape.tokens != self._shape_of(plan).tokens
-            while is_unplanned and fanout > 1 and latency(drafted, plan.width, fanout, tested) > seconds:
-                fanout = fanout * 3 // 4
-            self._fanouts[key] = fanout
-        return self._fanouts.get(key, 1)
+    def lookahead(self, shape: Shape) -> Growth:
+        """The drafter has as long as this verify takes, unless the plan wants more or must spare somebody."""
+        assert self._planner
+        plan, drafters = self.current, self._planner.drafters
+        window, planned = (
+            self.verify.seconds(each._replace(busy=plan.busy)) / tuning.LOOKAHEAD_MARGIN - drafters.delay
+            for each in (shape, self._shape_of(plan))
+        )
+        is_sparing = drafters.is_shared or self._planner.costs.slowdown > tuning.WORTHWHILE_GAIN - 1
+        seconds = plan.work if plan.work > planned else min(window, plan.work) if is_sparing else window
+        growth = self.repair(1)._replace(
+            fanout=plan.fanout, seconds=float(min(max(seconds, 0), MAX_ASK_SECONDS))
+        )
+        return growth._replace(depth=growth.depth + 1)
+
+    def repair(self, depth: int) -> Growth:
+        plan, trees = self.current, self._tree_costs
+        if not trees:
+            return Growth(
+                self._deepest if self.layout.is_ragged else plan.width - 1, depth, 1, floor=plan.floor
+            )
+        nodes = trees.layout.widths[-1] - 1
+        floor = max(plan.floor * trees.layout.is_ragged, 1 / (nodes + 1))
+        return Growth(self._deepest, depth, plan.fanout, 0.0, nodes, floor)
 
     def observe(self, outcome: Outcome) -> Price:
         price, plan, batch = super().observe(outcome), outcome.plan, len(outcome.counts)
@@ -125,7 +163,7 @@ class Auto(Policy):
         if outcome.copied >= 2 * batch and plain_seconds > _COPY_GAIN * price.seconds:
             self._copy_rounds = tuning.COPY_ROUNDS
         elif outcome.copied and plan.width == 1:  # Optimism may have been why, and there is less of it now.
-            self._costs = self._optimistic_costs()
+            self._price_verifies()
         is_prefilling, savings = math.isinf(outcome.drafter_seconds), tuning.EXPLORATION_RATE
         if plan.width > 1:
             saved = plain_seconds - price.seconds - outcome.waited
@@ -144,17 +182,29 @@ class Auto(Policy):
             self.credit -= max(cost, tuning.DRAFTER_WORTH / 2)
         return price
 
-    def _optimistic_costs(self) -> VerifyCosts | None:
-        return self._price_verifies(self.credit > 0, is_limited=True) if self.verify.most_tokens else None
+    @property
+    def _deepest(self) -> int:
+        return min(max(self.widths[-1], *self.state.trees, 0), MAX_WIDTH) - 1
+
+    def _price_verifies(self) -> VerifyCosts | None:
+        """Optimistically, while there is credit."""
+
+        def price(layout: Layout) -> VerifyCosts:
+            return VerifyCosts(self.verify, self._shape_of(self.current), layout, self.credit > 0, True)
+
+        trees, is_known = self.state.trees, self.verify.most_tokens
+        self._costs = price(self.layout._replace(widths=self.widths)) if is_known else None
+        self._tree_costs = price(self.layout.for_trees(trees)) if is_known and trees else None
+        return self._costs
 
     def _best(self, planner: Planner) -> Plan:
         # As with verifies, unknown costs are optimistic.
-        most = min(3 * sum([drafter.steps.most_tokens for drafter in planner.drafters.states]), MAX_BRANCHES)
+        most = min(3 * sum([drafter.steps.most_tokens for drafter in planner.drafters.states]), MAX_ROWS)
         widest, count = self.widths[-1], self.state.eligible
         fanouts = [fanout for fanout in tuning.FANOUTS if fanout == 1 or count * fanout <= most]
-        if any(drafter.is_shared for drafter in planner.drafters.states):
+        if planner.drafters.is_shared:
             widest, fanouts = min(widest, max(tuning.SHARED_WIDTH, self.widths[1])), [1]
-        return planner.best(range(2, widest + 1), fanouts, round(1 + self.current.drafts), self._prefilling)
+        return planner.best(range(2, widest + 1), fanouts, self._prefilling)
 
     def _copies_pay(self) -> bool:
         """Whether lookup is worth the overlap. Its matches are a round old, so their next token is spent."""

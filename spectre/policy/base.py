@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import deque
+from itertools import count
 from statistics import fmean
 
 from spectre.policy import tuning
@@ -11,13 +12,25 @@ from spectre.policy.allocate import VerifyCosts
 from spectre.policy.context import Context
 from spectre.policy.cost import CostModel, Shape
 from spectre.policy.planner import Drafters, Planner
-from spectre.policy.values import PLAIN, Draft, Forecast, Late, Layout, Outcome, Plan, Price, State
+from spectre.policy.values import PLAIN, Draft, Forecast, Growth, Late, Layout, Outcome, Plan, Price, State
 
 
-def _rounded(count: int) -> int:
+def _rounded(size: int) -> int:
     """Small counts exactly, and larger ones up to steps of an eighth to a quarter."""
-    step = 1 << max(0, count.bit_length() - 3) if count > 16 else 1
-    return -(-count // step) * step
+    step = 1 << max(0, size.bit_length() - 3) if size > 16 else 1
+    return -(-size // step) * step
+
+
+def _tried_in_trees(outcome: Outcome) -> list[tuple[bytes, bytes]]:
+    """What was stated for the first children that were reached and that passed, and then for the others."""
+    tried, passed = (bytearray(), bytearray()), (bytearray(), bytearray())
+    for draft, path in zip(outcome.drafts, outcome.paths, strict=True):
+        for place, (parent, stated) in enumerate(zip(draft.parents or count(), draft.stated, strict=False)):
+            if parent in path:
+                tried[parent != place].append(stated)
+                if place + 1 in path:
+                    passed[parent != place].append(stated)
+    return list(zip(map(bytes, tried), map(bytes, passed), strict=True))
 
 
 class Policy(ABC):
@@ -29,6 +42,7 @@ class Policy(ABC):
         self.layout, self.widths = layout, layout.widths  # The latter are those that this batch may have.
         self.context = Context(keep, self.chooses_context)
         self.acceptance, self.verify = Acceptance(), CostModel.prior(kv_tokens=200_000)
+        self.siblings = Acceptance()  # of the tokens in a tree that are not their parent's first guess
         self.state, self.current, self.forecast = State(1, 0, 1), Plan(), Forecast()
         self.is_measured = False
         self.credit = tuning.EXPLORATION_BURST
@@ -50,14 +64,17 @@ class Policy(ABC):
     def repair_depth(self, rolled_back: int, drafted: int) -> int:
         """Of `drafted` requests, `rolled_back` have no drafts. With 0, the verify waits for none."""
 
-    def allocate(self, drafts: list[Draft], lengths: list[int]) -> list[int]:
-        """How much of each draft to verify, up to its length."""
+    def allocate(self, drafts: list[Draft], lengths: list[int]) -> list[Draft]:
+        """What to verify of each draft. `lengths` are the most that a verify of chains could take."""
         self.acceptance.remember(b"".join([draft.stated for draft in drafts]))
-        return lengths
+        return list(map(Draft.first, drafts, lengths))
 
-    def fanout(self, shape: Shape, drafted: int, tested: int) -> int:
-        """Of the look-ahead that runs behind this verify, which tests so many tokens of each request."""
-        return 1
+    def lookahead(self, shape: Shape) -> Growth:
+        """For the drafters, behind a verify of that shape."""
+        return Growth(self.current.width)
+
+    def repair(self, depth: int) -> Growth:
+        return Growth(depth)
 
     @property
     def wants_prompts(self) -> bool:
@@ -72,7 +89,14 @@ class Policy(ABC):
         self.state = state
         measured = [drafter for drafter in state.drafters if drafter.steps.most_tokens]
         is_shared = any([drafter.is_shared for drafter in measured])
-        load = _rounded(state.batch), _rounded(state.eligible), state.widest, len(measured), is_shared
+        load = (
+            _rounded(state.batch),
+            _rounded(state.eligible),
+            state.widest,
+            state.trees,
+            len(measured),
+            is_shared,
+        )
         latency = sum([drafter.delay + drafter.step(1, 0) for drafter in measured])
         if load != self._planned_for or latency > 2 * self._planned_latency:
             self._planned_latency = latency
@@ -133,7 +157,12 @@ class Policy(ABC):
         tried, passed = guesses.right + guesses.wrong, guesses.right
         if tried and guesses.width == 1:
             acceptance.remember(tried)
-        if outcome.shape.tokens > outcome.shape.requests:
+        if outcome.paths:
+            first, others = _tried_in_trees(outcome)
+            tried, passed = tried + first[0], passed + first[1]
+            if others[0]:
+                self.siblings.observe(*others)
+        elif outcome.shape.tokens > outcome.shape.requests:
             # The draft that was rejected, if one was, is the last that the verify reached.
             pairs = [(d.stated, n) for d, n in zip(outcome.drafts, outcome.counts, strict=True) if d.stated]
             tried += b"".join([stated[:count] for stated, count in pairs])
@@ -150,10 +179,6 @@ class Policy(ABC):
         width = next(width for width in self.layout.widths if width >= plan.width)
         tokens = self.layout.tokens(batch, width, round(batch * plan.drafts))
         return Shape(tokens, batch, self.state.kv_tokens, plan.width > 1, plan.busy)
-
-    def _price_verifies(self, explores: bool = False, is_limited: bool = False) -> VerifyCosts:
-        layout = self.layout._replace(widths=self.widths)
-        return VerifyCosts(self.verify, self._shape_of(self.current), layout, explores, is_limited)
 
     def _make_planner(self, costs: VerifyCosts, drafters: Drafters, scale: float = 1.0) -> Planner:
         """With `scale`, every draft passes that much more often."""

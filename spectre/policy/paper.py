@@ -6,6 +6,7 @@ proves wrong is rolled back, and has no drafts for the next round unless the tar
 
 from abc import abstractmethod
 
+from spectre.policy.allocate import VerifyCosts
 from spectre.policy.base import Policy
 from spectre.policy.planner import Drafters
 from spectre.policy.values import Late, Plan
@@ -34,7 +35,10 @@ class Paper(Policy):
     def choose_plan(self, drafters: Drafters | None) -> Plan:
         plan = Plan(width := self.widths[-1])
         if drafters and width > 1:
-            planner = self._make_planner(self._price_verifies(), drafters)
+            costs = VerifyCosts(
+                self.verify, self._shape_of(self.current), self.layout._replace(widths=self.widths)
+            )
+            planner = self._make_planner(costs, drafters)
             planner.test_every_draft()
             plan = planner.best(range(width, width + 1), fanouts=[1])
             self.forecast = self._forecast(planner, width, plan.rate)

@@ -22,6 +22,10 @@ class Drafters(NamedTuple):
     def delay(self) -> float:
         return max([state.delay + state.prefill_delay for state in self.states])
 
+    @property
+    def is_shared(self) -> bool:
+        return any([state.is_shared for state in self.states])
+
     def step(self, requests: int, rows: int) -> float:
         """The seconds of a draft step with so many rows for each request."""
         placed = sum([state.sequences for state in self.states])
@@ -32,10 +36,9 @@ class Drafters(NamedTuple):
             slowest = max(slowest, state.step(own, min(self.context, state.max_length)) if share else 0.0)
         return slowest / self.speedup
 
-    def latency(self, requests: int, depth: int, fanout: int = 1, width: int = 1) -> float:
-        """From an ask to its reply. With branches, the `width` tokens under test are fed again first."""
-        first = self.step(requests, width if fanout > 1 else 1)
-        return self.delay + first + (depth - 1) * self.step(requests, fanout)
+    def latency(self, requests: int, depth: int) -> float:
+        """From an ask for chains to its reply."""
+        return self.delay + depth * self.step(requests, 1)
 
 
 def _later(one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -72,18 +75,16 @@ class Planner:
         seconds = self.costs.at(np.arange(1, len(self.gains) + 1)[:, None], self._count * self._drafts)
         return float(((self.costs.batch + self._count * self.gains) / seconds).max())
 
-    def best(self, widths: range, fanouts: Sequence[int], tested: int = 1, prefilling: float = 0.0) -> Plan:
+    def best(self, widths: range, fanouts: Sequence[int], prefilling: float = 0.0) -> Plan:
         """Arrays are by [width, fanout, threshold].
 
-        `tested` is the tokens that a request has in a verify, and `prefilling` the share of a drafter's time
-        that prompts take.
+        `prefilling` is the share of a drafter's time that prompts take.
         """
         batch, count, drafters = self.costs.batch, self._count, self.drafters
         width, fanout = np.array(widths)[:, None, None], np.array(fanouts)[:, None]
         drafts, gains = (part[widths[0] - 1 : widths[-1], None] for part in (self._drafts, self.gains))
         later = np.array([drafters.step(count, f) for f in fanouts])[:, None]
-        first = np.where(fanout > 1, drafters.step(count, tested) * tuning.RANKING_COST, later)
-        work = first + (width - 1) * later
+        work = width * later
         lookahead = drafters.delay + work
         # Each committed token may be the one that no prepared outcome foresaw.
         miss = (1 - self._first) * unforeseen(fanout, 1 + gains, self._spread)
@@ -110,7 +111,9 @@ class Planner:
         best = w, f, t = np.unravel_index(merits.argmax(), rates.shape)
         served = count / batch * (share[best] if going_on[best] > waiting[best] else 1.0)
         verified, accepted = (float(served * part[w, 0, t]) for part in (drafts, gains))
-        return Plan(widths[w], fanouts[f], float(rates[best]), verified, accepted, float(busy[best]))
+        floor = (self._drafts.shape[1] - 1 - int(t)) / tuning.THRESHOLDS
+        load = float(busy[best]), float(work[w, f, 0])
+        return Plan(widths[w], fanouts[f], float(rates[best]), verified, accepted, *load, floor)
 
     def repair_depth(self, plan: Plan, rolled_back: int, ready: int) -> int:
         """The depth that is worth waiting for, or 0, when `ready` other requests have drafts."""

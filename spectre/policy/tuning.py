@@ -18,7 +18,6 @@ REPLAN_ROUNDS = 16  # Planning costs host time, and estimates move slowly.
 THRESHOLDS = 16  # Steps in the least acceptance that earns a verify. The rate is flat near the best one.
 FANOUTS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 24, 32)  # Sparse where one more branch changes little.
 LOOKAHEAD_MARGIN = 1.03  # Times vary, so a look-ahead that only just fits will often be late.
-RANKING_COST = 1.25  # Of a first step that ranks branches, since the device then waits for its host.
 BRANCH_COST, DEPTH_COST = 0.001, 0.002  # Of the rate, so that a drafter works only where that helps.
 SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get the paper's short chains.
 WORTHWHILE_GAIN = 1.05  # To start drafting. Less is within the error of the estimates.

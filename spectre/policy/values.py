@@ -14,11 +14,40 @@ class Draft(Struct, frozen=True, gc=False):
 
     tokens: list[int]
     source: str | None = None
-    stated: bytes = b""  # a drafter's own for each token, in 255ths, which need calibrating
+    stated: bytes = b""  # the chance that a drafter gives each token after its parent, in 255ths
     expected: Sequence[float] = ()  # Item d is the tokens that d of them should add.
     # Empty for a chain. In a tree, token i follows token `parents[i] - 1`, which comes earlier, or with 0 the
     # request's last. No two children of one token are equal.
     parents: bytes = b""
+
+    @property
+    def trunk(self) -> int:
+        """How many of its tokens, from the first, are a chain."""
+        return next((i for i, parent in enumerate(self.parents) if parent != i), len(self.tokens))
+
+    def first(self, count: int) -> "Draft":
+        """So many tokens of its trunk."""
+        if count == len(self.tokens) or not count:
+            return self if count else NO_DRAFT
+        return Draft(self.tokens[:count], self.source, self.stated[:count], self.expected)
+
+    def only(self, places: list[int]) -> "Draft":
+        """The tokens at those places, which are in order and include each one's parent."""
+        if not places or places[-1] == len(places) - 1 < self.trunk:
+            return self.first(len(places))
+        columns = {0: 0} | {place + 1: column for column, place in enumerate(places, 1)}
+        stated, parents = [self.stated[i] for i in places], [columns[self.parents[i]] for i in places]
+        return Draft([self.tokens[i] for i in places], self.source, bytes(stated), (), bytes(parents))
+
+    def path(self, accepted: list[int]) -> list[int]:
+        """The columns of the request's last token, which is 0, and of those tokens after it."""
+        columns = [0]
+        for column, pair in enumerate(
+            zip(self.parents or range(len(self.tokens)), self.tokens, strict=True), 1
+        ):
+            if len(columns) <= len(accepted) and pair == (columns[-1], accepted[len(columns) - 1]):
+                columns.append(column)
+        return columns
 
 
 NO_DRAFT = Draft([])
@@ -38,10 +67,14 @@ class Layout(NamedTuple):
         place = bisect_left(self.token_buckets, batch + drafts)
         return self.token_buckets[place] if place < len(self.token_buckets) else batch + drafts
 
+    def for_trees(self, widths: Sequence[int]) -> "Layout":
+        """Their graphs are padded."""
+        return Layout((1, *widths), self.is_ragged and not self.token_buckets)
+
 
 class DrafterState(NamedTuple):
     steps: CostModel
-    max_rows: int = 0  # in one step, known once it has split one
+    max_rows: int = 0  # in one step
     delay: float = 0.0  # of a reply beyond its steps: the link, and the drafter's other work
     prefill_delay: float = 0.0  # and behind our own prompts
     max_length: int = 2**31
@@ -65,6 +98,7 @@ class State(NamedTuple):
     lengths: Sequence[tuple[int, int]] = ()  # of their prompts, and of their whole texts
     drafters: Sequence[DrafterState] = ()
     copies: Sequence[float] = ()  # Item d is the tokens that lookup's d drafts should add, a round ago.
+    trees: Sequence[int] = ()  # the widths at which the host can verify trees at this batch
 
 
 class Plan(NamedTuple):
@@ -74,6 +108,8 @@ class Plan(NamedTuple):
     drafts: float = 0.0  # that are verified for a request, on average
     accepted: float = 0.0  # of those
     busy: float = 0.0  # the share of a verify in which a drafter works
+    work: float = 0.0  # the seconds of a look-ahead's steps
+    floor: float = 0.0  # the least cumulative acceptance that earns a draft its verify
     looks_ahead: bool = True
     copies: int = 0  # the most tokens that lookup may draft for a request
     probes: int = 0  # With 1 a few placed requests get a guess, and with 2 one more request may be placed.
@@ -82,6 +118,17 @@ class Plan(NamedTuple):
 
 PLAIN = Plan(is_plain=True)
 GUESS, PLACE = 1, 2
+
+
+class Growth(NamedTuple):
+    """What a drafter is asked to do, as in the protocol's `Ask`. By default that is one chain each."""
+
+    depth: int
+    least: int = 0
+    fanout: int = 0  # rows in a step, for each request
+    seconds: float = 0.0
+    nodes: int = 0
+    floor: float = 0.0
 
 
 class Late(NamedTuple):
@@ -117,6 +164,7 @@ class Outcome(NamedTuple):
     seconds: float
     waited: float  # for drafts, before those seconds
     drafter_seconds: float  # of work during the verify, which is endless while it prefills
+    paths: Sequence[list[int]] = ()  # in a verify of trees, each request's `Draft.path`
 
 
 class Price(NamedTuple):

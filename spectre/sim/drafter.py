@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from spectre.draft.engine import Engine, Feeds, Limits, Step, Timing
+import numpy as np
+
+from spectre.draft.engine import Chunk, Feeds, Limits, Step, Timing
 from spectre.draft.service import Service
+from spectre.draft.tuning import TOP_TOKENS
 from spectre.link.vocabulary import Vocabulary
-from spectre.settings import MAX_WIDTH, Settings
+from spectre.settings import Settings
 from spectre.sim.network import VOCABULARY, Network, Node
 
 
@@ -27,6 +32,47 @@ class LocalRequests:
     chunks: list[tuple[int, int]] = field(default_factory=list)  # (decodes that went first, tokens)
 
 
+class SimulatedEngine(ABC):
+    """Queues steps as a GPU does, or runs each at once if its node is `interruptible`."""
+
+    def __init__(self, node: DrafterNode) -> None:
+        self.node = node
+        self._unread: deque[tuple[Step, float]] = deque()  # with the time at which each ends
+        self._last_tokens: list[list[int]] = []
+
+    @abstractmethod
+    def _forward(self, feeds: Feeds, top: int) -> Step: ...
+
+    @property
+    def lag(self) -> int:
+        return int(not self.node.interruptible)
+
+    def launch(self, feeds: Feeds, top: int) -> None:
+        step = self.compute(feeds, top)
+        end = max(self.node.now, self._unread[-1][1] if self._unread else 0.0) + step.seconds
+        self.queue(step, end)
+        if not self.lag:
+            self.node.now = end
+
+    def compute(self, feeds: Feeds, top: int) -> Step:
+        last = self._last_tokens
+        tokens = [t if t >= 0 else last[~t // TOP_TOKENS][~t % TOP_TOKENS] for t in feeds.tokens]
+        step = self._forward(feeds._replace(tokens=tokens), top) if tokens else Step([], np.empty(0), 0.0)
+        self._last_tokens = step.tokens
+        return step
+
+    def queue(self, step: Step, end: float) -> None:
+        self._unread.append((step, end))
+
+    def read(self) -> Step:
+        step, end = self._unread.popleft()
+        self.node.now = max(self.node.now, end)
+        return step
+
+    def abandon(self) -> None:
+        self._unread.clear()
+
+
 class SimulatedMixer:
     """Runs the local batches. A mixed step takes the time of the batch and of its extra rows."""
 
@@ -34,9 +80,9 @@ class SimulatedMixer:
         self._node = node
         self._timings: list[Timing] = []
         self._decoded = self._held = self._prefilled = self._limit = 0
-        self.spare_tokens = self.steps_run = 0
+        self.spare_tokens = 0
+        self._step: tuple[Feeds, int, list[Chunk]] | None = None
         self.decodes = self.prefills = self.is_mid_prompt = False
-        self.abandon()
 
     def foresee(self, local: LocalRequests | None, step_rows: int) -> None:
         self.decodes = bool(local and local.batches)
@@ -44,16 +90,15 @@ class SimulatedMixer:
         self.prefills = bool(local and 0 < local.prompt_every <= self._decoded)
         self.is_mid_prompt = self._prefilled > 0
 
-    def run_batch(self, local: LocalRequests, is_mixed: bool, holds_prefill: bool) -> None:
+    def run_batch(self, local: LocalRequests, holds_prefill: bool) -> None:
         local.batches -= 1
         tokens = rows = 0
         if self.prefills and not holds_prefill:
             tokens = self._take_chunk(local)
         else:
             self._decoded, self._held = self._decoded + 1, self._held + self.prefills
-        if is_mixed and not tokens:
+        if self._step and not tokens:
             rows, seconds = self._run_step(local.seconds, local.token_seconds)
-            self.steps_run += 1
         else:
             seconds = local.seconds + local.token_seconds * tokens
             self._node.now += seconds
@@ -66,19 +111,18 @@ class SimulatedMixer:
     def limit_prefill(self, tokens: int) -> None:
         self._limit = tokens
 
-    def add_chain(
-        self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
-    ) -> None:
-        self._next, self.steps_run = (feeds, top, lanes, chunks), 0
-        self._steps: list[Step] = []
+    @property
+    def is_waiting(self) -> bool:
+        return self._step is not None
 
-    def finish_chain(self) -> list[Step]:
-        if not self._steps:
-            self._run_step(0.0, 0.0)
-        return self._steps
+    def add_step(self, feeds: Feeds, top: int, chunks: list[Chunk]) -> None:
+        self._step = feeds, top, chunks
+
+    def run_alone(self) -> None:
+        self._run_step(0.0, 0.0)
 
     def abandon(self) -> None:
-        self.add_chain(Feeds([], [], []), 0, [], [])
+        self._step = None
 
     def _take_chunk(self, local: LocalRequests) -> int:
         tokens = min(local.prompt_tokens - self._prefilled, self._limit or local.prompt_tokens)
@@ -89,18 +133,14 @@ class SimulatedMixer:
         return tokens
 
     def _run_step(self, seconds: float, token_seconds: float) -> tuple[int, float]:
-        node, (feeds, top, lanes, chunks) = self._node, self._next
-        began, step = node.now, Step([], [], [], [], 0.0)
-        if feeds.rows:
-            (step,) = node.engine.decode(feeds, top, lanes, lambda _: False)
+        assert self._step
+        node, (feeds, top, chunks), self._step = self._node, self._step, None
+        began, step = node.now, node.engine.compute(feeds, top)
         alone = max(step.seconds, node.engine.prefill(chunks) if chunks else 0.0)
         count = len(feeds.rows) + sum(len(tokens) for _, _, tokens in chunks)
         seconds = max(alone, seconds + token_seconds * count)
-        self._steps.append(step._replace(seconds=seconds))
         node.now = began + seconds
-        rows, positions, tokens = ([of[lane] for lane in lanes] for of in (*feeds[:2], step.best))
-        feeds = Feeds(rows, [position + 1 for position in positions], tokens)
-        self._next = feeds, 0, list(range(len(lanes))), []
+        node.engine.queue(step._replace(seconds=seconds), node.now)
         return count, seconds
 
 
@@ -110,14 +150,14 @@ class DrafterNode(Node):
     def __init__(
         self,
         network: Network,
-        make_engine: Callable[[DrafterNode], Engine],
+        make_engine: Callable[[DrafterNode], Any],
         limits: Limits,
         vocabulary: Vocabulary = VOCABULARY,
         vocab_size: int | None = None,
     ) -> None:
         super().__init__(network)
         network.drafters.append(self)
-        self.engine: Any = make_engine(self)
+        self.engine = make_engine(self)
         self._mixer, vocab_size = SimulatedMixer(self), vocab_size or network.vocab_size
         self.service = Service(
             Settings("draft"), self.engine, limits, self, self.clock, vocabulary, vocab_size, self._mixer
@@ -126,57 +166,29 @@ class DrafterNode(Node):
         self.interruptible = True
         self.local: LocalRequests | None = None
         self._pass: Iterator[bool] | None = None
-        self._is_next: Callable[[], bool] | None = None
 
     def next_time(self) -> float:
         if self.paused:
             return float("inf")
-        if self._pass or self.service.turns.has_work or (self.local and self.local.batches):
+        if self._pass or self.service.scheduler.has_work or (self.local and self.local.batches):
             return self.now
         return max(self.now, self.inbox[0][0]) if self.inbox else float("inf")
 
-    def act(self, is_next: Callable[[], bool] | None = None) -> None:
-        """Runs to the next pause. `is_next` says whether every other node has caught up with this one."""
-        self.now, self._is_next = self.next_time(), is_next
+    def act(self) -> None:
+        """Runs to the next pause."""
+        self.now = self.next_time()
         self._pass = self._pass or self._run_loop_once()
         if not next(self._pass, False):
             self._pass = None
-        self._is_next = None
-
-    def run_chain(
-        self,
-        forward: Callable[[Feeds, int], Step],
-        feeds: Feeds,
-        top: int,
-        lanes: list[int],
-        goes_on: Callable[[int], bool],
-    ) -> list[Step]:
-        """`Engine.decode`, for an engine whose `forward` computes one step."""
-        steps = [forward(feeds, top)]
-        rows, positions, tokens = ([of[lane] for lane in lanes] for of in (*feeds[:2], steps[0].best))
-        while self._finish_launch(steps[-1]) and len(steps) < MAX_WIDTH and goes_on(len(steps)):
-            positions = [position + 1 for position in positions]
-            steps.append(forward(Feeds(rows, positions, tokens), 0))
-            tokens = steps[-1].best
-        if not self.interruptible:
-            self.now += sum(step.seconds for step in steps)
-        return steps
-
-    def _finish_launch(self, step: Step) -> bool:
-        """False if another node may yet send something that arrives by now. The chain then resumes later."""
-        if not self.interruptible:
-            return True
-        self.now += step.seconds
-        return self._is_next is None or self._is_next()
 
     def _run_loop_once(self) -> Iterator[bool]:
         local, began = self.local, self.now
         # With no users of its own to simulate, the valve stays as it was set.
-        present = local.batches > 0 if local else not self.service.turns.valve.is_idle
-        turns = self.service.turns
+        present = local.batches > 0 if local else not self.service.scheduler.valve.is_idle
+        scheduler = self.service.scheduler
         self._mixer.foresee(local, self.service.cache.limits.step_rows)
         for _ in self.service.turn(present):
             yield True
         if local and present:
             local.waits.append(self.now - began)
-            self._mixer.run_batch(local, bool(turns.mixed), turns.valve.holds_prefill)
+            self._mixer.run_batch(local, scheduler.valve.holds_prefill)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from spectre.draft.engine import Feeds, Pool, Step
-from spectre.sim.drafter import DrafterNode
+import numpy as np
+
+from spectre.draft.engine import Chunk, Feeds, Pool, Step
+from spectre.sim.drafter import DrafterNode, SimulatedEngine
 from spectre.sim.machine import Curve
 from spectre.sim.script import Script
 
@@ -18,7 +19,7 @@ class _EndlessPool:
         self._rows = itertools.count(1)
 
     def spare_rows(self) -> int:
-        return 256
+        return 1024
 
     def spare_slots(self) -> int:
         return sys.maxsize
@@ -45,8 +46,14 @@ class _EndlessPool:
         """As if a recurrent model had kept a state for every token."""
         return length
 
-    def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
-        return [next(self._rows) for _ in forks]
+    def grow_branches(self, rows: int, cells: int) -> list[int] | None:
+        return [next(self._rows) for _ in range(rows)]
+
+    def free_branches(self) -> None:
+        """Cells hold nothing here."""
+
+    def copy_cells(self, moves: list[tuple[int, int, int]]) -> None:
+        """Cells hold nothing here."""
 
     def free_rows(self, rows: list[int]) -> None:
         """Rows hold nothing here."""
@@ -55,28 +62,24 @@ class _EndlessPool:
         return nullcontext()
 
 
-class ScriptedEngine:
+class ScriptedEngine(SimulatedEngine):
     def __init__(self, node: DrafterNode, script: Script, step: Curve, prefill: Curve) -> None:
-        self._node, self._script, self._step, self._prefill = node, script, step, prefill
+        super().__init__(node)
+        self._script, self._step, self._prefill = script, step, prefill
         self.pool: Pool = _EndlessPool()
 
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+    def prefill(self, chunks: list[Chunk]) -> float:
         seconds = self._time_prefill(chunks)
-        self._node.now += seconds
+        self.node.now += seconds
         return seconds
 
-    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        return self._node.run_chain(self._forward, feeds, top, lanes, goes_on)
-
-    def _time_prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+    def _time_prefill(self, chunks: list[Chunk]) -> float:
         return self._prefill(sum(len(tokens) for _, _, tokens in chunks))
 
     def _time_step(self, feeds: Feeds) -> float:
         return self._step(len(feeds.rows))
 
     def _forward(self, feeds: Feeds, top: int) -> Step:
-        seconds, fed = self._time_step(feeds), zip(feeds.tokens, feeds.positions, strict=True)
-        guesses = [self._script.guesses(token, position, top or 1) for token, position in fed]
-        ranked, odds = [row for row, _ in guesses], [row for _, row in guesses]
-        tops = (ranked, odds) if top else ([], [])
-        return Step([row[0] for row in ranked], [row[0] for row in odds], *tops, seconds)
+        guesses = map(self._script.guesses, feeds.tokens, feeds.positions, itertools.repeat(top))
+        tokens, probabilities = zip(*guesses, strict=True)
+        return Step(list(tokens), np.array(probabilities), self._time_step(feeds))

@@ -44,10 +44,12 @@ class Machine:
     step: Curve
     prefill: Curve
     widths: tuple[int, ...]
-    interruptible: bool = True  # A GPU runs one step ahead. Not cutting its chains at all errs against us.
+    interruptible: bool = True  # It has no queue. A GPU runs one draft step ahead of its host.
     is_ragged: bool = False  # It verifies no padding, so a width is the batch's mean.
     host: HostTime = HostTime()
     token_buckets: tuple[int, ...] = ()  # that a ragged verify is padded to
+    trees: Callable[[int], tuple[int, ...]] = lambda batch: ()  # the widths of tree verifies at a batch
+    tree_seconds: float = 0.0  # that such a verify takes beyond its tokens
 
     def plain_step(self, batch: int) -> float:
         """Overlap hides the host behind the forward."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from statistics import fmean
 
-from spectre.draft.engine import Feeds, Limits, Step
+from spectre.draft.engine import Chunk, Feeds, Limits
 from spectre.settings import Settings
 from spectre.sim.drafter import DrafterNode
 from spectre.sim.engine import ScriptedEngine
@@ -21,17 +21,18 @@ _NOISE = 0.05
 
 
 class _TimedEngine(ScriptedEngine):
-    """Each row of a step reads its whole context, a branch's too, and each chain costs the host some time."""
+    """Each row of a step reads its whole context, a branch's too, and the host holds up an ask's first."""
 
     def __init__(self, node: DrafterNode, script: Script, at: ByContext, noise: Callable[[], float]) -> None:
         super().__init__(node, script, at(0).step, at(0).prefill)
         self._at, self._noise, self._host = at, noise, at(0).host
 
-    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        self._node.now += self._host.of_chain(len(feeds.rows))
-        return super().decode(feeds, top, lanes, goes_on)
+    def launch(self, feeds: Feeds, top: int) -> None:
+        if not self._unread:
+            self.node.now += self._host.of_chain(len(feeds.rows))
+        super().launch(feeds, top)
 
-    def _time_prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+    def _time_prefill(self, chunks: list[Chunk]) -> float:
         size = sum(len(tokens) for _, _, tokens in chunks)
         attended = sum((start + len(tokens) / 2) * len(tokens) for _, start, tokens in chunks) / size
         return self._at(2 * attended).prefill(size)
@@ -64,4 +65,5 @@ def join_pair(
     target = TargetNode(
         network, settings, widths, script, verify, machine.is_ragged, host, token_buckets=buckets
     )
+    target.trees, target.tree_seconds = machine.trees, machine.tree_seconds
     return target

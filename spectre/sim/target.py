@@ -46,6 +46,8 @@ class TargetNode(Node):
         self._host = host
         self.running: list[Request] = []
         self.widest = MAX_WIDTH  # that it can verify just now
+        self.trees: Callable[[int], tuple[int, ...]] = lambda batch: ()
+        self.tree_seconds = 0.0
         self.widths: list[int] = []
         self._in_flight: tuple[Proposal, list[list[int]], list[int], float, float] | None = None
         for drafter in network.drafters:
@@ -56,7 +58,7 @@ class TargetNode(Node):
     def receive(self, timeout: float = 0.0) -> list[Event]:
         deadline = self.now + timeout
         while drafter := self._next_drafter(deadline):
-            drafter.act(lambda: self._next_drafter(deadline) is drafter)
+            drafter.act()
         self.now = self._wake_time(deadline)
         return super().receive()
 
@@ -88,10 +90,15 @@ class TargetNode(Node):
     def run_round(self) -> Proposal:
         """As under overlap, its tokens stay in flight until the next round, unless it ends a request."""
         batch = len(self.running)
-        proposal = self.coordinator.propose(list(self.running), self.catch_up, self.widest)
+        proposal = self.coordinator.propose(
+            list(self.running), self.catch_up, self.widest, trees=self.trees(batch)
+        )
         self.catch_up(0)  # The next verify needs the tokens of the last, which a device has without the host.
         samples = self._sample(proposal)
-        parts = self._verify(batch, proposal.shape.tokens / batch), self._host(batch)
+        parts = (
+            self._verify(batch, proposal.shape.tokens / batch) + self.tree_seconds * proposal.is_tree,
+            self._host(batch),
+        )
         # As on a server, a round of width 1 stands for plain decoding, and is priced as if it had overlapped.
         seconds = sum(parts) if proposal.width > 1 else max(parts)
         exposed = sum(parts) - seconds if proposal.shape.is_synchronous else 0.0
@@ -114,12 +121,13 @@ class TargetNode(Node):
     def _sample(self, proposal: Proposal) -> list[list[int]]:
         samples = []
         for request, draft in zip(proposal.requests, proposal.drafts, strict=True):
-            drafts = draft.tokens
-            if len(drafts) >= proposal.width:
+            if len(draft.tokens) >= proposal.width or (draft.parents and not proposal.is_tree):
                 raise RuntimeError("a draft does not fit the verify")
-            sampled = [self._token_after(request, [])]
-            while len(sampled) <= len(drafts) and sampled[-1] == drafts[len(sampled) - 1]:
-                sampled.append(self._token_after(request, sampled))
+            sampled, column = [self._token_after(request, [])], 0
+            for place, token in enumerate(draft.tokens):
+                if token == sampled[-1] and column == (draft.parents[place] if draft.parents else place):
+                    sampled.append(self._token_after(request, sampled))
+                    column = place + 1
             samples.append(sampled)
         return samples
 

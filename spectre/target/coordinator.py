@@ -29,7 +29,7 @@ class Coordinator:
         self.requests, self.fleet, self.totals = Requests(), fleet, fleet.totals
         self.remote = Remote(fleet, settings.max_batch_size)
         self.rounds = dict.fromkeys(("plain", "serial", "ordinary", "parallel"), 0)
-        self.is_on, self._widest = True, MAX_WIDTH
+        self.is_on, self._widest, self._trees = True, MAX_WIDTH, tuple[int, ...]()
         self.retune(settings, layout)
 
     def propose(
@@ -40,9 +40,12 @@ class Coordinator:
         may_draft: bool = True,
         trees: tuple[int, ...] = (),
     ) -> Proposal:
-        """A round, up to its verify. `catch_up(lag)` commits every earlier round but the latest `lag`."""
+        """A round, up to its verify. `catch_up(lag)` commits every earlier round but the latest `lag`.
+
+        At this batch the host can verify chains up to `widest`, and trees at the widths in `trees`.
+        """
         self.fleet.pass_round()
-        batch, self._widest = self._survey(requests), widest
+        batch, self._widest, self._trees = self._survey(requests), widest, trees
         plan = self.policy.plan(self._state(len(requests), batch))
         plan = plan if may_draft and self.is_on else PLAIN
         self.fleet.placements.show(self.policy.context.view)
@@ -60,16 +63,16 @@ class Coordinator:
         else:
             guesses = self.remote.probe(requests, plan, is_eager=not self.policy.is_measured)
 
-        drafts, width, count = self._allocate(requests, offers)
-        tokens = self.policy.layout.tokens(len(requests), width, count)
+        drafts = self._allocate(requests, offers)
+        width, is_tree, tokens = self._size_of(drafts) if offers else (1, False, len(requests))
         shape = Shape(tokens, len(requests), batch.kv_tokens, is_synchronous)
         if drafted and plan.looks_ahead:
-            tested = 1 + round(count / len(requests))
-            fanout = self.policy.fanout(shape, drafted, tested)
-            self.remote.look_ahead(requests, drafts, plan.width, fanout, tested)
+            self.remote.look_ahead(requests, drafts, self.policy.lookahead(shape))
         self.rounds[kind] += 1
         waited, drafter_seconds = self.remote.end_round(is_drafting=drafted > 0)
-        return Proposal(requests, drafts, width, shape, plan, batch, guesses, waited, drafter_seconds)
+        return Proposal(
+            requests, drafts, width, shape, plan, batch, guesses, waited, drafter_seconds, is_tree
+        )
 
     def advance(
         self,
@@ -82,10 +85,13 @@ class Coordinator:
         """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
         self.requests.commit(proposal.requests, samples, counts)
         result = result_of(proposal, counts, seconds, exposed)
-        self.remote.observe(result)
+        paths = []
+        if proposal.is_tree:
+            paths = [d.path(own[: n - 1]) for d, own, n in zip(proposal.drafts, samples, counts, strict=True)]
+        self.remote.observe(result, paths)
         drafts = proposal.drafts, counts, result.of(LOOKUP).accepted, proposal.guesses
         times = seconds + exposed, proposal.waited, proposal.drafter_seconds
-        price = self.policy.observe(Outcome(proposal.plan, proposal.shape, *drafts, *times))
+        price = self.policy.observe(Outcome(proposal.plan, proposal.shape, *drafts, *times, paths))
         return replace(result, price=price)
 
     def count(self, result: VerifyResult, delivered: list[int]) -> None:
@@ -139,7 +145,7 @@ class Coordinator:
         self._choose_sources()
 
     def _choose_sources(self) -> None:
-        self._lookup = Lookup(self.policy.layout.widths[-1])
+        self._lookup = Lookup(MAX_WIDTH)
         self.sources: list[Source] = [self._lookup] if self._has_lookup and self.is_on else []
 
     def _survey(self, requests: list[Request]) -> BatchStats:
@@ -153,7 +159,9 @@ class Coordinator:
     def _state(self, size: int, batch: BatchStats) -> State:
         drafters = [drafter.snapshot() for drafter in self.fleet.usable]
         eligible = min(batch.eligible, self._most_placed), batch.lengths
-        return State(size, batch.kv_tokens, self._widest, *eligible, drafters, self._lookup.expected)
+        return State(
+            size, batch.kv_tokens, self._widest, *eligible, drafters, self._lookup.expected, self._trees
+        )
 
     def _local_drafts(self, requests: list[Request], plan: Plan, wanted: list[Source]) -> Offers:
         offers: Offers = {}
@@ -181,7 +189,7 @@ class Coordinator:
         waits = is_on_time and depth > 0 and rolled_back > 0
         # Without a look-ahead, this ask is also the only way that unready requests reach the drafter.
         if waits or (lacking and not plan.looks_ahead):
-            drafts |= remote.repair(lacking, depth or plan.width - 1, waits)
+            drafts |= remote.repair(lacking, policy.repair(depth or plan.width - 1), waits)
         kind = "serial" if not plan.looks_ahead else "ordinary" if depth else "parallel"
         return self._likeliest(offers, drafts), guesses, len(active), kind
 
@@ -191,24 +199,25 @@ class Coordinator:
         better = self.policy.acceptance.better
         return ours | theirs | {r: better(draft, theirs[r]) for r, draft in ours.items() if r in theirs}
 
-    def _allocate(self, requests: list[Request], offers: Offers) -> tuple[list[Draft], int, int]:
-        """What the verify tests of each request's draft, its width, and how many tokens those drafts have."""
-        widths, batch = self.policy.widths, len(requests)
+    def _allocate(self, requests: list[Request], offers: Offers) -> list[Draft]:
+        """What the verify tests of each request's draft."""
         if not offers:
-            return [NO_DRAFT] * batch, 1, 0
-        drafts, most = [offers.get(request, NO_DRAFT) for request in requests], widths[-1] - 1
+            return [NO_DRAFT] * len(requests)
+        drafts, most = [offers.get(request, NO_DRAFT) for request in requests], self.policy.widths[-1] - 1
         # Under overlap, a request that has all its tokens can be in one more batch.
-        room = [r.max_length - len(r.tokens) - 1 for r in requests]
-        lengths = [len(draft.tokens) for draft in drafts]
-        if max(lengths) > min(most, min(room)):
-            lengths = [max(min(length, left, most), 0) for length, left in zip(lengths, room, strict=True)]
-        lengths = self.policy.allocate(drafts, lengths) if any(lengths) else lengths
+        if min(rooms := [r.max_length - len(r.tokens) - 1 for r in requests]) < MAX_WIDTH:
+            for index, (draft, room) in enumerate(zip(drafts, rooms, strict=True)):
+                if room < min(len(draft.tokens), MAX_WIDTH):
+                    drafts[index] = draft.first(max(min(draft.trunk, room), 0))
+        lengths = [draft.trunk if draft.parents else len(draft.tokens) for draft in drafts]
+        if (longest := max(lengths)) > most:
+            lengths = [min(length, most) for length in lengths]
+        return self.policy.allocate(drafts, lengths) if longest and most else [NO_DRAFT] * len(requests)
+
+    def _size_of(self, drafts: list[Draft]) -> tuple[int, bool, int]:
+        """The width of their verify, whether it is one of trees, and the tokens that it computes."""
+        lengths, layout, widths = [len(d.tokens) for d in drafts], self.policy.layout, self.policy.widths
+        if is_tree := bool(self._trees) and (max(lengths) >= widths[-1] or any([d.parents for d in drafts])):
+            widths = (layout := layout.for_trees(self._trees)).widths
         width = widths[bisect_right(widths, max(lengths))]
-        for index, (draft, length) in enumerate(zip(drafts, lengths, strict=True)):
-            if not length:
-                drafts[index] = NO_DRAFT
-            elif length < len(draft.tokens):
-                drafts[index] = Draft(
-                    draft.tokens[:length], draft.source, draft.stated[:length], draft.expected
-                )
-        return drafts, width, sum(lengths)
+        return width, is_tree, layout.tokens(len(drafts), width, sum(lengths))

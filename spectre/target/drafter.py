@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from spectre.link.protocol import Reply, Welcome
-from spectre.policy.values import DrafterState
+from spectre.policy.values import DrafterState, Growth
 from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
@@ -43,7 +43,7 @@ class Placement(Window):
 
 @dataclass
 class Pending:
-    depth: int
+    growth: Growth
     context: int
     sent: float
     work: float  # the seconds that its steps should take
@@ -142,7 +142,7 @@ class Drafter:
 
     def snapshot(self) -> DrafterState:
         speed, load = self.speed, (self.welcome.max_length, len(self.sequences), self.is_shared)
-        return DrafterState(speed.steps, speed.max_rows, speed.delay, speed.prefill_delay, *load)
+        return DrafterState(speed.steps, self.welcome.step_rows, speed.delay, speed.prefill_delay, *load)
 
     def review_contexts(self) -> None:
         if lengths := [p.length for number, p in self.sequences.items() if number not in self.prefilling]:
@@ -170,11 +170,15 @@ class Drafter:
         if not self.prefilling:
             self.speed.prefill_delay = 0.0
 
-    def record_ask(self, round_: int, now: float, shape: tuple[int, int, int], is_probe: bool) -> Pending:
-        """`shape` is its rows, its depth, and the rows of its first step."""
-        speed, work = self.speed, self.speed.work(*shape)
+    def record_ask(
+        self, round_: int, now: float, growth: Growth, rows: tuple[int, int], is_probe: bool
+    ) -> Pending:
+        """`rows` are those of its first step, and of the later ones."""
+        speed, state = self.speed, self.snapshot()
+        first, later = (state.step(count, speed.context) for count in rows)
+        work = max(first + ((growth.least or growth.depth) - 1) * later, growth.seconds)
         latency = speed.delay + speed.prefill_delay + work
-        allowed = speed.allowance(latency, shape[0])
+        allowed = speed.allowance(latency, min(rows[1], self.welcome.step_rows))
         is_busy = bool(self.prefilling) or now < self._busy_until
         if is_busy and any(p.deadline <= now < p.due for p in self.pending.values()):
             allowed = 0.0  # It is in a long chunk, or has died in one.
@@ -182,7 +186,7 @@ class Drafter:
             allowed = MAX_DEADLINE_SECONDS
         deadline = now + min(allowed, MAX_DEADLINE_SECONDS)
         traffic = any(placement.request.is_traffic for placement in self.sequences.values())
-        ask = Pending(shape[1], speed.context, now, work, now + latency, deadline, deadline, traffic)
+        ask = Pending(growth, speed.context, now, work, now + latency, deadline, deadline, traffic)
         if is_busy:
             ask.postpone(self._busy_until)
         self.awaited = self.pending[round_] = ask
@@ -227,7 +231,7 @@ class Drafter:
     def _learn_speed(self, pending: Pending, reply: Reply, arrived: float) -> None:
         backlog, self._last_arrival = max(self._last_arrival - pending.sent, 0.0), arrived
         # Longer contexts that became ready meanwhile may have been in these steps.
-        self.speed.observe_steps(reply.timings, pending.depth, max(pending.context, self.speed.context))
+        self.speed.observe_steps(reply.timings, max(pending.context, self.speed.context))
         if reply.superseded:
             return
         delay = arrived - pending.sent - sum(seconds for _, _, seconds in reply.timings)

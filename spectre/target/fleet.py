@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from spectre.link import protocol
 from spectre.link.events import Event, EventKind, Link
-from spectre.link.protocol import Ask, Entry, Hello, Notice, Reply, Welcome, encode
+from spectre.link.protocol import Ask, Hello, Notice, Reply, Welcome, encode
 from spectre.link.vocabulary import Vocabulary
 from spectre.target.causes import NO_DRAFTER
 from spectre.target.drafter import NO_WELCOME, Breaker, Drafter
@@ -46,18 +48,24 @@ class Fleet:
         self._log.close(drafter.address)
         self._review()
 
-    def ask(self, drafter: Drafter, entries: list[Entry], depth: int, fanout: int) -> int:
-        """Returns the ask's number."""
-        if drafter.translation:
-            entries = drafter.translation.outward(entries)
+    def ask(self, drafter: Drafter, ask: Ask) -> int:
+        """Completes and sends it, and returns its number."""
+        entries, branches = ask.entries, ask.branches
         if (size := drafter.welcome.vocab_size) < self._vocab_size or drafter.translation:
-            entries = [(n, at, _known(new, size), _known(tested, size)) for n, at, new, tested in entries]
+
+            def theirs(tokens: list[int]) -> list[int]:
+                return _known(drafter.translation.outward(tokens) if drafter.translation else tokens, size)
+
+            entries = [(n, at, theirs(new), theirs(tested)) for n, at, new, tested in entries]
+            branches = [(n, theirs(tokens), parents) for n, tokens, parents in branches]
         self._asks += 1
         opened = drafter.find(entry[0] for entry in entries if not entry[1])
         scopes = [(placement.number, scope) for placement in opened if (scope := placement.request.scope)]
         sampling = [(placement.number, own) for placement in opened if (own := placement.sampling)]
         lengths = [(placement.number, placement.length + DRAFT_HEADROOM) for placement in opened]
-        ask = Ask(self._asks, entries, depth, fanout, drafter.take_closed(), scopes, sampling, lengths)
+        ask = replace(ask, round=self._asks, entries=entries, branches=branches, closed=drafter.take_closed())
+        if opened:
+            ask = replace(ask, scopes=scopes, sampling=sampling, lengths=lengths)
         if any(len(entry[2]) > CATCH_UP_ROWS for entry in entries):
             drafter.expect_silence(self.clock())
         self._link.send(drafter.peer, encode(ask))
@@ -95,7 +103,7 @@ class Fleet:
         self.poll()
         for drafter in self.drafters.values():
             if drafter.closed:
-                self.ask(drafter, [], 0, 1)
+                self.ask(drafter, Ask(0, []))
 
     def recall(self) -> None:
         """Takes every sequence back, and has the drafters free all KV of our prompts."""

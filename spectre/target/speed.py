@@ -4,7 +4,6 @@ from collections import deque
 
 from spectre.policy.cost import CostModel, Shape
 from spectre.policy.tuning import SURPRISE
-from spectre.policy.values import DrafterState
 from spectre.target import tuning
 
 
@@ -15,7 +14,6 @@ class Speed:
         self._longest = 1  # that was measured
         self._slowness = 1.0  # of the latest steps, which the model may have taken for a stall
         self._replies = 0
-        self.max_rows = 0  # in one step, known once it has split one
         # Latency beyond the draft steps: the link, and queueing behind the drafter's other work.
         self.delay = self._jitter = 0.0
         self._latest_delays: deque[float] = deque(maxlen=tuning.LATEST_DELAYS)
@@ -25,39 +23,43 @@ class Speed:
     def is_measured(self) -> bool:
         return self.steps.most_tokens > 0
 
-    def work(self, rows: int, depth: int, first_rows: int) -> float:
-        """The seconds of an ask's steps."""
-        step = DrafterState(self.steps, self.max_rows).step
-        later = step(rows, self.context)
-        return (later if first_rows == rows else step(first_rows, self.context)) + (depth - 1) * later
+    @property
+    def step(self) -> float:
+        """The seconds of its smallest step."""
+        return self.steps.seconds(Shape(1, 0, self.context))
+
+    def work(self, *_: int) -> float:
+        return self.step
 
     def allowance(self, latency: float, rows: int) -> float:
         """The most that a reply may take, if it should take `latency`."""
         # The cost of more than was ever measured is an optimistic guess, and no fault of the drafter.
-        growth = 0 if self.max_rows else rows / max(self.steps.most_tokens, 1)
+        growth = rows / max(self.steps.most_tokens, 1)
         doubt = max(growth, self.context / self._longest, self._slowness, 1)
         allowed = tuning.DEADLINE_LATENCIES * latency * doubt + tuning.DEADLINE_JITTERS * self._jitter
         return allowed + tuning.SLACK_SECONDS
 
-    def observe_steps(self, timings: list[tuple[int, int, float]], depth: int, context: int) -> None:
+    def observe_steps(self, timings: list[tuple[int, int, float]], context: int) -> None:
+        """A fit costs host time. So it takes one size of step, and is rare while the model is right."""
+        if not timings:
+            return
         self._replies += 1
-        for rows, steps, seconds in timings:
-            shape, self._longest = Shape(rows, 0, rows * context), max(self._longest, context)
-            self._slowness = seconds / steps / (self.steps.seconds(shape) or seconds / steps or 1)
-            # A fit costs host time, so a model that is right is fitted only now and then.
-            is_right = abs(self._slowness - 1) < SURPRISE * self.steps.noise**0.5 and self.steps.has_seen(
-                rows
-            )
-            if not is_right or self._replies % tuning.FITTED_REPLIES == 0:
-                self.steps = self.steps.after(shape, seconds / steps)
-        if sum(steps for _, steps, _ in timings) > depth:
-            self.max_rows = max(rows for rows, _, _ in timings)
+        rows, steps, seconds = max(timings)
+        if rows <= self.steps.most_tokens:
+            rows, steps, seconds = timings[self._replies // tuning.FITTED_REPLIES % len(timings)]
+        shape, self._longest = Shape(rows, 0, rows * context), max(self._longest, context)
+        self._slowness = seconds / steps / (self.steps.seconds(shape) or seconds / steps)
+        is_right = (
+            abs(self._slowness - 1) < SURPRISE * self.steps.noise**0.5 and rows <= self.steps.most_tokens
+        )
+        if not is_right or self._replies % tuning.FITTED_REPLIES == 0:
+            self.steps = self.steps.after(shape, seconds / steps)
 
     def observe_delay(self, seconds: float, backlog: float) -> None:
         """A reply took `seconds` beyond its steps, `backlog` of them behind our own earlier ask."""
         error = seconds - self.delay
         # One stall, or a backlog, widens the deadline but is no sign of a slow link.
-        most = min(max(error - backlog, 0.0), 2 * self.delay + self.work(1, 1, 1) + self._jitter)
+        most = min(max(error - backlog, 0.0), 2 * self.delay + self.step + self._jitter)
         self._latest_delays.append(seconds)
         self.delay = min(self.delay + tuning.DELAY_GAIN * min(error, most), max(self._latest_delays))
         self._jitter += 2 * tuning.DELAY_GAIN * (abs(error) - self._jitter)

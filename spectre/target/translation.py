@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from spectre.link.protocol import Entry, Reply, Welcome
+from spectre.link.protocol import Reply, Welcome
 
 FILLER = 0  # stands for a token that the other side lacks, which costs at most wrong guesses
 
@@ -21,8 +21,8 @@ class Translation:
         self._outward = dict.fromkeys(ids, FILLER) | dict(shared)
         self._inward = dict.fromkeys(ids, vocab_size) | {their: own for own, their in shared}
 
-    def outward(self, entries: list[Entry]) -> list[Entry]:
-        return [(n, at, _mapped(new, self._outward), _mapped(t, self._outward)) for n, at, new, t in entries]
+    def outward(self, tokens: list[int]) -> list[int]:
+        return _mapped(tokens, self._outward)
 
     def inward(self, reply: Reply) -> Reply:
         """Every id of the result is within the target's embedding, whatever the drafter claimed."""

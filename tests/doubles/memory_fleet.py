@@ -48,14 +48,16 @@ class ScriptedTarget(Node):
     def hello(self, sequences=(), after=0.0, flushes=0):
         self.say(protocol.Hello(TOKENIZER, self.round, list(sequences), flushes=flushes), after)
 
-    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0, scope=None, lengths=()):
-        """`scope` is that of every entry, or a function of its number."""
+    def ask(self, entries, depth=4, fanout=1, closed=(), after=0.0, scope=None, lengths=(), **more):
+        """`scope` is that of every entry, or a function of its number. A fan-out makes it a look-ahead."""
         self.round += 1
         scopes = [(n, scope(n) if callable(scope) else scope) for n, *_ in entries]
         scopes = [pair for pair in scopes if pair[1]]
-        self.say(
-            protocol.Ask(self.round, entries, depth, fanout, list(closed), scopes, [], [*lengths]), after
+        rows, more = len(entries) * fanout * (fanout > 1), {"ahead": fanout > 1} | more
+        ask = protocol.Ask(
+            self.round, entries, depth, min(rows, 256), [*closed], scopes, [], [*lengths], **more
         )
+        self.say(ask, after)
 
     def disconnect(self):
         self.drafter.post(self.drafter.now, EventKind.DOWN, self.name)
@@ -68,8 +70,8 @@ class ScriptedTarget(Node):
     def answers(self):
         """The same, once the drafter has nothing left to do."""
         for _ in range(1000):
-            self.drafter.service.run(native_present=False)
-            if not self.drafter.service.turns.has_work:
+            self.drafter.service.run(local_present=False)
+            if not self.drafter.service.scheduler.has_work:
                 return self.heard()
         raise AssertionError("the drafter never finished")
 
@@ -111,13 +113,14 @@ class World(Network):
         )
 
     def add_target(
-        self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, is_ragged=False, **settings
+        self, mode, widths=(1, 2, 4), verify=lambda batch, width: 0.02, is_ragged=False, trees=(), **settings
     ):
         """The toy model soon loops, so lookup would do a drafter's work unless a test asks for it."""
         settings = {"no_lookup": True} | settings
-        return ToyTarget(
-            self, Settings("target", mode=mode, **settings), widths, target_model, verify, is_ragged
-        )
+        settings = Settings("target", mode=mode, **settings)
+        target = ToyTarget(self, settings, widths, target_model, verify, is_ragged)
+        target.trees = lambda batch: tuple(width for width in trees if batch * width <= 64)
+        return target
 
     def prompts(self, count, length=None):
         lengths = [length or self.random.randint(1, 90) for _ in range(count)]

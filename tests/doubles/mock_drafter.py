@@ -13,7 +13,7 @@ _CONTEXTS = (48, 8, 3, 2, 1)
 
 
 def frame(kind, **fields):
-    return b"\x01" + msgpack.encode({"type": kind, **fields})
+    return b"\x02" + msgpack.encode({"type": kind, **fields})
 
 
 class MockDrafter:

@@ -47,6 +47,10 @@ class RawTarget:
         assert position == start + len(delta) + len(tested) and len(tokens) == depth
         return tokens
 
+    def look_ahead(self, number, length, tested, **fields):
+        self.ask([[number, length, [], tested]], ahead=True, **fields)
+        return self.receive("reply")["drafts"]
+
     def prefill(self, number, prompt, **fields):
         self.ask([[number, 0, prompt, []]], **fields)
         while number not in self.receive("notice")["ready"]:
@@ -60,12 +64,14 @@ def assert_branches_continue_as_the_drafter_would(drafter, port, lengths):
             prompt = prompt_of(length, length)
             tested = drafter.tokens(prompt, 3)
             target.prefill(number, prompt)
-            target.ask([[number, length, [], tested]], depth=6, fanout=6)
-            drafts = target.receive("reply")["drafts"]
-            assert len(drafts) == 6 and len({position for _, position, _ in drafts}) > 1
+            drafts = target.look_ahead(number, length, tested, depth=6, rows=6)
+            assert len(drafts) > 3 and len({position for _, position, _ in drafts}) > 1
             prefixes = [(prompt + tested)[:position] + tokens[:1] for _, position, tokens in drafts]
-            expected = [reply["output_ids"] for reply in drafter.generate(prefixes, 5)]
-            assert [tokens[1:] for _, _, tokens in drafts] == expected
+            for (_, _, tokens), reply in zip(drafts, drafter.generate(prefixes, 5), strict=True):
+                assert tokens[1:] == reply["output_ids"][: len(tokens) - 1] != []
+            # The longest branch comes true, so its KV is moved to the sequence's own row.
+            text = max(zip(drafts[1:], prefixes[1:], strict=True), key=lambda pair: len(pair[0][2]))[1]
+            assert target.drafts_after(number, length, text[length:], [], 9) == drafter.tokens(text, 9)
 
 
 def assert_drafts_are_penalised(port, model):
@@ -76,9 +82,10 @@ def assert_drafts_are_penalised(port, model):
             terms = [setting.get(f"{kind}_penalty", kind == "repetition") + 0 for kind in _KINDS]
             reply = penalised_reply(model, prompt, 43, **setting)
             target.prefill(number, prompt + reply[:40], sampling=[[number, [*terms, len(prompt)]]])
-            target.ask([[number, len(prompt) + 40, [], reply[40:]]], depth=8, fanout=4)
-            drafts = target.receive("reply")["drafts"]
-            assert len(drafts) == 4
+            drafts = target.look_ahead(number, len(prompt) + 40, reply[40:], depth=8, rows=4)
+            assert len(drafts) > 3
             for _, position, tokens in drafts:
                 begun = reply[: position - len(prompt)] + tokens[:1]
-                assert begun + tokens[1:] == penalised_reply(model, prompt, len(begun) + 7, begun, **setting)
+                assert begun + tokens[1:] == penalised_reply(
+                    model, prompt, len(begun + tokens[1:]), begun, **setting
+                )

@@ -18,7 +18,7 @@ class RecurrentToyEngine(ToyEngine):
     def roll_back_row(self, row, length, settled):
         return self.copies[row].roll_back(length, settled)
 
-    def fork_rows(self, forks, own):
+    def grow_branches(self, rows, cells):
         raise AssertionError("a branch would have no state")
 
     def make_blocks(self, row, count):
@@ -29,7 +29,7 @@ class RecurrentToyEngine(ToyEngine):
         return super().prefill(chunks)
 
     def _forward(self, feeds, top):
-        self._advance([(row, position, [token]) for row, position, token in zip(*feeds, strict=True)])
+        self._advance([(row, position, [token]) for row, position, token in zip(*feeds[:3], strict=True)])
         return super()._forward(feeds, top)
 
     def _advance(self, chunks):

@@ -4,7 +4,10 @@ import contextlib
 import itertools
 import random
 
-from spectre.draft.engine import Step
+import numpy as np
+
+from spectre.draft.engine import Step, own_slots
+from spectre.sim.drafter import SimulatedEngine
 
 VOCAB = 97
 
@@ -20,11 +23,12 @@ def reference(prompt, count):
     return tokens[len(prompt) :]
 
 
-class ToyEngine:
+class ToyEngine(SimulatedEngine):
     """Keeps each slot's token as its KV, so a slot that is stale, shared wrongly or freed shows at once."""
 
     def __init__(self, node, quality, step_seconds, limits, rows, slots):
-        self.node, self.quality, self.step_seconds = node, quality, step_seconds
+        super().__init__(node)
+        self.quality, self.step_seconds = quality, step_seconds
         self.step_rows, self.page, self.block = limits.step_rows, limits.page, limits.block
         self.max_rows, self.max_slots = rows, slots
         self.rows, self.owned, self.kv = {}, {}, {}
@@ -32,8 +36,8 @@ class ToyEngine:
         self.filled = set()
         self.numbers = itertools.count(1)
         self.step_sizes = []
-        self.chains, self.chunks, self.freed = [], [], []  # an item for each call
-        self.parents, self.fork_calls = {}, {}
+        self.chunks, self.freed = [], []  # an item for each call
+        self.fork_rows, self.cells, self.branch_slots = [], [], []
         self.context_seconds = self.open_seconds = 0.0
         self.prefill_seconds = lambda tokens: self.step_seconds
 
@@ -67,30 +71,31 @@ class ToyEngine:
         self.owned[row].update(slots)
         return True
 
-    def fork_rows(self, forks, own):
-        page = self.page
-        ends = [-(-(length + own) // page) * page for _, length in forks]
-        slots = sum(ends) - sum(length // page * page for _, length in forks)
-        if len(forks) > self.spare_rows() or len(self.kv) + slots > self.max_slots:
+    def grow_branches(self, rows, cells):
+        slots = [next(self.numbers) for _ in range(cells + rows * own_slots(self.page))]
+        if rows > self.spare_rows() or len(slots) > self.spare_slots():
             return None
-        rows = [self.open_row() for _ in forks]
-        for row, (parent, length), end in zip(rows, forks, ends, strict=True):
-            shared = length // page * page
-            self.rows[row], self.parents[row] = self.rows[parent][:shared], parent
-            assert self.grow_row(row, end)
-            for position in range(shared, length):
-                self.kv[self.rows[row][position]] = self.kv[self.rows[parent][position]]
-        self.fork_calls[rows[0]] = list(rows)
-        return rows
+        assert len(slots) % self.page == 0
+        self.kv.update(dict.fromkeys(slots))
+        self.cells += slots[:cells]
+        self.branch_slots += slots
+        self.fork_rows += (opened := [self.open_row() for _ in range(rows)])
+        return opened
+
+    def free_branches(self):
+        self.free_rows(self.fork_rows)
+        for slot in self.branch_slots:
+            del self.kv[slot]
+        self.fork_rows, self.cells, self.branch_slots = [], [], []
+
+    def copy_cells(self, moves):
+        for row, position, cell in moves:
+            ToyEngine._write(self, row, position, self.kv[self.cells[cell]])
 
     def free_rows(self, rows):
         self.freed.append(len(rows))
-        if any(row in self.parents for row in rows):
-            assert rows == self.fork_calls.pop(rows[0]), "freed a part of a fork"
-        assert set(rows).isdisjoint(self.parents.values()), "freed a parent before its fork"
         for row in rows:
             del self.rows[row], self.shared[row]
-            self.parents.pop(row, None)
             for slot in self.owned.pop(row):
                 del self.kv[slot]
 
@@ -105,7 +110,6 @@ class ToyEngine:
         return blocks
 
     def share_blocks(self, row, blocks):
-        assert row not in self.parents.values(), "replaced slots that a fork reads"
         for block in blocks:
             start = len(self.shared[row]) * self.block
             for slot in self.rows[row][start : start + self.block]:
@@ -134,24 +138,24 @@ class ToyEngine:
         self.node.now += seconds
         return seconds
 
-    def decode(self, feeds, top, lanes, goes_on):
-        steps = self.node.run_chain(self._forward, feeds, top, lanes, goes_on)
-        self.chains.append([len(step.best) for step in steps])
-        return steps
-
     def _forward(self, feeds, top):
-        rows, positions, _ = feeds
+        rows, positions, tokens, forks = feeds
         assert 0 < len(rows) <= self.step_rows
         self.step_sizes.append(len(rows))
-        for feed in zip(*feeds, strict=True):
+        assert len({row for row, *_ in forks}) == len(forks), "two nodes share a row"
+        for row, owner, position, cells in forks:
+            assert row in self.fork_rows
+            self.rows[row] = self.rows[owner][: position + 1 - len(cells)] + [self.cells[c] for c in cells]
+            self.owned[row] = {self.cells[cells[-1]]}
+            # With pages, it is copied before the forward.
+            assert None not in self.context(row, position)[-8:], "forked from what has no KV yet"
+        for feed in zip(rows, positions, tokens, strict=True):
             self._write(*feed)
-        ranked = [
-            self._rank(row, position)[: max(top, 1)] for row, position in zip(rows, positions, strict=True)
-        ]
+        ranked = [self._rank(row, position)[:top] for row, position in zip(rows, positions, strict=True)]
+        for row, *_ in forks:
+            self.rows[row], self.owned[row] = [], set()
         seconds = self.step_seconds * (1 + 0.01 * len(rows)) + self.context_seconds * max(positions)
-        chances = [[0.7, 0.2, *[0.01] * 6][:top] for _ in rows]
-        best = [r[0] for r in ranked]
-        return Step(best, [0.7] * len(rows), ranked if top else [], chances if top else [], seconds)
+        return Step(ranked, np.tile([0.7, 0.2, *[0.01] * 6][:top], (len(rows), 1)), seconds)
 
     def _write(self, row, position, token, fills=False):
         """Only a prefill may write to a block, and only once."""

@@ -26,9 +26,9 @@ def test_a_turn_reads_for_its_budget_and_the_rest_waits_in_order():
     drafter, target = scripted()
     flood(drafter, target)
     turns = []
-    while not turns or drafter.service.turns.has_work:
+    while not turns or drafter.service.scheduler.has_work:
         began = drafter.now
-        drafter.service.run(native_present=True)
+        drafter.service.run(local_present=True)
         turns.append(drafter.now - began)
     assert turns == pytest.approx([3 * ASK_SECONDS] * 13 + [ASK_SECONDS])
     assert [reply.round for reply in target.heard()] == list(range(1, 41))
@@ -40,7 +40,7 @@ def test_a_target_is_answered_in_the_first_turn_of_anothers_flood(floods_first):
     light.ask(new_entries([1]), after=1e-9 if floods_first else -1e-9)
     flood(drafter, heavy)
     drafter.now += 1e-9
-    drafter.service.run(native_present=True)
+    drafter.service.run(local_present=True)
     assert len(light.heard()[0].drafts) == 1
 
 
@@ -55,7 +55,7 @@ def test_news_that_a_target_is_up_costs_it_nothing():
 def test_a_target_that_has_gone_is_freed_at_once_with_its_unread_asks():
     drafter, heavy, other = scripted(2)
     flood(drafter, heavy)
-    drafter.service.run(native_present=True)
+    drafter.service.run(local_present=True)
     other.hello()
     heavy.disconnect()
     drafter.service.read(0.0)
@@ -68,7 +68,7 @@ def test_a_target_whose_messages_wait_is_not_silent():
     drafter, target = scripted()
     flood(drafter, target)
     drafter.now += 2 * SILENCE_SECONDS
-    drafter.service.run(native_present=True)
+    drafter.service.run(local_present=True)
     assert (drafter.service.cache.sequences, drafter.service.faults.expired_sequences) == (4, 0)
 
 
@@ -93,7 +93,7 @@ def test_unread_messages_are_bounded_and_their_room_comes_back(targets, frame, s
     assert service.faults.bad_messages == kept
     fill()
     service.discard_messages()
-    assert not service.turns.has_work
+    assert not service.scheduler.has_work
     fill()
     for peer in peers:
         peer.disconnect()

@@ -17,18 +17,18 @@ STEP = 0.002
 
 
 def share(drafter, settings=None, **users):
-    drafter.service.turns.valve.retune(Settings("draft", **settings or {}))
+    drafter.service.scheduler.valve.retune(Settings("draft", **settings or {}))
     drafter.local = LocalRequests(**{"batches": 10**6, "seconds": STEP} | users)
     return drafter.local
 
 
 def run(drafter, batches=10**4):
     """Until the draft work is done. Returns how many of the users' batches that took."""
-    local, turns = drafter.local, drafter.service.turns
+    local, scheduler = drafter.local, drafter.service.scheduler
     began = local.batches
     while began - local.batches < batches:
         drafter.act()
-        if not (turns.has_work or drafter.inbox or drafter._pass):
+        if not (scheduler.has_work or drafter.inbox or drafter._pass):
             break
     return began - local.batches
 
@@ -50,7 +50,7 @@ def test_every_step_of_a_chain_is_mixed_and_no_user_waits():
     (reply,) = target.heard()
     assert reply.drafts == right_drafts(entries, 6) and not reply.shared
     assert [timing[:2] for timing in reply.timings] == [(14, 1), (2, 5)]
-    assert drafter.service.turns.merged_steps == 6 and max(local.waits) == 0
+    assert drafter.service.scheduler.merged_steps == 6 and max(local.waits) == 0
 
 
 def test_taking_turns_merges_nothing_and_says_that_it_is_shared():
@@ -60,7 +60,7 @@ def test_taking_turns_merges_nothing_and_says_that_it_is_shared():
     run(drafter)
     (reply,) = target.heard()
     assert (reply.drafts, reply.shared) == (right_drafts(entries, 6), True)
-    assert drafter.service.turns.merged_steps == 0 and max(local.waits) > 6 * STEP
+    assert drafter.service.scheduler.merged_steps == 0 and max(local.waits) > 6 * STEP
 
 
 def measure(settings, **users):
@@ -84,16 +84,19 @@ def test_with_users_always_present_merging_is_better_for_both_sides():
 @pytest.mark.parametrize(("priority", "mixes"), [(True, False), (False, True)])
 def test_drafts_with_priority_leave_a_batch_that_is_far_slower_than_their_step(priority, mixes):
     drafter, target = timed()
-    local, turns = share(drafter, {"draft_priority": priority}, seconds=5 * STEP), drafter.service.turns
+    local, scheduler = (
+        share(drafter, {"draft_priority": priority}, seconds=5 * STEP),
+        drafter.service.scheduler,
+    )
     for number, expected in enumerate((mixes, True)):
         for _ in range(tuning.TIMED_BATCHES):
             run(drafter)
-        merged, entries = turns.merged_steps, new_entries([number])
+        merged, entries = scheduler.merged_steps, new_entries([number])
         target.ask(entries, depth=6)
         run(drafter)
         (reply,) = target.heard()
         assert reply.drafts == right_drafts(entries, 6)
-        assert (turns.merged_steps - merged, reply.shared) == (6 * expected, not expected)
+        assert (scheduler.merged_steps - merged, reply.shared) == (6 * expected, not expected)
         local.seconds = STEP
 
 
@@ -104,7 +107,7 @@ def test_drafts_with_priority_do_not_squeeze_into_too_few_spare_tokens(priority,
     target.ask(entries := new_entries(range(6)), depth=2)
     run(drafter)
     assert target.heard()[0].drafts == right_drafts(entries, 2)
-    assert (drafter.engine.step_sizes[1:], drafter.service.turns.merged_steps) == (sizes, merged)
+    assert (drafter.engine.step_sizes[1:], drafter.service.scheduler.merged_steps) == (sizes, merged)
 
 
 @pytest.mark.parametrize(("row_cost", "least", "most"), [(0.2, 4, 4), (0.02, 6, 8), (0.001, 32, 32)])
@@ -115,7 +118,7 @@ def test_branches_get_the_rows_that_cost_the_users_little(row_cost, least, most)
     for number in range(30):
         target.ask(new_entries([number], tested=4), depth=4, fanout=32, closed=[number - 1][:number])
         run(drafter)
-    assert least <= len(target.heard()[-1].drafts) <= most
+    assert least <= target.heard()[-1].timings[-1][0] <= most
 
 
 def test_each_side_runs_alone_now_and_then_to_be_timed():
@@ -135,7 +138,7 @@ def test_a_short_prompt_is_mixed_in_beside_drafts():
     run(drafter)
     _, reply, notice = target.heard()
     assert (reply.drafts, notice) == (right_drafts(entries[:1]), Notice(ready=[2]))
-    assert max(local.waits) == 0 and drafter.service.turns.prefilled_tokens == 60
+    assert max(local.waits) == 0 and drafter.service.scheduler.prefilled_tokens == 60
     assert_right_kv(drafter.service, drafter.engine.context)
 
 
@@ -155,7 +158,7 @@ def test_users_wait_out_one_chunk_of_a_long_prompt_at_a_time(take_turns, in_a_ro
 def test_a_users_prefill_waits_for_at_most_k_mixed_steps(priority, steps):
     drafter, target = timed()
     settings = {"draft_priority": priority, "max_draft_priority_steps": steps}
-    local, valve = share(drafter, settings, prompt_every=1), drafter.service.turns.valve
+    local, valve = share(drafter, settings, prompt_every=1), drafter.service.scheduler.valve
     target.ask(entries := new_entries([1]), depth=16)
     run(drafter)
     assert target.heard()[0].drafts == right_drafts(entries, 16)
@@ -203,10 +206,10 @@ def test_a_mixed_chain_is_finished_alone_when_the_users_leave(steps_run):
     run(drafter, batches=steps_run)
     if not steps_run:
         drafter.act()
-    assert drafter.service.turns.mixed
+    assert drafter.service.scheduler.mixed
     local.batches = 0
     assert target.answers()[0].drafts == right_drafts(entries, 6)
-    assert drafter.service.turns.merged_steps == steps_run
+    assert drafter.service.scheduler.merged_steps == steps_run
 
 
 def test_a_newer_ask_cuts_a_mixed_chain_short_and_keeps_its_progress():
@@ -217,7 +220,7 @@ def test_a_newer_ask_cuts_a_mixed_chain_short_and_keeps_its_progress():
     run(drafter)
     old, new = target.heard()
     assert old.superseded and new.drafts == right_drafts(entries, 8)
-    assert drafter.service.turns.merged_steps == 8
+    assert drafter.service.scheduler.merged_steps == 8
 
 
 def shake(draw, drafter):
@@ -237,6 +240,7 @@ def shake(draw, drafter):
 def test_every_draft_is_right_however_users_come_and_go(seed):
     draw = random.Random(seed)
     drafter, *targets = scripted(3, sequences=8, tokens=4096, step_rows=16, page=(1, 16)[seed // 4], rows=20)
+    drafter.interruptible = seed % 4 < 2
     share(drafter, {"draft_priority": seed % 2}, batches=50, prompt_every=7)
     texts, asked = {target: {} for target in targets}, {}
     for _ in range(250):
@@ -247,7 +251,7 @@ def test_every_draft_is_right_however_users_come_and_go(seed):
         assert drafter.service.cache.tokens_held == len(drafter.engine.kv)
     replies = [(t, reply) for t in targets for reply in t.answers() if isinstance(reply, Reply)]
     assert sum(count_right_drafts(reply, asked[t, reply.round]) for t, reply in replies) > 20
-    assert drafter.service.turns.merged_steps > 20
+    assert drafter.service.scheduler.merged_steps > 20
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -262,6 +266,6 @@ def test_mixed_prompts_fill_shared_blocks_rightly(seed):
         if draw.random() < 0.01 and not drafter._pass:
             service.drop_everything()
         assert cache.tokens_held + cache.idle_tokens == len(drafter.engine.kv)
-        if not service.turns.mixed:
+        if not service.scheduler.mixed:
             assert_right_kv(service, drafter.engine.context)
-    assert cache.reused_tokens > 200 and service.turns.merged_steps > 20
+    assert cache.reused_tokens > 200 and service.scheduler.merged_steps > 20

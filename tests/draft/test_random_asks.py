@@ -23,13 +23,14 @@ def ask_at_random(draw, target, texts):
         text = texts.setdefault(number, [draw.randrange(VOCAB)])
         start = draw.choice([0, len(text)])
         text += continuation(draw, text)
-        tested = reference(text, draw.randint(0, 4))  # A target tests only what this drafter would draft.
+        tested = continuation(draw, text)
         entries.append((number, start, text[start:], tested))
         paths[number] = text + tested
     closed = [number for number in list(texts) if number not in paths and draw.random() < 0.2]
     for number in closed:
         del texts[number]
-    target.ask(entries, draw.choice([0, 1, 3, 6]), draw.choice([1, 2, 8]), closed)
+    growth = draw.choice([{}, {"least": 1, "seconds": 0.007}])
+    target.ask(entries, draw.choice([0, 1, 3, 6]), draw.choice([1, 2, 8]), closed, **growth)
     return paths
 
 
@@ -49,6 +50,7 @@ def test_every_draft_is_right_and_every_slot_counted(seed, is_recurrent):
     draw, tokens = random.Random(seed), (320, 4096)[seed % 2]
     limits = {"step_rows": (4, 16, 64)[seed % 3], "page": (1, 16)[seed // 6], "is_recurrent": is_recurrent}
     drafter, *targets = scripted(3, sequences=8, tokens=tokens, rows=20, **limits)
+    drafter.interruptible = seed % 4 < 2
     service, texts, asked, checked = drafter.service, {target: {} for target in targets}, {}, 0
     for _ in range(250):
         target = draw.choice(targets)
@@ -56,10 +58,10 @@ def test_every_draft_is_right_and_every_slot_counted(seed, is_recurrent):
         asked[target, target.round] = paths
         for _ in range(draw.randint(0, 4)):
             service.read()
-            service.step(draw.randint(1, 4))
+            service.step()
             assert service.cache.tokens_held == len(drafter.engine.kv) <= tokens
             if draw.random() < 0.03:
-                service.admission.give_way()
+                service.give_way()
     for target in targets:
         for reply in target.answers():
             if isinstance(reply, Reply):
@@ -81,12 +83,13 @@ def test_sequences_that_share_blocks_have_their_own_kv_and_every_slot_is_counted
         draw.choice(askers).ask()
         for _ in range(draw.randint(0, 5)):
             service.read()
-            service.step(draw.randint(1, 4))
+            service.step()
             assert cache.tokens_held + cache.idle_tokens == len(drafter.engine.kv) <= tokens
-            assert cache.tokens_held == len({slot for row in drafter.engine.rows.values() for slot in row})
+            in_rows = {slot for row in drafter.engine.rows.values() for slot in row}
+            assert cache.tokens_held == len(in_rows) + len(drafter.engine.branch_slots)
             assert_right_kv(service, drafter.engine.context)
             if draw.random() < 0.02:
-                service.admission.give_way()
+                service.give_way()
     for target in targets:
         target.answers()
         assert not service.targets[target.name].prefilling.tokens

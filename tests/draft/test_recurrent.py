@@ -35,9 +35,9 @@ def test_a_repair_at_width_4_feeds_no_token_again(accepted):
     tested = drafts_after(target, len(PROMPT), [], [], depth=3)
     drafts_after(target, len(PROMPT), [], tested, depth=4, fanout=4)
     delta = [*tested[:accepted], (reference(PROMPT, 4)[accepted] + 1) % VOCAB]
-    steps = drafter.service.turns.steps
+    steps = drafter.service.scheduler.steps
     assert drafts_after(target, len(PROMPT), delta, [], depth=3) == reference(PROMPT + delta, 3)
-    assert drafter.service.turns.steps == steps + 3
+    assert drafter.service.scheduler.steps == steps + 3
 
 
 @pytest.mark.parametrize("accepted", range(16))
@@ -51,13 +51,13 @@ def test_a_rollback_past_the_copies_catches_up_from_an_earlier_one(accepted):
 
 def test_a_long_gap_costs_two_forwards_and_a_rollback_into_it_only_the_drafts():
     drafter, target = prefilled()
-    turns, delta, tested = drafter.service.turns, prompt_of(2, 20), prompt_of(3, 15)
-    steps = turns.steps
+    scheduler, delta, tested = drafter.service.scheduler, prompt_of(2, 20), prompt_of(3, 15)
+    steps = scheduler.steps
     assert drafts_after(target, len(PROMPT), delta, tested) == reference(PROMPT + delta + tested, 4)
-    assert turns.steps == steps + 2 + 4
-    text, computed = PROMPT + delta, turns.prefilled_tokens
+    assert scheduler.steps == steps + 2 + 4
+    text, computed = PROMPT + delta, scheduler.prefilled_tokens
     assert drafts_after(target, len(text), [*tested[:9], 0], []) == reference([*text, *tested[:9], 0], 4)
-    assert turns.prefilled_tokens == computed + 10
+    assert scheduler.prefilled_tokens == computed + 10
 
 
 def test_taking_back_committed_tokens_is_a_prefill_in_chunks():
@@ -76,7 +76,7 @@ def test_a_target_that_is_always_behind_leaves_steps_for_another():
     for turn in range(8):
         hasty.ask([(0, len(PROMPT), [], prompt_of(turn + 5, tuning.CATCH_UP_STEPS + 5))])
         drafter.service.read()
-        drafter.service.step(1)
+        drafter.service.step()
     (reply,) = patient.heard()
     assert reply.drafts == [(0, len(PROMPT), reference(PROMPT, 4))]
 

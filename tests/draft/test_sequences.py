@@ -34,8 +34,8 @@ def test_a_long_prompt_is_prefilled_and_then_drafted():
     assert (waiting, reply.drafts, ready) == (Notice(prefilling=[2]), right_drafts(short), Notice(ready=[2]))
     target.ask([(2, 41, [], [])])
     assert target.answers()[0].drafts == right_drafts(long)
-    assert drafter.engine.chains[-1] == [1] * 4
-    assert drafter.service.turns.prefilled_tokens == 41
+    assert drafter.engine.step_sizes[-4:] == [1] * 4
+    assert drafter.service.scheduler.prefilled_tokens == 41
 
 
 def test_prompts_are_prefilled_shortest_first_and_targets_share_a_chunk():
@@ -173,7 +173,7 @@ def test_kv_is_computed_again_from_the_first_token_that_differs(wrong):
     entries = [(1, 0, [40, 41, 42, wrong, 44], [])]
     target.ask(entries)
     assert target.answers()[0].drafts == right_drafts(entries)
-    assert drafter.engine.chains[-1] == [2, 1, 1, 1]
+    assert drafter.engine.step_sizes[-4:] == [2, 1, 1, 1]
 
 
 @pytest.mark.parametrize("tokenizer", ["0" * 16, "f" * 16])
@@ -209,10 +209,10 @@ def test_closing_or_feeding_a_sequence_leaves_the_rest_of_its_job_right(steps, f
     target.ask(entries, fanout=fanout)
     drafter.service.read()
     for _ in range(steps):
-        drafter.service.step(most_steps=1)
+        drafter.service.step()
     target.ask([(2, 4, [9], [])], depth=0, closed=[1, 77])
     (reply,) = (message for message in target.answers() if isinstance(message, Reply))
-    assert reply.drafts == right_drafts(entries[2:])
+    assert reply.drafts[:1] == right_drafts(entries[2:]) and {number for number, *_ in reply.drafts} == {3}
     assert len(drafter.engine.step_sizes) == 4
     target.ask([(2, 5, [], [])])
     assert target.answers()[0].drafts == [(2, 5, reference([*prompt_of(2, 4), 9], 4))]
@@ -222,7 +222,7 @@ def test_a_hello_frees_what_it_does_not_list_and_learns_the_load():
     _, target = scripted(sequences=8)
     target.ask(new_entries([1, 2, 3]))
     target.hello([1, 3, 4])
-    assert target.answers()[0] == Welcome(TOKENIZER, VOCAB, 4096, occupancy=0.25)
+    assert target.answers()[0] == Welcome(TOKENIZER, VOCAB, 4096, occupancy=0.25, step_rows=64)
     assert held(target) == [1, 3]
 
 
@@ -244,7 +244,7 @@ def test_another_version_is_answered_once(caplog):
     target.say(b"\x09hello")
     assert target.answers() == []
     target.disconnect()
-    for frame in (b"\x01?", b"\x09hello", b"\x09hello"):
+    for frame in (b"\x02?", b"\x09hello", b"\x09hello"):
         target.say(frame)
     assert target.answers() == [target.welcome]
     assert sum("protocol version 9" in record.message for record in caplog.records) == 1
@@ -285,12 +285,12 @@ def test_native_load_is_the_recent_share_of_time_with_a_local_request():
 @pytest.mark.parametrize(("present", "steps", "openings"), [(False, 3, 0), (True, 1, 1)])
 def test_without_priority_only_a_local_request_shortens_a_turn(present, steps, openings):
     drafter, target = scripted()
-    valve = drafter.service.turns.valve
+    valve = drafter.service.scheduler.valve
     valve.retune(Settings("draft", draft_priority=False, max_draft_priority_steps=3))
     drafter.service.run(present)
     target.ask(new_entries([1]))
     drafter.service.run(present)
-    assert drafter.engine.chains == [[1] * steps]
+    assert drafter.engine.step_sizes == [1] * steps
     assert (valve.openings, valve.longest_burst) == (openings, openings)
 
 

@@ -21,8 +21,20 @@ DECODER = Decoder(VOCAB)
 EXAMPLES = [
     Hello("0" * 16, 3, [1, 2], "1" * 16, "2" * 16, 1),
     Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True, "1" * 16, {"<think>": 200}),
-    Ask(7, [(1, 0, [5, 6, 7], [8])], 4, 2, [9], [(1, SCOPE)], lengths=[(1, 99)]),
-    Reply(7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2, chances=bytes([255, 128, 1, 0])),
+    Ask(
+        7,
+        [(1, 0, [5, 6, 7], [8])],
+        4,
+        2,
+        [9],
+        [(1, SCOPE)],
+        lengths=[(1, 99)],
+        ahead=True,
+        branches=[(1, [3], b"\0")],
+    ),
+    Reply(
+        7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2, chances=[bytes([255, 128, 1, 0])], parents=[bytes(4)]
+    ),
     Notice([1], [2], [3], [(4, 0)], [5], 2.5),
 ]
 
@@ -36,11 +48,11 @@ def test_a_message_survives_the_wire_and_no_truncation_of_it_does(message):
             DECODER.decode(encoded[:length])
 
 
-def test_version_one_frames_stay_readable_with_fields_added():
+def test_frames_stay_readable_with_fields_added_but_not_in_another_version():
     message = DECODER.decode(frame("ask", round=1, entries=[[1, 0, [5], []]], later_field=1))
     assert (message.round, message.entries, message.depth) == (1, [(1, 0, [5], [])], 0)
     with pytest.raises(VersionError):
-        DECODER.decode(b"\x02" + frame("ask", round=1, entries=[])[1:])
+        DECODER.decode(b"\x01" + frame("ask", round=1, entries=[])[1:])
 
 
 @pytest.mark.parametrize("scope", [b"", SCOPE[1:], SCOPE + b"s", 7, None])
@@ -50,9 +62,9 @@ def test_a_scope_has_one_size(scope):
         DECODER.decode(frame("ask", round=1, entries=[], scopes=[[1, scope]]))
 
 
-@pytest.mark.parametrize("chances", [[0.5], 7, None, bytes(2**17)], ids=["list", "int", "nil", "long"])
+@pytest.mark.parametrize("chances", [[0.5], 7, None, [bytes(65)]], ids=["list", "int", "nil", "long"])
 def test_chances_are_optional_and_a_bounded_number_of_bytes(chances):
-    assert DECODER.decode(frame("reply", round=1, drafts=[])).chances == b""
+    assert DECODER.decode(frame("reply", round=1, drafts=[])).chances == []
     with pytest.raises(RemoteError):
         DECODER.decode(frame("reply", round=1, drafts=[], chances=chances))
 
@@ -84,9 +96,11 @@ def test_a_tokenizer_with_too_many_added_tokens_sends_those_that_fit_a_frame():
     assert DECODER.decode(protocol.encode(Welcome("0" * 16, 9, 99, added=sent))).added == sent
 
 
-def test_the_largest_reply_fits_a_frame():
-    big, count = 2**53 - 1, MAX_BATCH_SIZE + protocol.MAX_BRANCHES
-    reply = Reply(big, [(big, big, [2**31 - 2] * MAX_WIDTH)] * count, chances=bytes(count * MAX_WIDTH))
+@pytest.mark.parametrize(("sequences", "tokens"), [(MAX_BATCH_SIZE, MAX_WIDTH), (protocol.MAX_TREES, 64)])
+def test_the_largest_reply_fits_a_frame(sequences, tokens):
+    big, count = 2**53 - 1, sequences + protocol.MAX_BRANCHES
+    each = [bytes(tokens)] * count
+    reply = Reply(big, [(big, big, [2**31 - 2] * tokens)] * count, chances=each, parents=each)
     assert Decoder(2**31 - 1).decode(protocol.encode(reply)).chances == reply.chances
 
 
@@ -102,7 +116,7 @@ def test_the_largest_ask_fits_a_frame():
 
 @pytest.mark.parametrize(
     "payload",
-    [b"\x01\xdd\xff\xff\xff\xff", b"\x01\x82\xa4type\xa3ask\xa1x" + b"\x91" * 100_000, b"\x01" * 2**22],
+    [b"\x02\xdd\xff\xff\xff\xff", b"\x02\x82\xa4type\xa3ask\xa1x" + b"\x91" * 100_000, b"\x02" * 2**22],
     ids=["claims 4e9 items", "deep nesting", "oversized"],
 )
 def test_absurd_frames_are_refused(payload):
@@ -125,22 +139,30 @@ def test_damaged_frames_never_yield_a_token_out_of_range(message, damage):
 small = st.integers(0, 6) | st.integers(0, 130) | st.just(2**53 - 1)
 numbers = st.lists(small, max_size=4)
 tokens = st.lists(st.integers(0, VOCAB - 1), max_size=MAX_WIDTH)
+columns = st.lists(st.integers(0, 6), max_size=MAX_WIDTH).map(bytes)
 asks = st.builds(
     Ask,
     st.just(0),
     st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3) | small, tokens, tokens), max_size=4),
     st.integers(0, MAX_WIDTH),
-    st.integers(1, 32),
+    st.integers(0, 32),
     numbers,
+    least=st.integers(0, MAX_WIDTH),
+    seconds=st.floats(0, 0.01),
+    ahead=st.booleans(),
+    nodes=st.integers(0, 63),
+    floor=st.floats(0, 1),
+    branches=st.lists(st.tuples(st.integers(0, 3), tokens, columns), max_size=2),
     lengths=st.lists(st.tuples(st.integers(0, 3), small), max_size=4),
 )
 
 
 @QUICK
-@given(st.lists(st.tuples(asks, st.integers(0, 6)), max_size=12))
-def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script):
+@given(st.lists(st.tuples(asks, st.integers(0, 6)), max_size=12), st.booleans())
+def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script, has_queue):
     world = World()
     drafter = world.add_drafter()
+    drafter.interruptible = not has_queue
     target = world.add_target("hybrid")
     for round_, (ask, steps) in enumerate(script, 1):
         drafter.post(
@@ -162,7 +184,8 @@ answers = (
         st.lists(st.tuples(small, small, tokens), max_size=4),
         timings,
         st.integers(1, 32),
-        chances=st.binary(max_size=8),
+        chances=st.lists(st.binary(max_size=8), max_size=4),
+        parents=st.lists(columns, max_size=4),
     )
     | st.builds(Notice, numbers, numbers, numbers, st.lists(st.tuples(small, small), max_size=2))
     | st.builds(Welcome, st.just("0123456789abcdef"), st.integers(1, 200), st.integers(1, 200))
@@ -174,7 +197,7 @@ answers = (
 def test_no_run_of_legal_answers_raises_in_a_target_or_changes_a_token(mode, script, is_ragged):
     world = World()
     drafter = world.add_drafter()
-    target = world.add_target(mode, is_ragged=is_ragged)
+    target = world.add_target(mode, is_ragged=is_ragged, trees=(16,))
     for index, answer in enumerate(script):
         target.post(
             target.now + 0.05 + 0.02 * index, EventKind.MESSAGE, drafter.name, protocol.encode(answer)

@@ -5,6 +5,7 @@ import random
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,17 +15,18 @@ from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.draft.rows import DraftRows
 from spectre.settings import Settings
-from spectre.sim.drafter import DrafterNode
+from spectre.sim.drafter import DrafterNode, SimulatedEngine
 from tests.doubles.memory_fleet import OTHER, SCOPE, ScriptedTarget, World, prompt_of
 from tests.doubles.related_asks import RelatedAsks, assert_right_kv
 from tests.plugin.test_draft_rows import PAGES, assert_adds_up, cache_prompts, real_pools, slots_of
 
 
-class TokenEngine:
+class TokenEngine(SimulatedEngine):
     """A token's key is the token, in SGLang's buffer and by SGLang's table."""
 
     def __init__(self, node, server, pool):
-        self._node, self._table, self.pool = node, server.req_to_token_pool.req_to_token, pool
+        super().__init__(node)
+        self._table, self.pool = server.req_to_token_pool.req_to_token, pool
         self._keys = server.token_to_kv_pool_allocator.get_kvcache().k_buffer[0][:, 0, 0]
         self.records = pool.records
 
@@ -36,13 +38,11 @@ class TokenEngine:
             self._keys[self._table[row, start : start + len(tokens)]] = torch.tensor(tokens).float()
         return 0.001
 
-    def decode(self, feeds, top, lanes, goes_on):
-        return self._node.run_chain(self._forward, feeds, top, lanes, goes_on)
-
     def _forward(self, feeds, top):
+        self.pool.forks.lay_out(feeds.forks)
         self._keys[self._table[feeds.rows, feeds.positions]] = torch.tensor(feeds.tokens).float()
-        count = len(feeds.rows)
-        return Step([0] * count, [0.1] * count, [list(range(top))] * count, [[0.1] * top] * count, 0.001)
+        self.pool.forks.keep()
+        return Step([list(range(top))] * len(feeds.rows), np.full((len(feeds.rows), top), 0.1), 0.001)
 
 
 class Rig:
@@ -123,7 +123,7 @@ def test_random_related_asks_have_their_own_kv_and_add_up(page, share):
         rig.service.read()
         assert rig.rows.evicted_cache_tokens == evicted or not rig.cache.idle_tokens
         for _ in range(draw.randint(0, 4)):
-            rig.service.step(draw.randint(1, 4))
+            rig.service.step()
         assert_right_kv(rig.service, rig.node.engine.context)
         rig.assert_whole()
     for target in targets:

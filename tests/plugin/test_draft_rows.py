@@ -83,6 +83,7 @@ def assert_adds_up(server, rows):
     slots = [number * page + offset for number in allocator.free_pages.tolist() for offset in range(page)]
     for record in records:
         slots += slots_of(server, record.req_pool_idx, record.kv_allocated_len)[record.cache_protected_len :]
+    slots += [slot for part in rows.forks._slots for slot in part.tolist()]
     if rows.blocks.held:
         slots += rows.blocks.read(list(rows.blocks._lines)).tolist()
     assert len(set(slots)) == len(slots) == allocator.size - server.tree_cache.evictable_size()
@@ -90,25 +91,37 @@ def assert_adds_up(server, rows):
 
 
 @PAGES
-def test_a_fork_shares_whole_pages_and_gets_a_copy_of_the_partial_one(page):
+def test_a_fork_reads_its_trunk_and_its_ancestors_and_its_own_kv_outlasts_the_step(page):
     server = real_pools(page)
     rows, kv = rows_in(server), server.token_to_kv_pool_allocator.get_kvcache()
-    parent, lengths = rows.open_row(), [5, 16, 30]
+    parent, buffers = rows.open_row(), (kv.k_buffer[0], kv.v_buffer[0])
     assert rows.grow_row(parent, 32)
-    own = slots_of(server, parent, 32)
-    for buffer in (kv.k_buffer[0], kv.v_buffer[0]):
-        buffer[own, 0, 0] = torch.arange(1.0, 33.0)
-    forks = rows.fork_rows([(parent, length) for length in lengths], 4)
-    for fork, length in zip(forks, lengths, strict=True):
-        slots = slots_of(server, fork, length + 4)
-        assert [slot for slot in slots if slot in own] == own[: length // page * page]
-        for buffer in (kv.k_buffer[0], kv.v_buffer[0]):
-            assert buffer[slots[:length], 0, 0].tolist() == list(range(1, length + 1))
+    for buffer in buffers:
+        buffer[slots_of(server, parent, 32), 0, 0] = torch.arange(1.0, 33.0)
+    one, other = rows.grow_branches(2, 16)
+
+    def step(*forks):
+        """A node's KV is 100 and its cell."""
+        rows.forks.lay_out(list(forks))
+        for row, _, position, cells in forks:
+            slots = slots_of(server, row, position + 1)
+            assert all(slot % page == place % page for place, slot in enumerate(slots))
+            assert all(slots[place] == slots[place - 1] + 1 for place in range(position + 1) if place % page)
+            trunk = list(range(1, position + 2 - len(cells)))
+            for buffer in buffers:
+                buffer[slots[-1], 0, 0] = 100 + cells[-1]
+                assert buffer[slots, 0, 0].tolist() == trunk + [100 + cell for cell in cells]
+        rows.forks.keep()
+
+    step((one, parent, 5, (3,)), (other, parent, 15, (0,)))
+    step((one, parent, 16, (0, 7)), (other, parent, 16, (0, 8)))
+    step((one, parent, 6, (3, 9)), (other, parent, 17, (0, 7, 1)))
+    rows.copy_cells([(parent, 15, 0), (parent, 16, 7), (parent, 17, 1)])
+    for buffer in buffers:
+        assert buffer[slots_of(server, parent, 19)[14:], 0, 0].tolist() == [15, 100, 107, 101, 19]
+    rows.free_branches()
+    assert server.token_to_kv_pool_allocator.available_size() == 256 - 32
     assert_adds_up(server, rows)
-    for freed, free in ((forks, 256 - 32), ([parent], 256)):
-        rows.free_rows(freed)
-        assert server.token_to_kv_pool_allocator.available_size() == free
-        assert_adds_up(server, rows)
     assert not server.running_batch.batch_is_full
 
 
@@ -154,15 +167,11 @@ def test_only_what_drafts_push_out_of_the_users_cache_counts_as_evicted(page):
     assert (rows.evicted_cache_tokens, server.tree_cache.evictable_size()) == (96, 96)
 
 
-@pytest.mark.parametrize(("page", "can_fork"), [(1, True), (16, False)])
-def test_a_pool_that_cannot_copy_has_branches_only_without_pages(page, can_fork):
-    server = real_pools(page)
+def test_a_pool_that_cannot_copy_says_so():
+    server = real_pools(1)
+    assert rows_in(server).can_copy
     server.token_to_kv_pool_allocator.get_kvcache().move_kv_cache = mock.Mock(side_effect=NotImplementedError)
-    rows = rows_in(server)
-    parent = rows.open_row()
-    assert rows.grow_row(parent, 32)
-    assert rows.can_fork == (rows.fork_rows([(parent, 5)], 4) is not None) == can_fork
-    assert_adds_up(server, rows)
+    assert not rows_in(server).can_copy
 
 
 def test_rows_that_a_flush_took_are_not_freed_again():

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rigs.servers import free_port
-from spectre.draft.engine import Feeds
+from spectre.draft.engine import Feeds, stand_ins
 from spectre.link.vocabulary import Vocabulary
 from spectre.settings import Settings
 from spectre.target.sources.lookup import Lookup
@@ -221,23 +221,44 @@ def drafter(device):
     return seen
 
 
-FEEDS = Feeds(rows=[1, 1, 2, 2, 3], positions=[4, 5, 8, 9, 2], tokens=[10, 20, 30, 40, 50])
+FEEDS = Feeds(rows=[1, 1, 2, 2, 3], positions=[4, 5, 8, 9, 2], tokens=[10, 20, 30, 40, 50], forks=[])
 
 
-def test_a_chain_keeps_the_device_busy_and_is_read_once(drafter, device):
-    with HostReads(device) as reads:
-        steps = drafter.engine.decode(FEEDS, 0, [1, 3, 4], lambda launched: launched < 4)
-    assert [step.best for step in steps] == [[11, 21, 31, 41, 51], [22, 42, 52], [23, 43, 53], [24, 44, 54]]
+def following(step):
+    """Each row goes on from its best token in the step before, which has not been read."""
+    places = (1, 3, 4) if step == 1 else range(3)
+    return Feeds([1, 2, 3], [5 + step, 9 + step, 2 + step], [stand_ins(p, 1)[0] for p in places], [])
+
+
+def best_of(steps):
+    return [[tokens[0] for tokens in step.tokens] for step in steps]
+
+
+def run_steps(engine, count, top):
+    engine.launch(FEEDS, top)
+    steps = [engine.launch(following(step), top) or engine.read() for step in range(1, count)]
+    return [*steps, engine.read()]
+
+
+@pytest.mark.parametrize("top", [1, 8])
+def test_steps_that_are_launched_one_ahead_keep_the_device_busy(drafter, device, top):
+    steps = run_steps(drafter.engine, 4, top)
+    assert best_of(steps) == [[11, 21, 31, 41, 51], [22, 42, 52], [23, 43, 53], [24, 44, 54]]
     assert drafter.slots[1:] == [[106, 210, 303], [107, 211, 304], [108, 212, 305]]
-    assert reads.count == 1 and not any(drafter.idle[1:]) and max(drafter.ahead) < 2 * STEP
+    assert drafter.engine.lag == 1 and not any(drafter.idle[1:]) and max(drafter.ahead) < 2 * STEP
     assert drafter.offsets == {0}
 
 
-def test_a_draft_forward_is_never_booked_the_native_batch_before_it(drafter, device):
+def test_a_launch_reads_nothing_from_the_device(drafter, device):
+    with HostReads(device) as reads:
+        for feeds in (FEEDS, following(1)):
+            drafter.engine.launch(feeds, 8)
+    assert reads.count == 0 and device.now == pytest.approx(2 * HOST)
+
+
+def test_a_draft_forward_is_never_booked_the_local_batch_before_it(drafter, device):
     device.launch(PREFILL)
-    with HostReads(device):
-        steps = drafter.engine.decode(FEEDS, 2, [1, 3, 4], lambda launched: launched < 3)
-    assert [step.seconds for step in steps] == pytest.approx([STEP] * 3)
+    assert [step.seconds for step in run_steps(drafter.engine, 3, 2)] == pytest.approx([STEP] * 3)
     device.launch(PREFILL)
     assert drafter.engine.prefill([(1, 0, [5, 6]), (2, 0, [7]), (3, 0, [8])]) == pytest.approx(STEP)
     assert drafter.offsets == {0}
@@ -295,21 +316,21 @@ def users(drafter, device):
         yield seen
 
 
-def test_a_mixed_chain_never_waits_for_the_device_until_it_ends(users, drafter, device):
-    users.mixer.add_chain(FEEDS, 0, [1, 3, 4], [(3, 20, [7, 8])])
+def test_mixed_steps_never_wait_for_the_device(users, drafter, device):
     with HostReads(device) as reads:
-        assert [users.decode() for _ in range(3)] == [[71, 81]] * 3
-        assert reads.count == 0 and device.now == pytest.approx(3 * HOST)
-        steps = users.mixer.finish_chain()
-    assert [step.best for step in steps] == [[11, 21, 31, 41, 51], [22, 42, 52], [23, 43, 53]]
-    assert all(len(step.chances) == len(step.best) and 0 < min(step.chances) < 1 for step in steps)
+        for feeds, chunks in ((FEEDS, [(3, 20, [7, 8])]), (following(1), []), (following(2), [])):
+            users.mixer.add_step(feeds, 1, chunks)
+            assert users.decode() == [71, 81] and not users.mixer.is_waiting
+    assert reads.count == 0 and device.now == pytest.approx(3 * HOST)
+    steps = [drafter.engine.read() for _ in range(3)]
+    assert best_of(steps) == [[11, 21, 31, 41, 51], [22, 42, 52], [23, 43, 53]]
+    assert all(step.probabilities.shape == (len(step.tokens), 1) for step in steps)
     assert drafter.slots[:2] == [[70, 80, 104, 105, 208, 209, 302, 320, 321], [70, 80, 106, 210, 303]]
-    assert reads.count == 1
 
 
 def test_batches_are_timed_without_waiting_for_the_one_in_flight(users, device):
     users.decode()
-    users.mixer.add_chain(FEEDS, 0, [1], [])
+    users.mixer.add_step(FEEDS, 1, [])
     users.decode()
     device.now = device.free_at
     users.decode()
@@ -318,19 +339,20 @@ def test_batches_are_timed_without_waiting_for_the_one_in_flight(users, device):
 
 
 @pytest.mark.parametrize("unusual", [{"capture_hidden_mode": 2}, {"input_embeds": 1}, {"batch_size": 6}])
-def test_a_batch_that_needs_more_than_tokens_or_has_no_room_runs_alone(users, unusual):
+def test_a_batch_that_needs_more_than_tokens_or_has_no_room_runs_alone(users, drafter, unusual):
     assert users.update() == 8
-    users.mixer.add_chain(FEEDS, 0, [1], [])
+    users.mixer.add_step(FEEDS, 1, [])
     assert users.decode(**unusual) == [71, 81] and users.sizes == [2]
     assert users.update() < len(FEEDS.rows)
-    assert users.mixer.finish_chain()[0].best == [11, 21, 31, 41, 51]
+    users.mixer.run_alone()
+    assert best_of([drafter.engine.read()]) == [[11, 21, 31, 41, 51]]
     users.decode()
     assert users.update() == 8
 
 
 def test_users_get_their_tokens_when_a_merged_forward_fails(users):
     users.most_rows = 2
-    users.mixer.add_chain(FEEDS, 0, [1], [])
+    users.mixer.add_step(FEEDS, 1, [])
     assert users.decode() == users.decode() == [71, 81]
     with pytest.raises(MemoryError):
         users.update()

@@ -132,4 +132,4 @@ def test_drafts_are_verified_while_they_are_worth_their_time(layout, rate, lengt
     model = fitted(knee, [shape._replace(is_synchronous=True) for shape in SIZES])
     costs = VerifyCosts(model, Shape(4, 4), layout)
     worth = np.array([[0.95, 0.9, 0.85], [0.4, 0.38, 0], [0.95, 0.3, 0], [0.3, 0, 0]])
-    assert allocate(worth, costs, rate, is_floor=False) == (lengths, 0.0)
+    assert allocate(worth, costs, rate, is_floor=False)[2:] == (lengths, 0.0)

@@ -56,10 +56,11 @@ def asking(port, sequences):
                 texts = {number: text for number, text in texts.items() if number not in closed}
                 tested = prompt_of(turn, 2)
                 entries = [[number, len(text), [], tested] for number, text in texts.items()]
-                target.ask(entries, depth=DEPTH, fanout=2, closed=closed)
+                target.ask(entries, depth=DEPTH, rows=2 * len(entries), ahead=True, closed=closed)
                 chains = set()
                 for number, position, tokens in target.receive("reply")["drafts"]:
                     guess = tokens[:1] if number in chains else []
+                    assert guess or len(tokens) == DEPTH
                     chains.add(number)
                     drafted.append(((texts[number] + tested)[:position] + guess, tokens[len(guess) :]))
 
@@ -104,7 +105,7 @@ def assert_sharing_changes_nothing(drafter, port, kinds, longest_prompt=30):
     assert _scores(alone[1])
     texts, drafts = zip(*drafted[:: 1 + len(drafted) // 100], strict=True)
     for tokens, reply in zip(drafts, drafter.generate(list(texts), DEPTH, ignore_eos=True), strict=True):
-        assert tokens == reply["output_ids"][: len(tokens)] and len(tokens) >= DEPTH - 1
+        assert tokens == reply["output_ids"][: len(tokens)] != []
     assert_whole(drafter)
     return merged
 

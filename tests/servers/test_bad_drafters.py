@@ -22,7 +22,7 @@ COUNTED = {
     "id past the embedding": with_drafts(lambda number, at, tokens: [number, at, [576] * len(tokens)]),
     "absurd length": with_drafts(lambda number, at, tokens: [number, at, tokens * 1000]),
     "absurd timing": lambda reply: [frame("reply", **reply | {"timings": [[1, 1, float("nan")]]})],
-    "flood": lambda reply: [b"\x01junk"] * 300 + [frame("reply", **reply)],
+    "flood": lambda reply: [b"\x02junk"] * 300 + [frame("reply", **reply)],
 }
 PLAUSIBLE = {
     "too many drafts": with_drafts(lambda number, at, tokens: [number, at, (tokens * 16)[:16]]),

@@ -133,7 +133,9 @@ def test_bad_messages_to_the_drafter_are_counted_and_harm_nobody(shared, target,
         eventually(lambda: drafter.total("bad_messages") == counted + len(bad))
         eventually(lambda: drafter.total("refused_sequences") > refused)
         for round_ in range(7, 5000):
-            peer.send(frame("ask", round=round_, depth=8, fanout=32, entries=[[round_, 0, [40] * 30, []]]))
+            peer.send(
+                frame("ask", round=round_, depth=8, rows=32, ahead=True, entries=[[round_, 0, [40] * 30, []]])
+            )
         assert drafter.tokens(prompt_of(3), 30) == own
         running.await_drafts()
     assert_whole(drafter)

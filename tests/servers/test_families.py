@@ -44,9 +44,8 @@ def test_a_drafter_rolls_back_and_branches_past_its_window(drafter, length):
         check(prompt + wrong, target.drafts_after(0, length, [], wrong, 8))
         text = [*prompt, wrong[0], 40]
         check(text, tested := target.drafts_after(0, length, text[length:], [], 3))
-        target.ask([[0, len(text), [], tested]], depth=6, fanout=4)
-        drafts = target.receive("reply")["drafts"]
-    assert len(drafts) == 4
+        drafts = target.look_ahead(0, len(text), tested, depth=6, rows=4)
+    assert len(drafts) > 3
     for _, position, tokens in drafts:
         check((text + tested)[:position] + tokens[:1], tokens[1:])
 

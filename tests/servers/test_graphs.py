@@ -117,8 +117,8 @@ def test_no_draft_step_outgrows_the_largest_graph(pair):
     prompt, branches = prompt_of(9, 16), SIZES[-1] + 4
     with RawTarget(pair.link) as target:
         target.prefill(0, prompt)
-        target.ask([[0, len(prompt), [], prompt_of(10, 3)]], depth=4, fanout=branches)
-        assert len(target.receive("reply")["drafts"]) == SIZES[-1]
+        target.ask([[0, len(prompt), [], prompt_of(10, 3)]], depth=4, rows=branches, ahead=True)
+        assert max(target.receive("reply")["timings"])[0] == SIZES[-1]
     events = pair.drafter.graphs.events() - before
     assert events["replay", 1, SIZES[-1]] and not by_width(events, "eager")
 

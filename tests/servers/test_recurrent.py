@@ -109,7 +109,7 @@ def test_a_drafter_goes_on_from_the_right_state_after_every_kind_of_rollback(dra
                 ([*copied[:6], 43], []),
             )
             for delta, tested in rounds:
-                drafts = target.drafts_after(number, len(text), delta, tested, 4, fanout=4)
+                drafts = target.drafts_after(number, len(text), delta, tested, 4, rows=4, ahead=True)
                 text += delta
                 drafter.judge.check(text + tested, drafts)
 

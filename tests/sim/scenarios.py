@@ -139,7 +139,7 @@ class Serving:
             seconds *= now.first_run
         ends = began + seconds
         while now.interference and drafter.next_time() <= ends:
-            drafter.act(lambda: drafter.now <= ends)
+            drafter.act()
         self._work = [span for span in self._work if span[1] > began]
         shared = sum(max(min(stop, ends) - max(start, began), 0) for start, stop in self._work)
         return seconds + now.interference * shared

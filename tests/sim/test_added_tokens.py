@@ -121,9 +121,7 @@ def test_ids_are_matched_by_text_filled_in_and_cut():
     ours = {"<same>": 10, "<moved>": 11, "<ours>": 12, "<no row>": 14}
     theirs = {"<same>": 10, "<theirs>": 13, "<moved>": 20, "<no row>": 21}
     translation = Translation(ours, 14, Welcome("0" * 16, 30, 99, added=theirs))
-    assert translation.outward([(1, 0, [5, 10, 11, 12, 13], [11])]) == [
-        (1, 0, [5, 10, 20, FILLER, FILLER], [20])
-    ]
+    assert translation.outward([5, 10, 11, 12, 13]) == [5, 10, 20, FILLER, FILLER]
     chains = [[5, 10, 20], *([5, lacked, 6] for lacked in (11, 12, 13, 21, 29)), [13, 5], []]
     reply = translation.inward(Reply(1, [(1, 0, chain) for chain in chains]))
     assert [tokens for *_, tokens in reply.drafts] == [[5, 10, 11], *[[5]] * 5, [FILLER], []]

@@ -115,7 +115,7 @@ def test_auto_asks_for_one_short_chain_only_while_the_drafter_has_users():
     target.start(world.prompts(1)[0], 2000)
     plans = []
     for has_users, rounds in ((False, 100), (True, 4), (False, 4)):
-        drafter.service.turns.valve.observe(drafter.now, has_users)
+        drafter.service.scheduler.valve.observe(drafter.now, has_users)
         for _ in range(rounds):
             target.run_round()
         plan = target.coordinator.policy.current

@@ -72,10 +72,10 @@ def test_a_drafter_that_states_the_opposite_is_understood():
     assert gain(stating=(0.3, 0.95))[0] > 0.95 * gain()[0]
 
 
-@pytest.mark.parametrize("chances", [b"", b"\xff", bytes(range(256))])
-def test_chances_that_do_not_match_the_drafts_count_as_none(monkeypatch, chances):
-    uninformed, finish = gain(stating=(0.7, 0.7))[0], Job.finish
-    monkeypatch.setattr(Job, "finish", lambda *a, **k: structs.replace(finish(*a, **k), chances=chances))
+@pytest.mark.parametrize("chances", [[], [b""] * 64, [bytes(64)]])
+def test_chances_that_are_missing_count_as_none(monkeypatch, chances):
+    uninformed, finish = gain(stating=(0.7, 0.7))[0], Job.reply
+    monkeypatch.setattr(Job, "reply", lambda *a, **k: structs.replace(finish(*a, **k), chances=chances))
     assert gain()[0] == pytest.approx(uninformed, rel=0.05)
 
 

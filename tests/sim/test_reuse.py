@@ -17,7 +17,7 @@ def fleet(drafters=1, mode="hybrid", limits=None, **settings):
 
 
 def prefilled(nodes):
-    return sum(node.service.turns.prefilled_tokens for node in nodes)
+    return sum(node.service.scheduler.prefilled_tokens for node in nodes)
 
 
 def held(target):

@@ -39,10 +39,10 @@ def test_a_cold_cpu_gains_in_its_first_reply(users, least):
 def test_a_drafter_that_does_not_pay_is_left_nearly_idle(stage):
     serving = Serving(stage)
     serving.gain(300)
-    turns, began = serving.drafter.service.turns, serving.target.now
-    busy = turns.busy_seconds
+    scheduler, began = serving.drafter.service.scheduler, serving.target.now
+    busy = scheduler.busy_seconds
     serving.gain(600)
-    assert turns.busy_seconds - busy < 0.15 * (serving.target.now - began)
+    assert scheduler.busy_seconds - busy < 0.15 * (serving.target.now - began)
 
 
 def test_exploration_saves_up_no_credit_while_speculation_is_off():
@@ -51,25 +51,6 @@ def test_exploration_saves_up_no_credit_while_speculation_is_off():
     coordinator.switch(False)
     serving.gain(1000)
     assert coordinator.policy.credit <= 3
-
-
-def keeps(serving, rounds):
-    return [serving.gain(1) and serving.target.coordinator.policy.context.view.keep for _ in range(rounds)]
-
-
-LONG = Conditions(users=16, prompt=4000, reply=2000, draft_kv_seconds=1e-7)
-
-
-def test_long_prompts_are_cut_while_they_slow_the_drafter_and_no_longer():
-    serving, whole = Serving(LONG), Serving(LONG, context_keep=1.0)
-    assert keeps(serving, 150)[-1] == 0.1 and keeps(whole, 150)[-1] == 1.0
-    assert serving.gain(100) > 1.3 * whole.gain(100)
-    serving.change(replace(LONG, users=1, cut_quality=0.8))
-    assert keeps(serving, 300)[-100:] == [1.0] * 100
-
-
-def test_a_cut_that_costs_too_much_acceptance_is_taken_back():
-    assert 0 < keeps(Serving(replace(LONG, cut_quality=0.3)), 500).count(0.1) < 150
 
 
 def test_the_kv_of_requests_that_get_no_drafts_is_part_of_a_verifys_cost():

@@ -60,7 +60,7 @@ def test_a_prompt_without_room_is_never_prefilled_and_is_sent_again_only_once_it
     sent = tokens_sent(target)
     run(200, target)
     assert tokens_sent(target) - sent <= 200 * 4
-    assert drafter.service.turns.prefilled_tokens < 10_200
+    assert drafter.service.scheduler.prefilled_tokens < 10_200
     assert [is_drafted(target, request) for request in (first, *others)] == [True, False, False]
     finish(target, first)
     run(100, target)
@@ -84,7 +84,7 @@ def test_sequences_that_outgrow_the_share_do_not_take_turns_at_it():
     for prompt in world.prompts(6, 2000):
         target.start(prompt, 10**4)
     run(400, target)
-    assert drafter.service.turns.prefilled_tokens < 4 * 2100
+    assert drafter.service.scheduler.prefilled_tokens < 4 * 2100
     assert tokens_sent(target) < 6 * 2000 + 4 * 400 * 4
 
 
@@ -150,7 +150,7 @@ def test_chunks_shrink_as_the_context_grows_before_any_step_was_timed():
     drafter, target = slow_on_long_contexts(world, 2e-6), world.add_target("hybrid")
     target.start(world.prompts(1, 5000)[0], 10)
     target.idle(60)
-    assert drafter.service.turns.prefilled_tokens == 5000
+    assert drafter.service.scheduler.prefilled_tokens == 5000
     assert drafter.engine.longest_chunk < 0.5
 
 
@@ -195,7 +195,7 @@ def test_a_drafter_that_dies_in_a_chunk_trips_the_breaker_while_prompts_keep_com
     drafter, target = slow_on_long_contexts(world, pair_seconds), world.add_target("ordinary")
     target.generate(world.prompts(1, 10), 30)
     target.start(world.prompts(1, 5000)[0], 10**5)
-    while drafter.service.turns.prefilled_tokens < 2000:
+    while drafter.service.scheduler.prefilled_tokens < 2000:
         target.idle(0.5)
     totals = target.coordinator.totals
     drafter.paused, died, waited = True, target.now, totals.draft_wait_seconds
@@ -237,10 +237,10 @@ def test_a_late_word_to_forget_spares_what_came_after_it_and_is_applied_once():
     world.wire.loss = 1
     target.coordinator.fleet.recall()
     world.wire.loss = 0
-    prefilled = drafter.service.turns.prefilled_tokens
+    prefilled = drafter.service.scheduler.prefilled_tokens
     target.generate(world.prompts(1, 70), 400, SCOPE)
     assert drafter.service.cache.idle_tokens == others
-    assert drafter.service.turns.prefilled_tokens - prefilled < 2 * 70
+    assert drafter.service.scheduler.prefilled_tokens - prefilled < 2 * 70
     target.idle(3)
     assert drafter.service.cache.idle_tokens == others + 448
 
@@ -261,5 +261,5 @@ def test_a_drafter_that_is_out_of_use_holds_no_kv(how):
             drafter.post(drafter.now, EventKind.DOWN, target.name)
         else:
             drafter.now += 121
-        drafter.service.run(native_present=False)
+        drafter.service.run(local_present=False)
     assert len(drafter.engine.kv) == (others if how == "removed" else 0)

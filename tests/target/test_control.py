@@ -27,10 +27,10 @@ def test_while_off_rounds_are_plain_and_no_drafter_hears_of_a_request(mode):
     pair.coordinator.switch(False)
     pair.target.idle(0.1)
     assert service.cache.sequences == 0
-    work = service.turns.steps, service.turns.prefilled_tokens
+    work = service.scheduler.steps, service.scheduler.prefilled_tokens
     requests.append(pair.start(2000))
     assert {(proposal.width, proposal.waited) for proposal in pair.run(150)} == {(1, 0.0)}
-    assert (service.turns.steps, service.turns.prefilled_tokens) == work
+    assert (service.scheduler.steps, service.scheduler.prefilled_tokens) == work
     assert not pair.run(1)[0].shape.is_synchronous, "a round that asks for nothing keeps its overlap"
     assert (pair.diagnosis, pair.status["live"]["width"]) == ("speculation off", 1)
     assert pair.status["last_minute"]["gain"] == pytest.approx(1.0)

@@ -183,7 +183,7 @@ def test_probes_measure_the_drafter_while_copies_are_verified():
 def test_a_copy_runs_past_a_shared_drafters_depth_and_its_look_ahead_follows():
     pair = auto_pair({"quality": 1.0})
     pair.target.start(copying(), 600)
-    pair.drafter.service.turns.valve.observe(pair.drafter.now, True)
+    pair.drafter.service.scheduler.valve.observe(pair.drafter.now, True)
     sources = [(p.drafts[0].source, p.width) for p in pair.run(80)]
     assert sources[15:35] == [("lookup", 8)] * 20 and sources[-10:] == [("remote", 4)] * 10
     assert pair.status["totals"]["rollbacks"] <= 2
@@ -205,7 +205,7 @@ def test_no_round_waits_for_drafts_that_a_copy_makes_needless():
 def test_a_look_ahead_that_fails_with_a_copy_is_not_held_against_the_drafter():
     pair = auto_pair({"quality": 1.0})
     pair.target.start(copying(count=600, edits=15), 600)
-    pair.drafter.service.turns.valve.observe(pair.drafter.now, True)
+    pair.drafter.service.scheduler.valve.observe(pair.drafter.now, True)
     proposals = pair.run(600)
     totals = pair.status["totals"]
     assert totals["lookup_drafted_tokens"] > totals["lookup_accepted_tokens"] and totals["rollbacks"]
@@ -226,14 +226,14 @@ def test_feeding_copies_to_the_drafter_is_no_miss_at_a_large_batch(copiers):
 
 def test_a_look_aheads_deadline_allows_for_the_copies_that_it_must_read():
     pair = auto_pair({"quality": 0.8, "step_seconds": 0.004, "limits": limits(step_rows=8)}, (4, 8))
-    pair.drafter.service.turns.valve.observe(pair.drafter.now, True)
+    pair.drafter.service.scheduler.valve.observe(pair.drafter.now, True)
     pair.target.generate(pair.world.prompts(8), 200)
     for seed in range(8):
         pair.target.start(copying(seed, 400), 400)
     pair.run(10)
     (drafter,), before = pair.coordinator.fleet.usable, pair.status["totals"]
     assert [draft.source for draft in pair.run(1)[0].drafts] == ["lookup"] * 8
-    assert drafter.awaited.expected - drafter.awaited.sent > (7 + drafter.awaited.depth - 1) * 0.004
+    assert drafter.awaited.expected - drafter.awaited.sent > (7 + drafter.awaited.growth.least - 1) * 0.004
     pair.run(30)
     assert pair.status["totals"]["timeouts"] == before["timeouts"] == 0
 

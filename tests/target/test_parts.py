@@ -30,9 +30,10 @@ def test_ids_that_only_the_target_has_never_reach_a_drafter():
     drafter.welcome = Welcome("0" * 16, vocab_size=10, max_length=100)
     link = mock.Mock()
     Fleet(link, lambda: 0.0, Vocabulary("0" * 16), vocab_size=16).ask(
-        drafter, [(0, 0, [9, 10], [12, 3])], 1, 1
+        drafter, Ask(0, [(0, 0, [9, 10], [12, 3])], branches=[(0, [11], bytes(1))])
     )
-    assert Decoder(16).decode(link.send.call_args.args[1]).entries == [(0, 0, [9, 0], [0, 3])]
+    sent = Decoder(16).decode(link.send.call_args.args[1])
+    assert (sent.entries, sent.branches) == ([(0, 0, [9, 0], [0, 3])], [(0, [0], bytes(1))])
 
 
 @pytest.mark.parametrize(

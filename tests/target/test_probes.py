@@ -25,12 +25,12 @@ def test_probes_are_small_steps_at_any_batch(batch):
     drafter, target = crowd(batch)
     run(target, 64)
     drafter.engine.step_sizes.clear()
-    prefilled = drafter.service.turns.prefilled_tokens
+    prefilled = drafter.service.scheduler.prefilled_tokens
     run(target, 96)
     sizes = drafter.engine.step_sizes
     assert len(sizes) >= 12
     assert max(sizes) <= 36
-    assert sum(sizes) + drafter.service.turns.prefilled_tokens - prefilled <= 4 * 100
+    assert sum(sizes) + drafter.service.scheduler.prefilled_tokens - prefilled <= 4 * 100
 
 
 def test_probes_go_on_when_their_sequences_finish():

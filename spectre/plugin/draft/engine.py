@@ -3,108 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from spectre.draft.engine import Feeds, Step
+from spectre.draft.engine import Chunk, Feeds, Step
+from spectre.draft.tuning import TOP_TOKENS
 from spectre.host import ForwardMode, ScheduleBatch
 from spectre.plugin.batches import batch_on
 from spectre.plugin.draft.rows import DraftRows
-from spectre.plugin.stopwatch import Stamp, seconds_between, stamp
+from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.uploads import Uploads, aligned_rows
-from spectre.settings import MAX_WIDTH
-
-_Column = tuple[torch.Tensor, torch.Tensor]  # a step's best tokens, and their chances
 
 
-def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, ...]:
-    """The best tokens and their chances, then the `top` ones likewise. Ids from `token_count` are padding."""
+def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The probabilities of the `top` tokens, and those tokens. Ids from `token_count` are padding."""
     if token_count < logits.shape[1]:
         logits = logits[:, :token_count]
-    distribution = logits.softmax(dim=-1).nan_to_num_()
-    if not top:
-        return distribution.max(dim=-1)[::-1]
-    chances, tokens = distribution.topk(top)
-    return tokens[:, 0], chances[:, 0], tokens, chances
-
-
-class DeviceChain:
-    """Each step's input is the last one's output, and never leaves the device. Use it on the forward stream.
-
-    `extra` feeds follow the first step's own, and only get their KV.
-    """
-
-    def __init__(self, engine: DraftEngine, feeds: Feeds, top: int, lanes: list[int], extra: Feeds) -> None:
-        self._token_count = engine.token_count
-        self._top, self._ranked_rows = top, len(feeds.rows)
-        self._first = Feeds(*(own + more for own, more in zip(feeds, extra, strict=True)))
-        self._lanes = lanes
-        self._pool, self._sampling = engine.pool, engine.pool.sampling
-        self._batches = self._launch_order(engine)
-        self._columns: list[_Column] = []
-        self._tops: list[torch.Tensor] = []
-        self.spans: list[tuple[Stamp, Stamp]] = []  # of each step that has been launched
-
-    @property
-    def next_rows(self) -> int:
-        return len(self._lanes if self.spans else self._first.rows)
-
-    def next_batch(self) -> ScheduleBatch:
-        batch = next(self._batches)
-        self._pool.prepare(batch)
-        return batch
-
-    def rank(self, logits: torch.Tensor) -> None:
-        """At once, since the next replay of a graph overwrites them."""
-        if self._sampling.by_row:
-            (rows, positions, _), step = self._first, len(self._columns)
-            lanes = self._lanes if step else range(self._ranked_rows)
-            rows = [rows[i] for i in lanes]
-            owners = [self._pool.parent_of.get(row, row) for row in rows]
-            self._sampling.apply(logits, owners, rows, [positions[i] + step for i in lanes])
-        if self._columns:
-            best, chances = rank_tokens(logits, self._token_count, 0)
-        else:
-            best, chances, *self._tops = rank_tokens(
-                logits[: self._ranked_rows], self._token_count, self._top
-            )
-        self._columns.append((best, chances))
-
-    def read(self) -> list[Step]:
-        """Waits for the device."""
-        # One copy for both: a float64 holds any token id exactly.
-        best, chances = torch.stack(
-            [torch.cat(p).double() for p in zip(*self._columns, strict=True)]
-        ).tolist()
-        on_host = map(int, best), iter(chances)
-        tops = [part.tolist() for part in self._tops] or [[], []]
-        self.spans[-1][1].synchronize()  # With no row to copy, nothing has waited yet.
-        steps = []
-        for (column, _), span in zip(self._columns, self.spans, strict=True):
-            drafts, odds = (list(itertools.islice(values, len(column))) for values in on_host)
-            steps.append(Step(drafts, odds, tops[0], tops[1], seconds_between(*span)))
-            tops = [[], []]
-        return steps
-
-    def _launch_order(self, engine: DraftEngine) -> Iterator[ScheduleBatch]:
-        (rows, positions, tokens), lanes = self._first, self._lanes
-        batch = next(engine.step_batches(rows, positions, 1))
-        batch.input_ids = engine.upload(tokens)
-        yield batch
-        rows, positions = [rows[lane] for lane in lanes], [positions[lane] + 1 for lane in lanes]
-        best = self._columns[0][0][engine.upload(lanes)]
-        for batch in engine.step_batches(rows, positions, MAX_WIDTH - 1):
-            batch.input_ids = best
-            yield batch
-            best = self._columns[-1][0]
+    distribution = logits.softmax(dim=-1, dtype=torch.float32).nan_to_num_()
+    return distribution.topk(top) if top > 1 else distribution.max(dim=-1, keepdim=True)
 
 
 class DraftEngine:
-    """`decode` and `prefill` end with a wait for the device, so nothing of theirs is in flight afterwards."""
+    """A step's top tokens stay on the device, so the next one can be launched before they are read."""
 
     def __init__(self, scheduler: Any, pool: DraftRows, token_count: int) -> None:
         self.pool = pool
@@ -113,7 +37,10 @@ class DraftEngine:
         self._table = scheduler.req_to_token_pool.req_to_token
         self._uploads = Uploads(self._table.device)
         self._device_module = scheduler.device_module
-        self._last_column = self._table.shape[1] - 1
+        self.lag = int(has_queue(scheduler.device_module))
+        self._last_tokens = self._table.new_zeros((1, 1), dtype=torch.int64)
+        # For each step in flight, the copies of its results and the ends of its time
+        self._unread: deque[tuple[torch.Tensor, torch.Tensor, Stamp, Stamp]] = deque()
         self._step_batch = self.new_batch(ForwardMode.DECODE)
         self.eager_steps = 0  # that replayed no graph
 
@@ -122,49 +49,61 @@ class DraftEngine:
         """What SGLang's leak checks must count as held."""
         return self.pool.records
 
-    def decode(self, feeds: Feeds, top: int, lanes: list[int], goes_on: Callable[[int], bool]) -> list[Step]:
-        chain = DeviceChain(self, feeds, top, lanes, Feeds([], [], []))
+    def launch(self, feeds: Feeds, top: int, chunks: Sequence[Chunk] = ()) -> None:
         with self.on_forward_stream():
-            self.run_step(chain)
-            while len(chain.spans) < MAX_WIDTH:
-                # One step ahead keeps the device busy. Any further, a newer ask would wait longer, and
-                # FlashInfer would overwrite a plan that the device has yet to read.
-                chain.spans[-1][0].synchronize()
-                if not goes_on(len(chain.spans)):
-                    break
-                self.run_step(chain)
-            return chain.read()
+            # A gap after the step before is the host's, and counts. A wait behind a local batch does not.
+            start = self._unread[-1][3] if self._unread else stamp(self._device_module)
+            result = self._launch(self.step_batch(feeds, chunks))
+            self.eager_steps += not result.can_run_cuda_graph
+            self.rank(result.logits_output.next_token_logits, feeds, top, start)
 
-    def run_step(self, chain: DeviceChain) -> None:
-        """Launches the chain's next step in a forward of its own."""
-        start = chain.spans[-1][1] if chain.spans else stamp(self._device_module)
-        result = self._launch(chain.next_batch())
-        self.eager_steps += not result.can_run_cuda_graph
-        chain.rank(result.logits_output.next_token_logits)
-        chain.spans.append((start, stamp(self._device_module)))
+    def read(self) -> Step:
+        tokens, probabilities, start, end = self._unread.popleft()
+        end.synchronize()
+        return Step(tokens.tolist(), probabilities.numpy(), seconds_between(start, end))
 
-    def upload(self, numbers: list[int]) -> torch.Tensor:
-        return self._uploads.to_device(np.array(numbers, dtype=np.int64))
+    def abandon(self) -> None:
+        if self._unread:
+            self._unread[-1][3].synchronize()  # Its memory is about to be freed.
+        self._unread.clear()
 
-    def step_batches(self, rows: list[int], positions: list[int], steps: int) -> Iterator[ScheduleBatch]:
-        """The batch of each of `steps` steps in turn, from one transfer."""
+    def step_batch(self, feeds: Feeds, chunks: Sequence[Chunk]) -> ScheduleBatch:
+        """On the forward stream, just before its forward. The tokens of `chunks` only get their KV."""
+        rows, positions, tokens, forks = feeds
+        for row, start, chunk in chunks:
+            rows, tokens = rows + [row] * len(chunk), tokens + chunk
+            positions = [*positions, *range(start, start + len(chunk))]
+        self.pool.forks.lay_out(forks)
         count, batch = len(rows), self._step_batch
-        table = aligned_rows(1 + steps, count)
-        table[0, :count] = rows
-        # Steps past the end of the context are never asked for.
-        table[1:, :count] = np.minimum(np.add.outer(range(steps), positions), self._last_column)
-        table[1:] += 1
-        on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)
-        slots = self._table[on_device[0], on_device[1:] - 1].to(torch.int64)
-        batch.req_pool_indices, batch.req_pool_indices_cpu = on_device[0, :count], on_host[0]
-        batch.multimodal_inputs = [None] * count
-        for step, total in enumerate(table[1:, :count].sum(axis=1).tolist()):
-            batch.out_cache_loc = slots[step, :count]
-            batch.seq_lens = batch.orig_seq_lens = on_device[1 + step, :count]
-            batch.seq_lens_cpu, batch.seq_lens_sum = on_host[1 + step], total
-            yield batch
+        table = aligned_rows(5, count)
+        table[:3, :count] = rows, positions, tokens
+        table[3], (places, ranks) = table[1] + 1, np.divmod(np.maximum(~table[2], 0), TOP_TOKENS)
+        table[4] = places * self._last_tokens.shape[1] + ranks
+        on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)[:, :count]
+        batch.req_pool_indices, columns, inputs, batch.seq_lens, sources = on_device.unbind()
+        batch.input_ids = (
+            torch.where(inputs < 0, self._last_tokens.take(sources), inputs) if min(tokens) < 0 else inputs
+        )
+        batch.out_cache_loc = self._table[batch.req_pool_indices, columns].to(torch.int64)
+        batch.req_pool_indices_cpu, batch.multimodal_inputs = on_host[0], [None] * count
+        batch.orig_seq_lens, batch.seq_lens_cpu = batch.seq_lens, on_host[3]
+        batch.seq_lens_sum = sum(positions) + count
+        self.pool.prepare(batch)
+        return batch
 
-    def prefill(self, chunks: list[tuple[int, int, list[int]]]) -> float:
+    def rank(self, logits: torch.Tensor, feeds: Feeds, top: int, start: Stamp) -> Stamp:
+        """At once, since the next replay of a graph overwrites them. Returns the step's end."""
+        logits, sampling = logits[: len(feeds.rows)], self.pool.sampling
+        if sampling.by_row:
+            owners = {row: owner for row, owner, _, _ in feeds.forks}
+            sampling.apply(logits, [owners.get(row, row) for row in feeds.rows], feeds.rows, feeds.positions)
+        self.pool.forks.keep()
+        probabilities, self._last_tokens = rank_tokens(logits, self.token_count, top)
+        copies = self._last_tokens.to("cpu", non_blocking=True), probabilities.to("cpu", non_blocking=True)
+        self._unread.append((*copies, start, end := stamp(self._device_module)))
+        return end
+
+    def prefill(self, chunks: list[Chunk]) -> float:
         with self.on_forward_stream():
             start = stamp(self._device_module)
             batch = self._prefill_batch(chunks)
@@ -174,7 +113,7 @@ class DraftEngine:
         end.synchronize()
         return seconds_between(start, end)
 
-    def _prefill_batch(self, chunks: list[tuple[int, int, list[int]]]) -> ScheduleBatch:
+    def _prefill_batch(self, chunks: list[Chunk]) -> ScheduleBatch:
         ends = aligned_rows(2, len(chunks))
         on_host = ends[:, : len(chunks)]
         on_host.T[:] = [(row, start + len(tokens)) for row, start, tokens in chunks]

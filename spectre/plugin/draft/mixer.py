@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from spectre.draft.engine import Feeds, Step, Timing
+from spectre.draft.engine import Chunk, Feeds, Timing
 from spectre.host import CaptureHiddenMode, ForwardBatch, ForwardMode, get_exec
-from spectre.plugin.draft.engine import DeviceChain, DraftEngine
+from spectre.plugin.draft.engine import DraftEngine
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 
 
 class BatchMixer:
     """Our rows go last, in a batch of our own. SGLang gets its rows' logits, and samples them as ever.
 
-    Only `finish_chain` waits for the device, so the overlap scheduler keeps its lead during a chain.
+    Nothing here waits for the device, so the overlap scheduler keeps its lead.
     """
 
     def __init__(self, scheduler: Any, engine: DraftEngine, step_rows: int) -> None:
@@ -34,13 +34,13 @@ class BatchMixer:
         self._is_possible = not (records_rows or engine.pool.is_recurrent)
         self._was_plain = True  # the last decode batch, which the next will be much like
         self._extra_rows = 0  # that it had beyond one a request, as beams do
-        self._chain: DeviceChain | None = None
+        self._step: tuple[Feeds, int, list[Chunk]] | None = None
         self._failure: Exception | None = None
         self._spans: deque[tuple[int, int, Stamp, Stamp]] = deque()  # a Timing's counts, then its ends
         self._in_flight = int(has_queue(scheduler.device_module))
         # Mixed chunks share their budget with the decoding requests, which could leave a prompt none.
         self._full_chunk = None if scheduler.is_mixed_chunk else scheduler.chunked_prefill_size
-        self.spare_tokens = self.steps_run = 0
+        self.spare_tokens = 0
         self.decodes = self.prefills = self.is_mid_prompt = False
 
     def update(self, running_batch: Any, last_batch: Any) -> None:
@@ -75,39 +75,35 @@ class BatchMixer:
             unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
             scheduler.chunked_prefill_size = min(full, max(unit, tokens // unit * unit)) if tokens else full
 
-    def add_chain(
-        self, feeds: Feeds, top: int, lanes: list[int], chunks: list[tuple[int, int, list[int]]]
-    ) -> None:
-        extra = Feeds([], [], [])
-        for row, start, tokens in chunks:
-            extra.rows.extend([row] * len(tokens))
-            extra.positions.extend(range(start, start + len(tokens)))
-            extra.tokens.extend(tokens)
-        self._chain, self.steps_run = DeviceChain(self._engine, feeds, top, lanes, extra), 0
+    @property
+    def is_waiting(self) -> bool:
+        return self._step is not None
 
-    def finish_chain(self) -> list[Step]:
-        chain, self._chain = self._chain, None
-        assert chain is not None
-        with self._engine.on_forward_stream():
-            if not chain.spans:
-                self._engine.run_step(chain)
-            return chain.read()
+    def add_step(self, feeds: Feeds, top: int, chunks: list[Chunk]) -> None:
+        self._step = feeds, top, chunks
+
+    def run_alone(self) -> None:
+        step, self._step = self._step, None
+        assert step is not None
+        self._engine.launch(*step)
 
     def abandon(self) -> None:
-        self._chain = None
+        self._step = None
 
     def forward(self, run: Callable[[Any], Any], forward_batch: Any) -> Any:
         """Stands in for the model runner's forward of a local batch, on its stream."""
-        chain, device, prompt_tokens = self._chain, self._scheduler.device_module, 0
+        step, device, prompt_tokens = self._step, self._scheduler.device_module, 0
         if forward_batch.forward_mode.is_decode():
             count, self._was_plain = forward_batch.batch_size, _is_plain(forward_batch)
             self._extra_rows = count - len(forward_batch.rids)
-            if chain and self._was_plain and count + chain.next_rows <= self._step_rows:
+            rows = len(step[0].rows) + sum(len(chunk[2]) for chunk in step[2]) if step else 0
+            if step and self._was_plain and count + rows <= self._step_rows:
+                self._step = None
                 try:
-                    return self._run_mixed(chain, run, forward_batch)
+                    return self._run_mixed(run, forward_batch, *step)
                 except Exception as error:
                     # A decode writes the same KV each time that it runs, so the batch can run again alone.
-                    self._chain, self._failure = None, error
+                    self._failure = error
         else:
             prompt_tokens = len(forward_batch.input_ids)
         start = stamp(device)
@@ -115,9 +111,11 @@ class BatchMixer:
         self._spans.append((prompt_tokens, 0, start, stamp(device)))
         return output
 
-    def _run_mixed(self, chain: DeviceChain, run: Callable[[Any], Any], forward_batch: Any) -> Any:
+    def _run_mixed(
+        self, run: Callable[[Any], Any], forward_batch: Any, feeds: Feeds, top: int, chunks: list[Chunk]
+    ) -> Any:
         scheduler, merged, count = self._scheduler, self._merged, forward_batch.batch_size
-        start, rows, ours = stamp(scheduler.device_module), chain.next_rows, chain.next_batch()
+        start, ours = stamp(scheduler.device_module), self._engine.step_batch(feeds, chunks)
         merged.input_ids = torch.cat((forward_batch.input_ids, ours.input_ids))
         merged.req_pool_indices = torch.cat((forward_batch.req_pool_indices, ours.req_pool_indices))
         merged.out_cache_loc = torch.cat((forward_batch.out_cache_loc, ours.out_cache_loc))
@@ -128,10 +126,9 @@ class BatchMixer:
         runner = scheduler.tp_worker.model_runner
         output = run(ForwardBatch.init_new(merged, runner, return_hidden_states_before_norm=False))
         logits = output.logits_output.next_token_logits
-        chain.rank(logits[count:])
-        chain.spans.append((start, stamp(scheduler.device_module)))
-        self._spans.append((0, rows, *chain.spans[-1]))
-        self.steps_run += 1
+        self._spans.append(
+            (0, len(ours.input_ids), start, self._engine.rank(logits[count:], feeds, top, start))
+        )
         self._engine.eager_steps += not output.can_run_graph
         output.logits_output = replace(output.logits_output, next_token_logits=logits[:count])
         return output

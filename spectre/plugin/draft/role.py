@@ -27,7 +27,7 @@ from spectre.settings import Settings
 logger = logging.getLogger(__name__)
 
 _WARNING_SECONDS = 60.0
-_NO_BRANCHES = "branches, since this KV pool cannot copy part of a page; --page-size 1 brings them back"
+_NO_BRANCHES = "branches, since this KV pool cannot copy a token's KV"
 _RECURRENT = "branches, prefix reuse and mixed batches, since the model is recurrent"
 
 
@@ -42,7 +42,7 @@ class DraftRole:
         limits = _limits(scheduler, settings, self._rows)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
         self.mixer = BatchMixer(scheduler, self.engine, limits.step_rows)
-        self.switched_off = [_RECURRENT] if is_recurrent else [] if self._rows.can_fork else [_NO_BRANCHES]
+        self.switched_off = [_RECURRENT] if is_recurrent else [] if self._rows.can_copy else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None
         same_user = is_same_user_only(settings)
         self.link = Router(bind_endpoints(settings.zmq_addr, settings.zmq_port), keys, same_user=same_user)
@@ -62,17 +62,17 @@ class DraftRole:
 
     @property
     def is_busy(self) -> bool:
-        return self.service.turns.has_work
+        return self.service.scheduler.has_work
 
     @property
     def holds_prefill(self) -> bool:
-        turns = self.service.turns
-        return turns.mixed is not None and turns.valve.holds_prefill
+        scheduler = self.service.scheduler
+        return scheduler.mixed is not None and scheduler.valve.holds_prefill
 
     @property
     def block_slots(self) -> int:
         """Those that SGLang's leak checks find in no row's record."""
-        return self._rows.blocks.held
+        return self._rows.blocks.held + self._rows.forks.held
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         """Runs a burst of draft work, then makes sure that the next local batch has its memory."""
@@ -115,13 +115,13 @@ class DraftRole:
         if unknown := changes.keys() - {"draft_priority", "max_draft_priority_steps", "take_turns"}:
             raise ValueError(f"a drafter has no setting {min(unknown)}")
         self._settings = replace(self._settings, **{name: int(value) for name, value in changes.items()})  # type: ignore[arg-type]
-        self.service.turns.valve.retune(self._settings)
+        self.service.scheduler.valve.retune(self._settings)
         if leaves and not self.service.leaving:
             self.service.leave()
 
     def status(self) -> dict[str, Any]:
         service = self.service
-        cache, turns = service.cache, service.turns
+        cache, scheduler = service.cache, service.scheduler
         return {
             "role": "draft",
             "leaving": service.leaving,
@@ -131,7 +131,7 @@ class DraftRole:
             "idle_kv_tokens": cache.idle_tokens,
             "rows": len(self._rows.records),
             "switched_off": self.switched_off,
-            "native_load": turns.valve.native_load,
+            "native_load": scheduler.valve.native_load,
             "limits": {"sequences": cache.limits.sequences, "kv_tokens": cache.limits.tokens},
             "targets": [
                 {
@@ -145,15 +145,15 @@ class DraftRole:
                 for target in service.targets.values()
             ],
             "totals": {
-                "steps": turns.steps,
-                "merged_steps": turns.merged_steps,
+                "steps": scheduler.steps,
+                "merged_steps": scheduler.merged_steps,
                 "eager_steps": self.engine.eager_steps,
-                "drafted_tokens": turns.drafted_tokens,
-                "prefilled_tokens": turns.prefilled_tokens,
+                "drafted_tokens": scheduler.drafted_tokens,
+                "prefilled_tokens": scheduler.prefilled_tokens,
                 "reused_tokens": cache.reused_tokens,
-                "busy_seconds": turns.busy_seconds,
-                "valve_openings": turns.valve.openings,
-                "longest_burst": turns.valve.longest_burst,
+                "busy_seconds": scheduler.busy_seconds,
+                "valve_openings": scheduler.valve.openings,
+                "longest_burst": scheduler.valve.longest_burst,
                 "evicted_sequences": service.admission.evictions,
                 "evicted_cache_tokens": self._rows.evicted_cache_tokens,
                 "internal_errors": self.contained.errors,
@@ -178,4 +178,5 @@ def _limits(scheduler: Any, settings: Settings, pool: DraftRows) -> Limits:
         block=block,
         page=scheduler.page_size,
         is_recurrent=pool.is_recurrent,
+        can_branch=pool.can_copy,
     )

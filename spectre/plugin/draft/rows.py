@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from spectre.draft import tuning
+from spectre.draft.engine import own_slots
 from spectre.host import EvictParams, ReqKvInfo
 from spectre.link.protocol import Sampling
 from spectre.plugin.draft.blocks import BlockSlots
+from spectre.plugin.draft.forks import Forks
 from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.sampling import DraftSampling
 from spectre.plugin.uploads import Uploads
@@ -40,8 +42,7 @@ class DraftRows:
         block = math.lcm(tuning.BLOCK_TOKENS, self._page)
         self.blocks = BlockSlots(self._pool.req_to_token, self._allocator.size, block)
         self.sampling = DraftSampling(self._pool.req_to_token, self._allocator.size + self._page)
-        self._fork_slots: dict[int, torch.Tensor] = {}
-        self.parent_of: dict[int, int] = {}
+        self.forks = Forks(self._pool.req_to_token, self._page, self._copy)
         self._in_batch = False
         self._growing: dict[int, int] = {}  # by row, the slots that it was promised
         self._freed: list[torch.Tensor] = []  # whole pages that the allocator has yet to get back
@@ -49,7 +50,7 @@ class DraftRows:
         self._making: dict[int, list[int]] = {}  # by row, the blocks that its promised slots will become
         self._sharing: dict[int, tuple[int, list[int]]] = {}  # by row, (start, blocks) not yet written to it
         self.evicted_cache_tokens = 0  # of the users' prefix cache, to make room for drafts
-        self.can_fork = self._page == 1 or self._prepare_page_copies()
+        self.can_copy = not self.is_recurrent and self._prepare_copies()
 
     def record_of(self, row: int) -> ReqKvInfo:
         return self.records[_label(row)]
@@ -88,39 +89,22 @@ class DraftRows:
         self._settle()
         return True
 
-    def fork_rows(self, forks: list[tuple[int, int]], own: int) -> list[int] | None:
-        """A fork shares its parent's whole pages, and gets a copy of the page that it begins in."""
-        if not (self.can_fork and 0 < len(forks) <= self.spare_rows()):
+    def grow_branches(self, rows: int, cells: int) -> list[int] | None:
+        count = cells + rows * own_slots(self._page)
+        if rows > self.spare_rows() or (slots := self._allocate(count)) is None:
             return None
-        parents, lengths = np.array(forks).T
-        copied = lengths % self._page
-        shared, sizes = lengths - copied, -(-(copied + own) // self._page) * self._page
-        slots = self._allocate(int(sizes.sum()))
-        if slots is None:
-            return None
-        rows, table, upload = (
-            self._pool.alloc_rows(len(forks)),
-            self._pool.req_to_token,
-            self._uploads.to_device,
-        )
-        children, sources = upload(np.array([rows, parents]))
-        table[children, : shared.max()] = table[sources, : shared.max()]
-        fork, offset = np.nonzero(np.arange(sizes.max()) < sizes[:, None])
-        cells = np.array([np.array(rows)[fork], parents[fork], shared[fork] + offset, np.arange(len(fork))])
-        children, _, columns, _ = upload(cells)
-        table[children, columns] = slots.to(table.dtype)
-        if copied.any():
-            _, sources, columns, places = upload(np.ascontiguousarray(cells[:, offset < copied[fork]]))
-            moved = slots[places], table[sources, columns].long()
-            self._kv.move_kv_cache(*moved)
-            self.sampling.copy(*moved)
-        for row, start, size in zip(rows, shared.tolist(), sizes.tolist(), strict=True):
-            self.records[_label(row)] = ReqKvInfo(
-                req_pool_idx=row, cache_protected_len=start, kv_allocated_len=start + size
-            )
-        self._fork_slots[rows[0]] = slots
-        self.parent_of |= dict(zip(rows, parents.tolist(), strict=True))
-        return rows
+        opened = self._pool.alloc_rows(rows) if rows else []
+        self.records |= {_label(row): ReqKvInfo(req_pool_idx=row) for row in opened}
+        self.forks.add(opened, slots, cells)
+        return opened
+
+    def free_branches(self) -> None:
+        rows, slots = self.forks.clear()
+        self.free_rows(rows)
+        self._free(slots)
+
+    def copy_cells(self, moves: list[tuple[int, int, int]]) -> None:
+        self.forks.copy_cells(moves)
 
     def free_rows(self, rows: list[int]) -> None:
         if not self._making.keys().isdisjoint(rows):
@@ -128,14 +112,10 @@ class DraftRows:
         records = [self.records.pop(label) for label in map(_label, rows) if label in self.records]
         if not records:
             return
-        if rows[0] in self._fork_slots:
-            freed = [self._fork_slots.pop(rows[0])]
-        else:
-            freed = [self._own_slots(record, record.kv_allocated_len) for record in records]
+        freed = [self._own_slots(record, record.kv_allocated_len) for record in records]
         for row in rows:
             self._promised -= self._growing.pop(row, 0)
             self._sharing.pop(row, None)
-            self.parent_of.pop(row, None)
             self.sampling.by_row.pop(row, None)
         self._pool.free_rows(rows)
         self._free(freed)
@@ -176,7 +156,7 @@ class DraftRows:
     def forget_rows(self) -> None:
         """After a flush has reset the pools, freeing would hand the same slots back twice."""
         self.records.clear()
-        self._fork_slots.clear()
+        self.forks.clear()
         self.sampling.by_row.clear()
         self.blocks.clear()
 
@@ -239,7 +219,11 @@ class DraftRows:
             self.evicted_cache_tokens += self._allocator.available_size() - free
         return self._allocator.alloc(count)
 
-    def _prepare_page_copies(self) -> bool:
+    def _copy(self, into: torch.Tensor, source: torch.Tensor) -> None:
+        self._kv.move_kv_cache(into, source)
+        self.sampling.copy(into, source)
+
+    def _prepare_copies(self) -> bool:
         """SGLang readies its copying kernel only for a speculative server, and not every pool has one."""
         padding = self._uploads.to_device(np.zeros(1, dtype=np.int64))
         try:

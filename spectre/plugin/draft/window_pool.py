@@ -27,7 +27,7 @@ def build_kv_pool(
         swa_head_dim=dim,
         swa_v_head_dim=model.swa_v_head_dim,
         v_head_dim=model.v_head_dim,
-        enable_kv_cache_copy=builder.pool_page_size > 1,
+        enable_kv_cache_copy=True,
         enable_memory_saver=get_exec().features.enable_memory_saver,
     )
     slots = torch.arange(size + builder.pool_page_size + 1, device=builder.device)

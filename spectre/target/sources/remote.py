@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from itertools import repeat
+from itertools import chain, repeat
 
-from spectre.link.protocol import Reply
-from spectre.policy.values import NO_DRAFT, PLACE, Draft, Guesses, Late, Plan
+from spectre.link.protocol import MAX_ROWS, MAX_TREES, Ask, Reply
+from spectre.policy.values import NO_DRAFT, PLACE, Draft, Growth, Guesses, Late, Plan
+from spectre.settings import MAX_WIDTH
 from spectre.target import tuning
 from spectre.target.drafter import Drafter, Pending, Placement
 from spectre.target.fleet import Fleet
@@ -16,6 +17,7 @@ from spectre.target.round import REMOTE, VerifyResult
 from spectre.target.sources import Offers
 
 Asked = dict[Drafter, Pending]
+_NO_DRAFTS = Growth(depth=0)
 
 
 class Remote:
@@ -27,7 +29,9 @@ class Remote:
         self.waited = 0.0  # in this round
         self._lookaheads: Asked = {}
         self._fanout = 1  # that they were asked for
+        self._has_copies = False  # among the drafts that they look past
         self._last: VerifyResult | None = None  # of the verify that they look past
+        self._exits: dict[Request, int] = {}  # if that was of trees, the column that each text left from
         self._untold = 0  # rounds in a row that told the drafters of only some requests, or of none
         self._probes: Asked = {}
         # By request and position, a probe's token and its stated probability.
@@ -35,10 +39,13 @@ class Remote:
 
     def introduce(self, requests: list[Request]) -> None:
         """Sends prompts ahead, so that the drafter prefills while the target does."""
-        self._ask(zip(self._place(requests), repeat(NO_DRAFT)), depth=0)
+        self._ask(zip(self._place(requests), repeat(NO_DRAFT)), _NO_DRAFTS)
 
-    def observe(self, result: VerifyResult) -> None:
+    def observe(self, result: VerifyResult, paths: list[list[int]]) -> None:
         self._last = result
+        self._exits = {
+            request: path[-1] for request, path in zip(result.proposal.requests, paths, strict=False)
+        }
 
     def late(self, spared: Offers) -> Late | None:
         ready = self._ready(spared)
@@ -65,22 +72,25 @@ class Remote:
             if (reply := pending.reply) is None:
                 self._totals.late_lookaheads += max(drafter.count_ready() - self._ready(spared)[drafter], 0)
                 continue
-            fanout, held, depth = reply.fanout, drafter.sequences, pending.depth
-            stated, answered, at = _stated_in(reply, depth), [], -depth
-            for number, position, tokens in reply.drafts:
-                at += depth
+            fanout, held, answered = reply.fanout, drafter.sequences, []
+            for (number, position, tokens), stated, parents in _drafts_in(reply):
                 if not tokens or (placement := held.get(number)) is None:
                     continue
                 request = placement.request
                 is_reached = len(request.tokens) - placement.skip == position + 1
+                if is_reached and parents:
+                    is_reached = self._exits.get(request, parents[0]) == parents[0]
                 if is_right := is_reached and tokens[0] == request.tokens[-1]:
-                    rest = tokens[1:depth]
-                    survivors[request] = Draft(rest, REMOTE, stated[at + 1 : at + 1 + len(rest)])
-                if request not in chains:  # A chain comes before its branches.
-                    chains[request] = is_right
+                    draft = _checked(
+                        tokens[1:], stated[1:], parents[1:], pending.growth.depth - 1, pending.growth.nodes
+                    )
+                    if draft.tokens:
+                        survivors[request] = draft
+                if request not in chains:  # A trunk comes before its branches.
+                    chains[request] = request in survivors
                     answered.append(placement)
                     if is_reached:
-                        (right if is_right else wrong).append(stated[at])
+                        (right if is_right else wrong).append(stated[0] if stated else 0)
             self._placements.mark(answered, ready=True)
         self._lookaheads = {}
         self._totals.lookaheads += len(chains)
@@ -103,34 +113,30 @@ class Remote:
             self._prefill(split_by_lag(active)[1])
         return active
 
-    def repair(self, lacking: list[Placement], depth: int, waits: bool) -> Offers:
+    def repair(self, lacking: list[Placement], growth: Growth, waits: bool) -> Offers:
         """Asks for drafts, and returns those that are here once it has waited for any ready request."""
         holders = {placement.drafter for placement in lacking if placement.ready}
-        asked = self._ask(zip(lacking, repeat(NO_DRAFT)), depth)
+        asked = self._ask(zip(lacking, repeat(NO_DRAFT)), growth)
         if waits:
             self._await({drafter: pending for drafter, pending in asked.items() if drafter in holders})
         repaired = {}
         for drafter, pending in asked.items():
             if (reply := pending.reply) is None:
                 continue
-            stated = _stated_in(reply, depth)
-            for at, (number, position, tokens) in zip(
-                range(0, len(stated), depth), reply.drafts, strict=True
-            ):
+            for (number, position, tokens), stated, parents in _drafts_in(reply):
                 placement = drafter.sequences.get(number)
                 if placement and position == len(placement.request.tokens) - placement.skip:
-                    tokens = tokens[:depth]
-                    repaired[placement] = Draft(tokens, REMOTE, stated[at : at + len(tokens)])
+                    repaired[placement] = _checked(tokens, stated, parents, growth.depth, growth.nodes)
         self._placements.mark(repaired, ready=True)
         return {placement.request: draft for placement, draft in repaired.items()}
 
-    def look_ahead(
-        self, requests: list[Request], drafts: list[Draft], depth: int, fanout: int, tested: int
-    ) -> None:
-        """The verify has `tested` tokens a request. A drafter has KV for its own, unless it branches."""
-        work = zip(map(self._placements.of.get, requests), drafts, strict=True)
-        fed = tested if fanout > 1 or any([draft.expected for draft in drafts]) else 1
-        self._lookaheads, self._fanout = self._ask(work, depth, fanout, fed), fanout
+    def look_ahead(self, requests: list[Request], drafts: list[Draft], growth: Growth) -> None:
+        placements = list(map(self._placements.of.get, requests))
+        trees = {p: draft for p, draft in zip(placements, drafts, strict=True) if draft.parents and p}
+        trunks = [draft.first(draft.trunk) for draft in drafts] if trees else drafts
+        self._has_copies = any([draft.expected for draft in drafts])
+        self._lookaheads = self._ask(zip(placements, trunks, strict=True), growth, ahead=True, trees=trees)
+        self._fanout = growth.fanout
 
     def probe(self, requests: list[Request], plan: Plan, is_eager: bool) -> Guesses:
         """Asks a few short requests' drafters for a token, and returns how earlier such guesses have fared.
@@ -152,7 +158,7 @@ class Remote:
             near, far = split_by_lag(choose_probed(self._place(held)))
             # The others of `far` get their turn in the next rounds.
             self._prefill([placement for placement in far if placement.missed > tuning.CATCH_UP_ROWS])
-            self._probes = self._ask(zip(near, repeat(NO_DRAFT)), depth=1, is_probe=True)
+            self._probes = self._ask(zip(near, repeat(NO_DRAFT)), Growth(depth=1), is_probe=True)
         return guesses
 
     def end_round(self, is_drafting: bool) -> tuple[float, float]:
@@ -170,17 +176,18 @@ class Remote:
         for drafter, pending in list(self._probes.items()):
             if (reply := pending.reply) is not None:
                 del self._probes[drafter]
-                for (number, position, tokens), stated in zip(
-                    reply.drafts, _stated_in(reply, 1), strict=True
-                ):
+                for (number, position, tokens), stated, _ in _drafts_in(reply):
                     if tokens and (placement := drafter.sequences.get(number)) and position == placement.sent:
                         self._placements.mark([placement], ready=True)
-                        self._guesses[placement.request, position + placement.skip] = tokens[0], stated
+                        self._guesses[placement.request, position + placement.skip] = (
+                            tokens[0],
+                            (stated or b"\0")[0],
+                        )
         right, wrong = bytearray(), bytearray()
         for request, position in list(self._guesses):
             if position < len(request.tokens):
-                token, stated = self._guesses.pop((request, position))
-                (right if request.tokens[position] == token else wrong).append(stated)
+                token, chance = self._guesses.pop((request, position))
+                (right if request.tokens[position] == token else wrong).append(chance)
             elif not request.max_length:
                 del self._guesses[request, position]
         self._totals.lookaheads += len(right) + len(wrong)
@@ -193,7 +200,7 @@ class Remote:
     def _prefill(self, placements: list[Placement]) -> None:
         """A drafter takes what comes without a depth in chunks, between its draft steps."""
         self._placements.mark(placements, ready=False)
-        self._ask(zip(placements, repeat(NO_DRAFT)), depth=0)
+        self._ask(zip(placements, repeat(NO_DRAFT)), _NO_DRAFTS)
 
     def _ready(self, requests: Iterable[Request]) -> Counter[Drafter | None]:
         return Counter([p.drafter for p in map(self._placements.of.get, requests) if p and p.ready])
@@ -216,22 +223,67 @@ class Remote:
         self._totals.longest_wait_seconds = max(self._totals.longest_wait_seconds, self.waited)
         return not waiting
 
-    def _ask(self, work: Work, depth: int, fanout: int = 1, fed: int = 1, is_probe: bool = False) -> Asked:
+    def _ask(
+        self,
+        work: Work,
+        growth: Growth,
+        ahead: bool = False,
+        is_probe: bool = False,
+        trees: dict[Placement, Draft] | None = None,
+    ) -> Asked:
         asked: Asked = {}
         for drafter, entries in self._placements.entries(work).items() if self._fleet.usable else ():
-            number = self._fleet.ask(drafter, entries, depth, fanout)
-            if depth:
-                first_rows = len(entries) * fed
-                if self._untold:
-                    first_rows += min(
-                        sum(max(len(entry[2]) - 1, 0) for entry in entries), tuning.CATCH_UP_ROWS
+            branches = [
+                (placement.number, tree.tokens[tree.trunk :], tree.parents[tree.trunk :])
+                for placement, tree in (trees or {}).items()
+                if placement.drafter is drafter
+            ]
+            rows = min(len(entries) * growth.fanout, MAX_ROWS)
+            ask = Ask(
+                0,
+                entries,
+                growth.depth,
+                rows,
+                ahead=ahead,
+                branches=branches[:MAX_TREES],
+                least=growth.least,
+                seconds=growth.seconds,
+                nodes=growth.nodes,
+                floor=growth.floor,
+            )
+            number = self._fleet.ask(drafter, ask)
+            if growth.depth:
+                # A drafter has KV for its own drafts. It runs a copy, and what it has missed, a row a token.
+                feeds = len(entries)
+                if self._untold or (ahead and self._has_copies):
+                    feeds += min(
+                        sum([len(entry[2]) + len(entry[3]) for entry in entries]), tuning.CATCH_UP_ROWS
                     )
-                shape = len(entries) * fanout, depth, first_rows
-                asked[drafter] = drafter.record_ask(number, self._clock(), shape, is_probe)
+                rows = max(rows, len(entries))
+                asked[drafter] = drafter.record_ask(
+                    number, self._clock(), growth, (max(feeds, rows), rows), is_probe
+                )
         return asked
 
 
-def _stated_in(reply: Reply, depth: int) -> bytes:
-    """`depth` bytes for each draft. Any other number of them says nothing."""
-    size = depth * len(reply.drafts)
-    return reply.chances if len(reply.chances) == size else bytes(size)
+def _drafts_in(reply: Reply) -> Iterable[tuple[tuple[int, int, list[int]], bytes, bytes]]:
+    """Each with its chances and parents, where the drafter gave any."""
+    return zip(
+        reply.drafts, chain(reply.chances, repeat(b"")), chain(reply.parents, repeat(b"")), strict=False
+    )
+
+
+def _checked(tokens: list[int], stated: bytes, parents: bytes, depth: int, nodes: int) -> Draft:
+    """No verify gets more than was asked for, or a tree that is not one. Its trunk is always a draft."""
+    if not parents and len(stated) == len(tokens) <= depth:
+        return Draft(tokens, REMOTE, stated)
+    count = len(tokens)
+    draft = Draft(tokens, REMOTE, stated[:count].ljust(count, b"\0"), (), parents[:count])
+    if draft.trunk < count == len(draft.parents) == len(set(zip(parents, tokens, strict=False))) <= nodes:
+        depths = [0]
+        for parent in draft.parents:
+            depths.append(depths[parent] + 1 if parent < len(depths) else MAX_WIDTH)
+        if max(depths) <= depth:
+            return draft
+    count = min(draft.trunk, depth)
+    return Draft(tokens[:count], REMOTE, draft.stated[:count])
