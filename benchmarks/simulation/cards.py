@@ -12,7 +12,7 @@ from benchmarks.costs import PAIRS
 from benchmarks.simulation.data_sheet import CARDS, H200, Model
 from benchmarks.simulation.loads import Load
 from benchmarks.simulation.measured import COSTS_VERSION, Measured
-from spectre.sim.machine import GPU_WIDTHS, HOST_TIME, Machine, compact
+from spectre.sim.machine import GPU_WIDTHS, GRAPH_BATCHES, HOST_TIME, Machine, compact
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,16 @@ class Cards:
             widths=GPU_WIDTHS,
             interruptible=False,
             host=HOST_TIME,
+            trees=_trees_at,
+            tree_seconds=self.tree_seconds,
         )
         return padded if is_padded else compact(padded)
+
+
+def _trees_at(batch: int) -> tuple[int, ...]:
+    """The widths that a server captures graphs for."""
+    padded = next((size for size in GRAPH_BATCHES if size >= batch), batch)
+    return tuple(width for width in (16, 32, 64) if padded * width <= 128)
 
 
 def _read_costs(path: Path, pair: str | None, contexts: Iterable[int]) -> dict[str, Any]:

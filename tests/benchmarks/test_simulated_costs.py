@@ -14,7 +14,9 @@ from benchmarks.simulation.measured import COSTS_VERSION
 from benchmarks.simulation.replay import build_pair, steady_rate
 from benchmarks.simulation.traces import Trace, tempered
 from spectre.bench.systems import System
-from spectre.sim.machine import HostTime, Machine
+from spectre.plugin.target.graph_budget import captured_trees, tree_batch_sizes
+from spectre.settings import MAX_TREE_WIDTH
+from spectre.sim.machine import GRAPH_BATCHES, HostTime, Machine
 
 CARDS = Cards.load("h200", "qwen3-32b")
 TARGET, TRACE = CARDS.target, Trace.load("gsm8k")
@@ -73,6 +75,13 @@ def test_a_measured_card_is_interpolated_between_its_contexts(tmp_path):
         Cards.load(None, None, path, [3001])
     with pytest.raises(ValueError, match="give --pair tiny"):
         Cards.load("h200", "qwen3-32b", path)
+
+
+def test_a_simulated_card_offers_the_trees_that_a_server_captures():
+    for batch in range(1, 20):
+        widths = captured_trees(MAX_TREE_WIDTH)
+        captured = tuple(width for width in widths if batch <= tree_batch_sizes(GRAPH_BATCHES, width)[-1])
+        assert CARDS.machine_at(256).trees(batch) == captured
 
 
 def run_of(load):
