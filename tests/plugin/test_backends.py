@@ -101,6 +101,31 @@ def test_what_keeps_a_server_to_chains(server, setup, changes, obstacle):
     assert obstacle_to_trees(runner, has_graphs=False)
 
 
+@pytest.mark.parametrize(
+    ("mode", "given", "on_a_cpu", "with_graphs"),
+    [
+        ("auto", {}, [2, 3, 4, 5, 6, 8, 12, 16], [16, 32, 64]),
+        ("auto", {"speculative_num_draft_tokens": 16}, [2, 3, 4, 5, 6, 8, 12, 16], [16]),
+        ("auto", {"speculative_num_steps": 6}, [2, 3, 4, 5, 6, 7], []),
+        ("hybrid", {}, [], []),
+    ],
+)
+def test_only_auto_has_trees_and_none_is_wider_than_a_given_width(server, mode, given, on_a_cpu, with_graphs):
+    from spectre.plugin.target import widths
+    from spectre.plugin.target.graph_budget import widest_of, widest_tree
+    from spectre.settings import Settings
+
+    args = SimpleNamespace(**{"speculative_num_draft_tokens": None, "speculative_num_steps": None} | given)
+    runner, settings = server(backend={"verifies_any_width": True}), Settings("target", mode=mode)
+    for runner.decode_cuda_graph_runner, expected in ((None, on_a_cpu), (mock.Mock(), with_graphs)):
+        with (
+            mock.patch.object(widths, "obstacle_to_trees", return_value=None),
+            mock.patch.object(widths.Widths, "_build_narrow"),
+        ):
+            room = widths.Widths(runner, [1, widest_of(args, settings)], widest_tree(args, settings)).trees
+        assert list(room.largest_batches) == expected and bool(room.why_none) != bool(expected)
+
+
 def test_the_operator_can_still_choose_padding(server, monkeypatch):
     from spectre.plugin.target.backends import prefer_compact
 

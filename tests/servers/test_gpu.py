@@ -51,6 +51,8 @@ def serving(models, target_flags, draft_flags, **environment):
             env=environment,
         ) as target:
             assert target.ready().status()["self_check"] == "passed", target.log[-4000:]
+            for notice in target.status()["switched_off"]:
+                assert "trees" not in notice or "trtllm_mha takes no mask" in notice, target.log[-4000:]
             with drafter.ready().slowed():
                 merge_in_graphs(drafter, link[1], models.draft_judge, streams=6, sequences=4, tokens=48)
             yield target, drafter

@@ -75,6 +75,9 @@ def test_with_no_width_left_no_prompt_reaches_a_drafter(tmp_path, capsys):
     model = build_architecture(tmp_path / "model", "gemma3_text")
     with with_graphs(model, tmp_path, {"4": "wrong width", "8": "no window"}) as target:
         assert target.status()["self_check"] == f"{FAILED}width 4, width 8 and all drafts"
+        assert target.status()["switched_off"][-1].startswith(
+            "trees of drafts, since the model's attention has a window"
+        )
         assert main(["control", target.url, "--speculation", "on"])
         assert "self-check" in capsys.readouterr().err
         assert_right_replies(target, Judge(model, 1e-3, is_triton=True), (4, 8))

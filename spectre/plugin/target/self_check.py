@@ -49,8 +49,7 @@ def check_verifies(scheduler: Any, tokenizer: Any) -> str:
             if not comparison.passes(f"width {width}", script([width])):
                 failed.append(f"width {width}")
                 widths.failed.add(width)
-        if widths.usable != [1]:
-            failed += _check_trees(comparison, widths)
+        failed += _check_trees(comparison, widths)
     if not failed:
         logger.info("SPECTRE self-check passed in %.1f s", time.monotonic() - began)
         return PASSED
@@ -62,18 +61,18 @@ def check_verifies(scheduler: Any, tokenizer: Any) -> str:
 def _check_trees(comparison: _Comparison, widths: Any) -> list[str]:
     """Widest first, since that one decides how many slots they all take. Ragged ones share all their code."""
     room, failed = widths.trees, []
+    if widths.usable == [1]:
+        room.drop("no chain passed the self-check")
     for width, batch in reversed(room.largest_batches.items()):
         name = "trees" if widths.has_ragged_trees else f"trees of width {width}"
         try:
             passes = comparison.passes(name, script([width], is_tree=True), batch)
         except NoRoomError:
-            room.drop([width], "the context or the KV pool is too small")
+            room.drop("the context or the KV pool is too small", width)
             continue
         if not passes:
             failed.append(name)
-            room.drop(
-                [*room.largest_batches] if widths.has_ragged_trees else [width], "they failed the self-check"
-            )
+            room.drop("they failed the self-check", None if widths.has_ragged_trees else width)
         if widths.has_ragged_trees:
             break
     return failed

@@ -24,8 +24,9 @@ class TreeRoom:
     def widest(self) -> int:
         return max(self.largest_batches, default=0)
 
-    def drop(self, widths: list[int], reason: str) -> None:
-        self.largest_batches = {w: size for w, size in self.largest_batches.items() if w not in widths}
+    def drop(self, reason: str, width: int | None = None) -> None:
+        """One width, or all."""
+        self.largest_batches = {w: size for w, size in self.largest_batches.items() if width not in (w, None)}
         self.why_none = self.why_none or ("" if self.largest_batches else reason)
 
     def prepare(self, batch: Any) -> None:

@@ -115,7 +115,7 @@ class Widths:
         self.is_ragged = False
         envs.SGLANG_RAGGED_VERIFY_MODE.set("static")
         if self._is_free:
-            self.trees.drop(list(self.trees.largest_batches), "they need the compact layout")
+            self.trees.drop("they need the compact layout")
         if self._has_graphs:
             with torch.no_grad():
                 self._runner.init_decode_cuda_graph()
@@ -171,7 +171,8 @@ class Widths:
             self.trees.largest_batches = dict.fromkeys(widths, _FREE_TREE_BATCH)
         else:
             self.trees.largest_batches = dict.fromkeys(captured_trees(widest), 0)
-            self.trees.drop([], f"they are all wider than the given width of {widest}")
+            if not self.trees.largest_batches:
+                self.trees.why_none = f"they are all wider than the given width of {widest}"
 
     def _build_narrow(self) -> None:
         # Widest first, so that narrower graphs fit in the memory pool that it leaves.
@@ -188,10 +189,14 @@ class Widths:
         try:
             with envs.SGLANG_RAGGED_VERIFY_MODE.override("static"):
                 self._tree_states[width] = self._build(width, speculative_eagle_topk=TREE_TOPK)
-            self.trees.largest_batches[width] = self._tree_states[width][1].max_bs
+            graphs = self._tree_states[width][1]
+            self.trees.largest_batches[width] = graphs.max_bs
+            for size in graphs.capture_bs:  # Or the move's kernel would be compiled in the middle of a reply.
+                slots = torch.zeros(size * width, dtype=torch.int64, device=self._runner.device)
+                self._runner.token_to_kv_pool.move_kv_cache(slots, slots)
         except Exception:
             logger.exception("SPECTRE could not capture trees of width %d", width)
-            self.trees.drop([width], "their graphs could not be captured")
+            self.trees.drop("their graphs could not be captured", width)
 
     def _build(self, width: int, **shape: int) -> list[Any]:
         runner, own, algorithm = self._runner, self._read(), self._runner.spec_algorithm
