@@ -1,6 +1,7 @@
 """Toy models for the simulator's in-memory network, which check every token and every KV slot."""
 
 import contextlib
+import functools
 import itertools
 import random
 
@@ -10,10 +11,16 @@ from spectre.draft.engine import Step, own_slots
 from spectre.sim.drafter import SimulatedEngine
 
 VOCAB = 97
+_FOLLOWING = [[(token + offset) % VOCAB for offset in range(1, 10)] for token in range(VOCAB)]
 
 
 def target_model(context):
     return (sum(context[-3:]) * 31 + context[-1] * 7 + 11) % VOCAB
+
+
+@functools.lru_cache(2**16)
+def _luck_of(context):
+    return random.Random(hash(context)).random()
 
 
 def reference(prompt, count):
@@ -148,7 +155,7 @@ class ToyEngine(SimulatedEngine):
             self.rows[row] = self.rows[owner][: position + 1 - len(cells)] + [self.cells[c] for c in cells]
             self.owned[row] = {self.cells[cells[-1]]}
             # With pages, it is copied before the forward.
-            assert None not in self.context(row, position)[-8:], "forked from what has no KV yet"
+            assert None not in map(self.kv.get, self.rows[row][-4:-1]), "forked from what has no KV yet"
         for feed in zip(rows, positions, tokens, strict=True):
             self._write(*feed)
         ranked = [self._rank(row, position)[:top] for row, position in zip(rows, positions, strict=True)]
@@ -167,11 +174,11 @@ class ToyEngine(SimulatedEngine):
         self.kv[slot] = token
 
     def _rank(self, row, position):
-        context = [self.kv[slot] for slot in self.rows[row][max(0, position - 7) : position + 1]]
+        context = tuple(map(self.kv.__getitem__, self.rows[row][max(0, position - 7) : position + 1]))
         assert None not in context, "read a slot that was never written"
         right = target_model(context)
-        others = [(right + offset) % VOCAB for offset in range(1, 10)]
-        luck = random.Random(hash(tuple(context))).random()
+        others = _FOLLOWING[right]
+        luck = _luck_of(context)
         if luck < self.quality:
             return [right, *others]
         return [others[0], right, *others[1:]] if self.quality and luck < (1 + self.quality) / 2 else others
