@@ -63,7 +63,7 @@ TYPICAL_CHANCES = (190, 26, 10, 6, 4, 3, 2, 2)
 # Of a token under test that was none of the guesses. The target has a reason for it, such as a copy.
 FOREIGN_CHANCE = 0.7
 # A node that is less likely to be reached is not worth the drafter's time, however idle that is.
-LEAST_REACH = 0.001
+LEAST_REACH = 0.003
 # Cells are taken for this many steps at a time, and up to a number that the largest look-ahead stays below.
 STEPS_OF_CELLS, MOST_CELLS = 4, 8192
 # Off the trunk: a draft under test, and a look-ahead past it.

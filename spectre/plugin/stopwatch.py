@@ -11,6 +11,9 @@ class Stamp(Protocol):
 
     def synchronize(self) -> None: ...
 
+    def query(self) -> bool:
+        """Whether the device has reached it."""
+
     def elapsed_time(self, end: Any) -> float:
         """In milliseconds, once the device has reached both."""
 
@@ -23,6 +26,9 @@ class _Now:
 
     def synchronize(self) -> None:
         """There is nothing to wait for."""
+
+    def query(self) -> bool:
+        return True
 
     def elapsed_time(self, end: _Now) -> float:
         return end._milliseconds - self._milliseconds

@@ -14,7 +14,7 @@ from spectre.sim.script import Script
 from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
 from spectre.target.requests import Request
-from spectre.target.round import Proposal
+from spectre.target.round import Proposal, VerifyResult
 
 
 class TargetNode(Node):
@@ -50,6 +50,7 @@ class TargetNode(Node):
         self.tree_seconds = 0.0
         self.widths: list[int] = []
         self._in_flight: tuple[Proposal, list[list[int]], list[int], float, float] | None = None
+        self._uncounted: VerifyResult | None = None
         for drafter in network.drafters:
             self.coordinator.fleet.add(drafter.name, f"drafter-{drafter.name}")
             self.post(self.now, EventKind.UP, drafter.name)
@@ -91,7 +92,7 @@ class TargetNode(Node):
         """As under overlap, its tokens stay in flight until the next round, unless it ends a request."""
         batch = len(self.running)
         proposal = self.coordinator.propose(
-            list(self.running), self.catch_up, self.widest, trees=self.trees(batch)
+            list(self.running), self._advance, self.widest, trees=self.trees(batch)
         )
         self.catch_up(0)  # The next verify needs the tokens of the last, which a device has without the host.
         samples = self._sample(proposal)
@@ -114,9 +115,15 @@ class TargetNode(Node):
         return proposal
 
     def catch_up(self, lag: int) -> None:
+        self._advance(lag)
+        if result := self._uncounted:
+            self._uncounted = None
+            self.coordinator.count(result, result.counts)
+
+    def _advance(self, lag: int) -> None:
         if self._in_flight and not lag:
             done, self._in_flight = self._in_flight, None
-            self.coordinator.commit(*done)
+            self._uncounted = self.coordinator.advance(*done)
 
     def _sample(self, proposal: Proposal) -> list[list[int]]:
         samples = []

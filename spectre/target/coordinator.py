@@ -1,4 +1,4 @@
-"""The target's side of a round: `propose`, the host's verify, then `commit`."""
+"""The target's side of a round: `propose`, the host's verify, then `advance` and `count`."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Hashable
@@ -85,24 +85,24 @@ class Coordinator:
         """`exposed` is host time beyond `seconds`, which plain decoding would have hidden."""
         self.requests.commit(proposal.requests, samples, counts)
         result = result_of(proposal, counts, seconds, exposed)
-        paths = []
         if proposal.is_tree:
-            paths = [d.path(own[: n - 1]) for d, own, n in zip(proposal.drafts, samples, counts, strict=True)]
-        self.remote.observe(result, paths)
-        drafts = proposal.drafts, counts, result.of(LOOKUP).accepted, proposal.guesses
-        times = seconds + exposed, proposal.waited, proposal.drafter_seconds
-        price = self.policy.observe(Outcome(proposal.plan, proposal.shape, *drafts, *times, paths))
-        return replace(result, price=price)
+            rows = zip(proposal.drafts, samples, counts, strict=True)
+            result = replace(result, paths=[draft.path(own[: count - 1]) for draft, own, count in rows])
+        self.remote.observe(result)
+        return result
 
     def count(self, result: VerifyResult, delivered: list[int]) -> None:
-        """A reply gets fewer tokens than passed if it ends in the round, and none if it had ended before."""
+        """Learns from a round. Under overlap the next verify is running by now, and hides that work.
+
+        A reply gets fewer tokens than passed if it ends in the round, and none if it had ended before.
+        """
+        proposal = result.proposal
+        drafts = proposal.drafts, result.counts, result.of(LOOKUP).accepted, proposal.guesses
+        times = result.seconds + result.exposed, proposal.waited, proposal.drafter_seconds
+        price = self.policy.observe(Outcome(proposal.plan, proposal.shape, *drafts, *times, result.paths))
         kept = result if delivered == result.counts else result_of(result.proposal, delivered, result.seconds)
         self.totals.observe(kept)
-        self.recent.observe(result, kept, self.policy)
-
-    def commit(self, proposal: Proposal, samples: list[list[int]], counts: list[int], *times: float) -> None:
-        """`advance` and `count`, for a host that delivers every token."""
-        self.count(self.advance(proposal, samples, counts, *times), counts)
+        self.recent.observe(result, kept, price, self.policy)
 
     def introduce(self, requests: list[Request]) -> None:
         """Their prefill is about to start. Drafters get the prompts only if the batch will want drafts."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from spectre.policy.cost import Shape
-from spectre.policy.values import PLAIN, Draft, Guesses, Plan, Price
+from spectre.policy.values import PLAIN, Draft, Guesses, Plan
 from spectre.target.requests import Request
 
 REMOTE, LOOKUP = "remote", "lookup"
@@ -60,7 +60,7 @@ class VerifyResult(Struct, frozen=True):
     exposed: float  # host time beyond `seconds`, which plain decoding would have hidden
     total: Counts
     by_source: dict[str | None, Counts]
-    price: Price = Price(0.0, 0.0, 0.0, False)
+    paths: Sequence[list[int]] = ()  # after a verify of trees, each request's `Draft.path`
 
     def of(self, source: str) -> Counts:
         return self.by_source.get(source, _NONE)

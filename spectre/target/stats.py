@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 
 from spectre.policy.base import Policy
 from spectre.policy.tuning import WORTHWHILE_GAIN
+from spectre.policy.values import Price
 from spectre.target import causes, tuning
 from spectre.target.placements import Placements
 from spectre.target.requests import Request
@@ -105,9 +106,9 @@ class Recent:
     def count_skipped(self, reasons: Iterable[str]) -> None:
         self._present().held_back.update(causes.UNDRAFTED + reason for reason in reasons)
 
-    def observe(self, result: VerifyResult, kept: VerifyResult, policy: Policy) -> None:
+    def observe(self, result: VerifyResult, kept: VerifyResult, price: Price, policy: Policy) -> None:
         """`kept` is the result less its tokens past a stop, which tell only how well a drafter guesses."""
-        proposal, batch, price = result.proposal, result.proposal.batch, result.price
+        proposal, batch = result.proposal, result.proposal.batch
         if not (traffic := batch.served + batch.held_back.total()):
             return
         drafted, accepted, ended = kept.total.drafted, kept.total.accepted, kept.counts.count(0)

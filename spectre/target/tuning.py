@@ -6,6 +6,7 @@ LATEST_DELAYS = 4  # These cap that average: probes are too few for it to recove
 FITTED_REPLIES = 3  # One in so many, while they hold no surprise. Look-aheads and repairs both get turns.
 DEADLINE_LATENCIES, DEADLINE_JITTERS = 2, 4  # So that a healthy reply is almost never a miss.
 SLACK_SECONDS = 0.003  # For waking a thread, which even the shortest step needs.
+POLL_SECONDS = 0.0002  # While a look-ahead is awaited, the end of its verify is noticed this late at most.
 MAX_DEADLINE_SECONDS = 2.0  # The longest that any drafter can hold up a round.
 MISSES_TO_OPEN = 3  # One or two may be a stall.
 REST_ROUNDS, REST_SECONDS = 32, 5.0  # Whichever ends first, since an idle target runs no rounds.

@@ -18,6 +18,9 @@ class QueuedDevice:
             def synchronize(self):
                 device.now = max(device.now, self.at)
 
+            def query(self):
+                return self.at <= device.now
+
             def elapsed_time(self, end):
                 assert self._is_timed and end.at <= device.now, "the device has not got there yet"
                 return 1e3 * (end.at - self.at)

@@ -66,7 +66,7 @@ def test_the_budget_follows_the_load_and_rests_in_between():
 def test_a_fresh_server_does_not_prefill_long_prompts_whole():
     serving = Serving(replace(CROWD, prompt=30_000))
     serving.gain(150)
-    assert serving.drafter.service.turns.prefilled_tokens < 2 * FIRST_BUDGET * CROWD.users
+    assert serving.drafter.service.scheduler.prefilled_tokens < 2 * FIRST_BUDGET * CROWD.users
 
 
 def test_a_crowd_is_cut_as_it_arrives():
@@ -74,10 +74,10 @@ def test_a_crowd_is_cut_as_it_arrives():
     assert budgets(serving, 300)[-1] >= 4096
     serving.change(replace(CROWD, users=48, draft_kv_seconds=2e-8))
     serving.target.submit([[number + at for at in range(6000)] for number in range(47)], 1000, 0.0)
-    before = serving.drafter.service.turns.prefilled_tokens
+    before = serving.drafter.service.scheduler.prefilled_tokens
     serving.gain(60)
     assert len(views(serving.target)) == 48
-    assert serving.drafter.service.turns.prefilled_tokens - before < 48 * 6000 / 2
+    assert serving.drafter.service.scheduler.prefilled_tokens - before < 48 * 6000 / 2
 
 
 def test_long_replies_are_cut_again_by_turns_and_cheaply():
@@ -92,7 +92,7 @@ def test_long_replies_are_cut_again_by_turns_and_cheaply():
         target.run_round()
     assert 0 < max(unready) <= 2 and sum(unready) < 0.05 * 8 * len(unready)
     assert max(longest[len(longest) // 2 :]) < 1100 and len(unready) < 5000 / 2.5
-    assert drafter.service.turns.prefilled_tokens < 1.2 * sum(len(request.tokens) for request in requests)
+    assert drafter.service.scheduler.prefilled_tokens < 1.2 * sum(len(request.tokens) for request in requests)
 
 
 def test_short_requests_stay_whole_beside_long_ones():
@@ -111,10 +111,10 @@ def test_questions_of_any_length_share_a_cut_document():
     (document,) = world.prompts(1, 9000)
     target.generate([document], 600, SCOPE)
     target.generate([document], 20, SCOPE)
-    before, budget = drafter.service.turns.prefilled_tokens, context_of(target).view.budget
+    before, budget = drafter.service.scheduler.prefilled_tokens, context_of(target).view.budget
     for length in (5, 20, 35, 50):
         target.generate([document + world.prompts(1, length)[0]], 20, SCOPE)
-    assert budget < 9000 and drafter.service.turns.prefilled_tokens - before < 4 * 70
+    assert budget < 9000 and drafter.service.scheduler.prefilled_tokens - before < 4 * 70
 
 
 @pytest.mark.parametrize("hurts", [False, True])

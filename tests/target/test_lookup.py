@@ -172,7 +172,7 @@ def test_copies_help_but_are_no_credit_to_a_useless_drafter():
 
 def test_probes_measure_the_drafter_while_copies_are_verified():
     pair = auto_pair(
-        {"quality": 1.0, "step_seconds": 0.025}, verify=lambda batch, width: 0.02 + 0.002 * width
+        {"quality": 1.0, "step_seconds": 0.04}, verify=lambda batch, width: 0.02 + 0.002 * width
     )
     pair.target.generate([copying(count=2000)], 2000)
     assert pair.status["live"]["width"] == 1 and pair.target.widths[-20:].count(8) > 17
@@ -195,7 +195,7 @@ def test_no_round_waits_for_drafts_that_a_copy_makes_needless():
     assert pair.status["totals"]["draft_wait_seconds"] > 0
     pair.target.start(copying(count=600), 600)
     pair.run(15)
-    pair.drafter.engine.step_seconds = 0.011  # Its look-aheads now come a little late.
+    pair.drafter.engine.step_seconds = 0.025  # Its look-aheads now come a little late.
     before = pair.status["totals"]
     assert {proposal.waited for proposal in pair.run(20)} == {0.0}
     assert pair.status["totals"]["lookaheads"] < before["lookaheads"] + 15

@@ -270,6 +270,8 @@ class TargetRole:
     def _catch_up(self, lag: int) -> None:
         while len(self._in_flight) > lag:
             done = self._in_flight.popleft()
+            if self._hides_host and not lag:
+                self.coordinator.remote.read_early(done.copied.query)
             done.copied.synchronize()
             tokens = done.tokens.tolist()
             if done.proposal is not None and done.counts is not None:

@@ -2,12 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
-from itertools import chain, repeat
+from collections.abc import Callable, Iterable
+from itertools import repeat
 
-from spectre.link.protocol import MAX_ROWS, MAX_TREES, Ask, Reply
+from spectre.link.protocol import MAX_ROWS, MAX_TREES, Ask
 from spectre.policy.values import NO_DRAFT, PLACE, Draft, Growth, Guesses, Late, Plan
-from spectre.settings import MAX_WIDTH
 from spectre.target import tuning
 from spectre.target.drafter import Drafter, Pending, Placement
 from spectre.target.fleet import Fleet
@@ -15,6 +14,7 @@ from spectre.target.placements import Work, choose_probed, split_by_lag
 from spectre.target.requests import Request
 from spectre.target.round import REMOTE, VerifyResult
 from spectre.target.sources import Offers
+from spectre.target.sources.replies import Outcomes, checked, drafts_in
 
 Asked = dict[Drafter, Pending]
 _NO_DRAFTS = Growth(depth=0)
@@ -28,10 +28,10 @@ class Remote:
         self._clock, self._totals = fleet.clock, fleet.totals
         self.waited = 0.0  # in this round
         self._lookaheads: Asked = {}
+        self._indexed: dict[Drafter, Outcomes] = {}  # those of their replies that were read early
         self._fanout = 1  # that they were asked for
-        self._has_copies = False  # among the drafts that they look past
+        self._copied = 0  # tokens, among the drafts that they look past
         self._last: VerifyResult | None = None  # of the verify that they look past
-        self._exits: dict[Request, int] = {}  # if that was of trees, the column that each text left from
         self._untold = 0  # rounds in a row that told the drafters of only some requests, or of none
         self._probes: Asked = {}
         # By request and position, a probe's token and its stated probability.
@@ -41,11 +41,20 @@ class Remote:
         """Sends prompts ahead, so that the drafter prefills while the target does."""
         self._ask(zip(self._place(requests), repeat(NO_DRAFT)), _NO_DRAFTS)
 
-    def observe(self, result: VerifyResult, paths: list[list[int]]) -> None:
+    def observe(self, result: VerifyResult) -> None:
         self._last = result
-        self._exits = {
-            request: path[-1] for request, path in zip(result.proposal.requests, paths, strict=False)
-        }
+
+    def read_early(self, is_verified: Callable[[], bool]) -> None:
+        """Takes in the look-aheads that come while the device still verifies, when the host's time is free."""
+        while True:
+            for drafter, pending in self._lookaheads.items():
+                if pending.reply and drafter not in self._indexed:
+                    self._indexed[drafter] = Outcomes(pending.reply, pending.growth)
+            if is_verified() or not any(
+                [d.awaited is p and not p.missed for d, p in self._lookaheads.items()]
+            ):
+                return
+            self._fleet.poll(tuning.POLL_SECONDS)
 
     def late(self, spared: Offers) -> Late | None:
         ready = self._ready(spared)
@@ -68,34 +77,32 @@ class Remote:
         survivors: Offers = {}
         chains: dict[Request, bool] = {}  # whether each survived without its branches
         fanout, right, wrong = 1, bytearray(), bytearray()
+        last = self._last
+        exits = (
+            {r: path[-1] for r, path in zip(last.proposal.requests, last.paths, strict=False)} if last else {}
+        )
         for drafter, pending in self._lookaheads.items():
             if (reply := pending.reply) is None:
                 self._totals.late_lookaheads += max(drafter.count_ready() - self._ready(spared)[drafter], 0)
                 continue
-            fanout, held, answered = reply.fanout, drafter.sequences, []
-            for (number, position, tokens), stated, parents in _drafts_in(reply):
-                if not tokens or (placement := held.get(number)) is None:
-                    continue
-                request = placement.request
-                is_reached = len(request.tokens) - placement.skip == position + 1
-                if is_reached and parents:
-                    is_reached = self._exits.get(request, parents[0]) == parents[0]
-                if is_right := is_reached and tokens[0] == request.tokens[-1]:
-                    draft = _checked(
-                        tokens[1:], stated[1:], parents[1:], pending.growth.depth - 1, pending.growth.nodes
-                    )
-                    if draft.tokens:
-                        survivors[request] = draft
-                if request not in chains:  # A trunk comes before its branches.
-                    chains[request] = request in survivors
-                    answered.append(placement)
-                    if is_reached:
-                        (right if is_right else wrong).append(stated[0] if stated else 0)
+            fanout, outcomes = reply.fanout, self._indexed.get(drafter) or Outcomes(reply, pending.growth)
+            for placement in (answered := drafter.find(outcomes.trunks)):
+                request, trunk = placement.request, outcomes.trunks[placement.number]
+                position, token = len(request.tokens) - placement.skip - 1, request.tokens[-1]
+                if draft := outcomes.after(placement.number, position, token, exits.get(request)):
+                    survivors[request] = draft
+                is_reached = trunk.position == position and trunk.column in (
+                    None,
+                    exits.get(request, trunk.column),
+                )
+                if is_reached:
+                    (right if trunk.guess == token else wrong).append(trunk.stated)
+                chains[request] = is_reached and trunk.guess == token and draft is not None
             self._placements.mark(answered, ready=True)
-        self._lookaheads = {}
+        self._lookaheads, self._indexed = {}, {}
         self._totals.lookaheads += len(chains)
         self._totals.rollbacks += len(chains) - len(survivors)
-        if (last := self._last) is None:
+        if last is None:
             return survivors, Guesses()
         # A look-ahead past a copy fails with the copy, which is no measure of the drafter's branches.
         if last.by_source.keys() - {REMOTE}:
@@ -123,10 +130,10 @@ class Remote:
         for drafter, pending in asked.items():
             if (reply := pending.reply) is None:
                 continue
-            for (number, position, tokens), stated, parents in _drafts_in(reply):
+            for (number, position, tokens), stated, parents in drafts_in(reply):
                 placement = drafter.sequences.get(number)
                 if placement and position == len(placement.request.tokens) - placement.skip:
-                    repaired[placement] = _checked(tokens, stated, parents, growth.depth, growth.nodes)
+                    repaired[placement] = checked(tokens, stated, parents, growth.depth, growth.nodes)
         self._placements.mark(repaired, ready=True)
         return {placement.request: draft for placement, draft in repaired.items()}
 
@@ -134,7 +141,7 @@ class Remote:
         placements = list(map(self._placements.of.get, requests))
         trees = {p: draft for p, draft in zip(placements, drafts, strict=True) if draft.parents and p}
         trunks = [draft.first(draft.trunk) for draft in drafts] if trees else drafts
-        self._has_copies = any([draft.expected for draft in drafts])
+        self._copied = sum([len(draft.tokens) for draft in drafts if draft.expected])
         self._lookaheads = self._ask(zip(placements, trunks, strict=True), growth, ahead=True, trees=trees)
         self._fanout = growth.fanout
 
@@ -143,7 +150,7 @@ class Remote:
 
         They are compared with the text whenever that is known, so a probe costs no round its overlap.
         """
-        self._lookaheads, guesses = {}, self._score_probes()
+        self._lookaheads, self._indexed, guesses = {}, {}, self._score_probes()
         now = self._clock()
         # A new ask would supersede one that a slow drafter is still working on.
         if plan.probes and not any(
@@ -176,7 +183,7 @@ class Remote:
         for drafter, pending in list(self._probes.items()):
             if (reply := pending.reply) is not None:
                 del self._probes[drafter]
-                for (number, position, tokens), stated, _ in _drafts_in(reply):
+                for (number, position, tokens), stated, _ in drafts_in(reply):
                     if tokens and (placement := drafter.sequences.get(number)) and position == placement.sent:
                         self._placements.mark([placement], ready=True)
                         self._guesses[placement.request, position + placement.skip] = (
@@ -254,36 +261,11 @@ class Remote:
             number = self._fleet.ask(drafter, ask)
             if growth.depth:
                 # A drafter has KV for its own drafts. It runs a copy, and what it has missed, a row a token.
-                feeds = len(entries)
-                if self._untold or (ahead and self._has_copies):
-                    feeds += min(
-                        sum([len(entry[2]) + len(entry[3]) for entry in entries]), tuning.CATCH_UP_ROWS
-                    )
+                feeds = len(entries) + (self._copied if ahead else 0)
+                if self._untold:
+                    feeds += min(sum([max(len(entry[2]) - 1, 0) for entry in entries]), tuning.CATCH_UP_ROWS)
                 rows = max(rows, len(entries))
                 asked[drafter] = drafter.record_ask(
                     number, self._clock(), growth, (max(feeds, rows), rows), is_probe
                 )
         return asked
-
-
-def _drafts_in(reply: Reply) -> Iterable[tuple[tuple[int, int, list[int]], bytes, bytes]]:
-    """Each with its chances and parents, where the drafter gave any."""
-    return zip(
-        reply.drafts, chain(reply.chances, repeat(b"")), chain(reply.parents, repeat(b"")), strict=False
-    )
-
-
-def _checked(tokens: list[int], stated: bytes, parents: bytes, depth: int, nodes: int) -> Draft:
-    """No verify gets more than was asked for, or a tree that is not one. Its trunk is always a draft."""
-    if not parents and len(stated) == len(tokens) <= depth:
-        return Draft(tokens, REMOTE, stated)
-    count = len(tokens)
-    draft = Draft(tokens, REMOTE, stated[:count].ljust(count, b"\0"), (), parents[:count])
-    if draft.trunk < count == len(draft.parents) == len(set(zip(parents, tokens, strict=False))) <= nodes:
-        depths = [0]
-        for parent in draft.parents:
-            depths.append(depths[parent] + 1 if parent < len(depths) else MAX_WIDTH)
-        if max(depths) <= depth:
-            return draft
-    count = min(draft.trunk, depth)
-    return Draft(tokens[:count], REMOTE, draft.stated[:count])
