@@ -40,11 +40,11 @@ def _logits(folder, tokens):
     return _model(folder)(torch.tensor([tokens])).logits[0, -1].clone()
 
 
-def penalised_reply(folder, prompt, count, begun=(), logit_bias=None, **penalties):
+def penalised_reply(folder, prompt, count, begun=(), logit_bias=None, noise=lambda position: 0, **penalties):
     reply = list(begun)
     while len(reply) < count and EOS_ID not in reply:
         logits = penalise(_logits(folder, (*prompt, *reply)), reply, **penalties)
         for token, bias in (logit_bias or {}).items():
             logits[int(token)] += bias
-        reply.append(int(logits.argmax()))
+        reply.append(int((logits + noise(len(prompt) + len(reply) - 1)).argmax()))
     return reply

@@ -93,6 +93,39 @@ def test_frequencies_and_logprobs_are_sglangs(sampler, setting):
     assert torch.equal(tokens, sample(sampler, reqs, DRAWS // 60)[0])
 
 
+@pytest.mark.parametrize("min_p", [0, 0.1])
+def test_flashinfers_filters_keep_the_order_that_sglang_gives_them(sampler, monkeypatch, min_p):
+    """Its kernels are stood in for. With min-p, SGLang 0.5 takes top-p of what top-k has left."""
+    from sglang.srt.layers import sampler as module
+    from sglang.srt.runtime_context import get_context
+
+    def top_k(probs, ks):
+        kept = probs * ((probs[:, None] > probs[..., None]).sum(dim=2) < ks[:, None])
+        return kept / kept.sum(dim=1, keepdim=True)
+
+    def top_p(probs, ps):
+        kept = probs * (((probs[:, None] > probs[..., None]) * probs[:, None]).sum(dim=2) < ps[:, None])
+        return kept / kept.sum(dim=1, keepdim=True)
+
+    kernels = {
+        "top_k_renorm_prob": top_k,
+        "top_p_renorm_prob": top_p,
+        "top_k_top_p_sampling_from_probs": lambda probs, ks, ps, **_: torch.multinomial(
+            top_k(probs, ks) * (top_p(probs, ps) > 0), 1
+        )[:, 0],
+        "min_p_sampling_from_probs": lambda probs, least: torch.multinomial(
+            probs * (probs >= probs.amax(dim=1, keepdim=True) * least[:, None]), 1
+        )[:, 0],
+    }
+    for name, kernel in kernels.items():
+        monkeypatch.setattr(module, name, kernel, raising=False)
+    with get_context().override_server_args(sampling_backend="flashinfer"):
+        reqs = [request(top_k=9, top_p=0.6, min_p=min_p, temperature=2.0)]
+        tokens, _ = sample(sampler, reqs, 2000)
+        assert_one_distribution(tokens, sample(sampler, reqs, 2000, is_stock=True)[0])
+        assert torch.equal(tokens, sample(sampler, reqs, 2000)[0])
+
+
 @pytest.mark.parametrize("others", [[{}], [{"top_k": 4}, {"temperature": 0}], SETTINGS], ids=str)
 @pytest.mark.parametrize("setting", [{}, {"top_k": 7, "top_p": 0.9}], ids=str)
 def test_a_key_gives_the_same_tokens_in_any_batch_and_others_keep_sglangs_draw(sampler, setting, others):

@@ -1,5 +1,7 @@
 """The shared noise itself, and what a drafter makes of it."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -53,6 +55,17 @@ def test_a_tokens_number_is_the_same_whichever_others_are_asked_for():
     whole = noise.exponential(keys, positions, 151_936)
     assert torch.equal(noise.exponential(keys, positions, 151_936, tokens), whole.gather(1, tokens))
     assert torch.equal(noise.exponential(keys, positions, 300), whole[:, :300])
+
+
+def test_off_the_cpu_sglangs_kernel_is_used_and_nothing_is_read(monkeypatch):
+    def kernel(keys, positions, columns):
+        assert keys.shape == positions.shape == (2,) and columns.dim() == 1
+        return torch.empty(2, len(columns), dtype=torch.uint32, device="meta")
+
+    monkeypatch.setattr(noise, "host", SimpleNamespace(murmur_hash32=kernel))
+    rows, tokens = SAME[:2].to("meta"), torch.zeros(2, 5, dtype=torch.int32, device="meta")
+    assert noise.exponential(rows, rows, 100).shape == (2, 100)
+    assert noise.exponential(rows, rows, 100, tokens).shape == (2, 5)
 
 
 def drafted(logits, samplings, positions):
