@@ -63,7 +63,7 @@ class Sampling(msgspec.Struct, frozen=True, array_like=True):
     presence: Annotated[float, Meta(ge=-2, le=2)]
     repetition: Annotated[float, Meta(gt=0, le=2)]
     reply_start: _Number
-    # At a temperature, the noise for the token at position p comes from `key` and p + `offset`.
+    # At a temperature, the noise for the token after position p comes from `key` and p + `offset`.
     temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] = 0.0
     key: _Number = 0
     offset: _Number = 0
