@@ -22,6 +22,7 @@ NO_KEY = 0
 
 
 def fresh_key() -> int:
+    """Not from the server's seed: its replicas would then give equal replies to equal prompts."""
     return 1 + secrets.randbelow(2**53 - 1)
 
 
