@@ -25,7 +25,10 @@ _Host = tuple[Cards, int, bool]  # with the length of its contexts, and whether 
 
 def _cell(name: str, host: _Host, dataset: str, delay: float, batch: int) -> dict[str, Any]:
     (cards, context, is_padded), trace, rates = host, Trace.load(dataset), {}
-    machine, tokens = cards.machine_at(context, is_padded), max(2 * len(trace.ranks) // batch, 100)
+    machine, tokens = (
+        cards.machine_at(context, is_padded),
+        max(len(trace.ranks) * min(batch, 2) // batch, 100),
+    )
     for system in ("auto", *FIXED):
         target = build_pair(System.parse(system), machine, trace, delay / 1e3)
         rate = steady_rate(target, trace, batch, 100 if system == "auto" else 20, tokens)

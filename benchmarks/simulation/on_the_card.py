@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -53,9 +55,11 @@ def compare(path: Path) -> None:
     costs = Path(document["costs"]) if "costs" in document else None
     cards = Cards.load(document["emulated"], document["pair"], costs)
     cells = [c for c in document["cells"] if c["drafter"] == "emulated" and not c["run"]["load"]["draft_qps"]]
-    for cell in cells:
-        run, emulated = Run.saved_as(cell["run"]), max(cell["tokens_per_second"])
-        rate = simulate(cards, System.parse(cell["system"]), run)
+    runs, systems = [Run.saved_as(cell["run"]) for cell in cells], [System.parse(c["system"]) for c in cells]
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        rates = list(pool.map(partial(simulate, cards), systems, runs))
+    for cell, run, rate in zip(cells, runs, rates, strict=True):
+        emulated = max(cell["tokens_per_second"])
         cell["simulated_tokens_per_second"] = round(rate, 2)
         print(
             f"{cell['system']}, {run.load}: simulated {rate:.1f} tokens/s, emulated {emulated:.1f} "

@@ -220,7 +220,7 @@ def write_costs(path):
 def test_real_servers_speculate_on_an_emulated_card(tmp_path):
     path, flags = (
         tmp_path / "card.json",
-        "--batches 32 --temperatures 0 1 --warm-up 60 --tokens 30 --trials 1",
+        "--batches 4 --temperatures 0 1 --warm-up 60 --tokens 30 --trials 1",
     )
     costs = write_costs(tmp_path / "costs.json")
     assert card.main(["--emulate=h200", f"--costs={costs}", *flags.split(), f"--output={path}"]) == 0
@@ -230,5 +230,7 @@ def test_real_servers_speculate_on_an_emulated_card(tmp_path):
         assert plain["accepted_length"] == 1 and plain["blocking_reads"] == 0
         assert auto["totals"]["accepted_tokens"] > auto["totals"]["lookup_accepted_tokens"]
         assert auto["eager_rounds"] == 0
+    assert cells[1]["tree_rounds"]
     on_the_card.compare(path)
-    assert "| 32 users, chat, temperature 1 | 32 |" in tables.tables(path)
+    assert "| 4 users, chat, temperature 1 | 4 |" in (table := tables.tables(path, against=path))
+    assert table.count("| 1.00× |\n") >= 2
