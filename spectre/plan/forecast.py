@@ -116,11 +116,12 @@ def _time(
     halves = [(each, each.reply[: len(each.reply) // 2]) for each in pair.transcripts]
     whole = [each.prompt + half for each, half in halves]
     seen = [pairing.to_drafter(pair.view(each) + half) for each, half in halves]
+    most_tokens = max(batch * max(*pair.widths, *pair.tree_widths(batch)) for batch in batches)
     timings = []
     with SweepProgress(console, 2, "servers") as progress:
         target, drafter = (Timer(server, in_flight, progress.show) for server in (pair.target, pair.drafter))
         for timer, contexts in ((target, whole), (drafter, seen)):
-            timings.append(timer.measure(contexts, batches, max(batches) * pair.widths[-1]))
+            timings.append(timer.measure(contexts, batches, most_tokens))
             progress.count_reply()
         slowdowns = target.slowdown_beside(drafter), drafter.slowdown_beside(target)
     return replace(timings[0], slowdown=slowdowns[0]), replace(timings[1], slowdown=slowdowns[1])

@@ -17,6 +17,9 @@ from spectre.sim.pair import LIMITS
 from spectre.sim.transcripts import Transcript, Transcripts
 
 _RECURRENT_WIDTH = 4
+CPU_TREES, CPU_TREE_BATCH = (2, 3, 4, 5, 6, 8, 12, 16), 4
+GPU_TREES, GPU_TREE_TOKENS = (16, 32, 64), 128
+_TREE_LAYER_SECONDS = 16e-6  # On a card, each layer attends a second time for a tree.
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,13 @@ class Pair:
     def draft_tokens(self) -> int:
         return int(self.drafter.pool_tokens * Settings("draft").kv_share)
 
+    def tree_widths(self, batch: int) -> tuple[int, ...]:
+        if not self.target.verifies_trees:
+            return ()
+        if self.target.is_cpu:
+            return CPU_TREES if batch <= CPU_TREE_BATCH else ()
+        return tuple(width for width in GPU_TREES if batch * width <= GPU_TREE_TOKENS)
+
     def view(self, transcript: Transcript) -> list[int]:
         return drafters_view(transcript.prompt, len(transcript.reply), draft_room(self.drafter))
 
@@ -90,6 +100,10 @@ def machine_of(pair: Pair, target: Timings, drafter: Timings, batch: int) -> Mac
         interruptible=pair.drafter.is_cpu,
         is_ragged=pair.target.is_ragged,
         host=HOST_TIME,
+        trees=cache(pair.tree_widths),
+        tree_seconds=0
+        if pair.target.is_cpu
+        else _TREE_LAYER_SECONDS * pair.target.config.get("num_hidden_layers", 0),
     )
     return compact(machine) if machine.is_ragged and not pair.target.is_cpu else machine
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Any
 
 from spectre.bench.endpoint import BenchError, Endpoint
+from spectre.bench.prompt_limit import model_file
 
 _COMPACT_BACKENDS = ("fa3", "fa4", "trtllm_mha")
+MASKING_BACKENDS = ("fa3", "flashinfer", "triton")
+# In a model's configuration, the signs of experts, latent attention or chunks, each of which rules out trees.
+_NO_TREES = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "attention_chunk_size")
 # The first call is answered without the scheduler, so even a busy server is quick at it.
 _GREETING_SECONDS = 10
 # Noise in the free memory, by which SGLang weighs a model, is far below this.
@@ -20,6 +25,7 @@ class Server:
     endpoint: Endpoint
     model: dict[str, Any]  # /model_info
     info: dict[str, Any]  # /server_info, with the first rank's live state
+    config: dict[str, Any] = field(default_factory=dict)  # the model's, if it is on this machine or the hub
 
     @classmethod
     def discover(cls, flag: str, url: str) -> Server:
@@ -33,7 +39,10 @@ class Server:
             raise BenchError(f"{flag}: {error}{fix}") from None
         if not (isinstance(model, dict) and isinstance(info, dict) and "max_total_num_tokens" in info):
             raise BenchError(f"{flag}: {bare.url} is not an SGLang server; name one itself, not a router")
-        server = cls(flag, endpoint, model, info | next(iter(info.get("internal_states") or ()), {}))
+        info |= next(iter(info.get("internal_states") or ()), {})
+        file = model_file(model.get("model_path") or "", "config.json")
+        config = json.loads(file.read_bytes()) if file else {}
+        server = cls(flag, endpoint, model, info, config | (config.get("text_config") or {}))
         server._check_decodes_plainly()
         return server
 
@@ -82,12 +91,17 @@ class Server:
     @property
     def is_ragged(self) -> bool:
         """Whether it would verify a length for each request, as a target with default settings."""
-        sees = self.model.get("has_image_understanding")
-        has_multimodal_positions = sees and self._kind.startswith(("qwen", "glm"))
-        backend = self.info.get("prefill_attention_backend") or self.info.get("attention_backend")
-        has_graphs = not self.info.get("disable_cuda_graph")
-        return (self.is_cpu or (has_graphs and backend in _COMPACT_BACKENDS)) and not (
-            self.is_recurrent or has_multimodal_positions or self.info.get("enable_lora")
+        return (self.is_cpu or self._has_graphs_on(_COMPACT_BACKENDS)) and not self._must_pad
+
+    @property
+    def verifies_trees(self) -> bool:
+        """Whether it would, as such a target. A model whose configuration is unknown is taken not to."""
+        config = self.config
+        has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
+        if not config or has_window or any(map(config.get, _NO_TREES)) or self._must_pad:
+            return False
+        return self.is_cpu or (
+            self._has_graphs_on(MASKING_BACKENDS) and not self.info.get("enable_deterministic_inference")
         )
 
     @property
@@ -114,6 +128,17 @@ class Server:
     @property
     def _algorithm(self) -> str:
         return str(self.info.get("speculative_algorithm") or "").upper()
+
+    @property
+    def _must_pad(self) -> bool:
+        has_multimodal_positions = self.model.get("has_image_understanding") and self._kind.startswith(
+            ("qwen", "glm")
+        )
+        return bool(self.is_recurrent or has_multimodal_positions or self.info.get("enable_lora"))
+
+    def _has_graphs_on(self, backends: tuple[str, ...]) -> bool:
+        backend = self.info.get("prefill_attention_backend") or self.info.get("attention_backend")
+        return backend in backends and not self.info.get("disable_cuda_graph")
 
     def _check_decodes_plainly(self) -> None:
         faults = {

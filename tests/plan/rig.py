@@ -10,16 +10,15 @@ from spectre.sim.script import TOP
 from spectre.sim.transcripts import Transcript
 
 
-def described(name="model", context=4096, model=None, **info):
+def described(name="model", context=4096, model=None, config=None, **info):
     info = {
         "device": "cpu",
         "max_total_num_tokens": 16384,
         "effective_max_running_requests_per_dp": 64,
         **info,
     }
-    return Server(
-        "--url", Endpoint(f"mock:{name}", name, None, context), {"model_path": name, **(model or {})}, info
-    )
+    endpoint = Endpoint(f"mock:{name}", name, None, context)
+    return Server("--url", endpoint, {"model_path": name, **(model or {})}, info, config or {})
 
 
 def transcripts(acceptance, copies=False, prompt_tokens=64):

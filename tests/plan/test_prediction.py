@@ -102,6 +102,26 @@ def test_the_platform_and_the_model_decide_how_a_verify_runs(target, widths, is_
     assert (machine.widths, machine.is_ragged) == (widths, is_ragged)
 
 
+DENSE = {"num_hidden_layers": 64, "sliding_window": 4096, "use_sliding_window": False}
+
+
+@pytest.mark.parametrize(
+    ("target", "widest"),
+    [
+        (described(config=DENSE), [16, 16, 0, 0]),
+        (described(config=DENSE, device="cuda", attention_backend="fa3"), [64, 32, 16, 0]),
+        (described(config=DENSE, device="cuda", attention_backend="trtllm_mha"), [0] * 4),
+        (described(config=DENSE, enable_lora=True), [0] * 4),
+        (described(config=DENSE | {"num_experts": 128}), [0] * 4),
+        (described(config={"sliding_window": 512}), [0] * 4),
+        (described(), [0] * 4),
+    ],
+)
+def test_trees_are_offered_as_a_target_would(target, widest):
+    machine = machine_of(pair_of(target=target), LARGE, SMALL, 1)
+    assert [max(machine.trees(batch), default=0) for batch in (1, 4, 8, 16)] == widest
+
+
 def test_replicas_share_the_users_and_every_rank_is_a_device():
     found = predicted(pair_of(target=described(device="cuda", tp_size=4, dp_size=2)), 4)
     assert (found.batch, found.speedup_per_device) == (2, pytest.approx(found.speedup * 4 / 5))

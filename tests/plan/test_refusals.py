@@ -4,9 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from spectre.plan import cautions
+from spectre.plan import cautions, prediction, server
 from spectre.plugin import validation
-from spectre.settings import Settings, SettingsError
+from spectre.plugin.target import graph_budget, widths
+from spectre.settings import MAX_TREE_WIDTH, Settings, SettingsError
 from tests.plan.rig import described
 
 
@@ -32,3 +33,13 @@ def test_attention_backends():
     target = described(device="cuda", attention_backend="fa3", decode_attention_backend="flashmla")
     (refusal,) = cautions.refusals(target, described())
     assert "backend flashmla" in refusal
+
+
+def test_a_plan_knows_the_trees_that_a_target_offers():
+    assert server.MASKING_BACKENDS == graph_budget.MASKING_BACKENDS
+    on_gpu = tuple(graph_budget.captured_trees(MAX_TREE_WIDTH)), graph_budget.TREE_ROWS
+    assert on_gpu == (prediction.GPU_TREES, prediction.GPU_TREE_TOKENS)
+    assert (widths._FREE_WIDTHS[1:], widths._FREE_TREE_BATCH) == (
+        prediction.CPU_TREES,
+        prediction.CPU_TREE_BATCH,
+    )
