@@ -122,6 +122,22 @@ def test_trees_are_offered_as_a_target_would(target, widest):
     assert [max(machine.trees(batch), default=0) for batch in (1, 4, 8, 16)] == widest
 
 
+def test_trees_gain_where_the_drafters_second_choice_is_often_right():
+    def second_on_a_miss(each):
+        guesses = [
+            [a, token if a != token else b, *rest]
+            for token, (a, b, *rest) in zip(each.reply, each.guesses, strict=True)
+        ]
+        return type(each)(
+            each.prompt, each.reply, guesses, [[0.5, 0.45, *[0.001] * (TOP - 2)]] * len(guesses)
+        )
+
+    texts = list(map(second_on_a_miss, transcripts(0.5)))
+    pairs = (replace(pair_of(target=described(config=config)), transcripts=texts) for config in ({}, DENSE))
+    chains, trees = (predicted(pair).speedup for pair in pairs)
+    assert trees > 1.2 * chains
+
+
 def test_replicas_share_the_users_and_every_rank_is_a_device():
     found = predicted(pair_of(target=described(device="cuda", tp_size=4, dp_size=2)), 4)
     assert (found.batch, found.speedup_per_device) == (2, pytest.approx(found.speedup * 4 / 5))
