@@ -21,8 +21,8 @@ WIDENING = 4  # At one review. A cost model knows little of contexts far longer 
 # A new budget costs prefills, and rates are flat near the best one. A smaller one is also a risk.
 WIDER_GAIN, NARROWER_GAIN = 1.01, 1.03
 MEMORY_ROUNDS = 4000  # What was learned of another budget, or of a drafter's room, fades in so many.
-# The logarithm of the acceptance with whole texts, and what each halving of them takes from it, as
-# benchmarks/budgets.py measures. Then their variances, and that of an observed acceptance.
+# The logarithm of the acceptance with whole texts, and what each halving of them takes from it: about 0.01
+# with lookup and 0.05 without, in benchmarks/budgets.py. Then their variances, and an observation's.
 _PRIOR, _DOUBT, _NOISE = np.array([math.log(0.7), 0.03]), np.diag([0.2, 0.1]) ** 2, 0.1**2
 
 # Tokens a second with those drafters, if drafts pass so many times as often. It is plain decoding's at least.
