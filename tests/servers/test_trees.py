@@ -27,7 +27,8 @@ SETUPS = {
         top_logprobs_num token_ids_logprob return_hidden_states
         """,
     ),
-    "fa3": (("--attention-backend=fa3", "--page-size=4", *GRAPHS), ""),
+    "fa3": (("--attention-backend=fa3", *GRAPHS), ""),
+    "fa3-pages": (("--attention-backend=fa3", "--page-size=4", *GRAPHS), ""),
     "triton": (("--attention-backend=triton", *GRAPHS), ""),
     "two-ranks": (("--tp-size=2", "--page-size=16", f"--max-total-tokens={POOL}"), ""),
 }
@@ -127,7 +128,8 @@ def taught(plain, target, jobs, error_rate=0.0):
 def cases():
     own = {
         "cpu": [check_the_contexts_end, check_metrics],
-        "fa3": [check_the_contexts_end],
+        "fa3": [],
+        "fa3-pages": [check_the_contexts_end],
         "triton": [check_real_kernels],
         "two-ranks": [check_retraction],
     }
@@ -135,7 +137,9 @@ def cases():
         for check in (check_batches, *own[setup]):
             marks = [pytest.mark.exhaustive] * (GRAPHS[0] in flags)
             yield pytest.param(setup, check, None, id=f"{setup}-{check.__name__}", marks=marks)
-        for name in dict.fromkeys([*usual.split(), *(FIELDS if setup != "two-ranks" else ())]):
+        # With pages, a reply counts other cached tokens than the plain server's.
+        has_pages = any("--page-size" in str(flag) for flag in flags)
+        for name in dict.fromkeys([*usual.split(), *(() if has_pages else FIELDS)]):
             marks = [pytest.mark.exhaustive] * (name not in usual.split())
             yield pytest.param(setup, check_field, name, id=f"{setup}-{name}", marks=marks)
 
