@@ -259,6 +259,7 @@ def test_a_launch_reads_nothing_from_the_device(drafter, device):
 def test_a_draft_forward_is_never_booked_the_local_batch_before_it(drafter, device):
     device.launch(PREFILL)
     assert [step.seconds for step in run_steps(drafter.engine, 3, 2)] == pytest.approx([STEP] * 3)
+    assert max(drafter.ahead[1:]) < 2 * STEP
     device.launch(PREFILL)
     assert drafter.engine.prefill([(1, 0, [5, 6]), (2, 0, [7]), (3, 0, [8])]) == pytest.approx(STEP)
     assert drafter.offsets == {0}

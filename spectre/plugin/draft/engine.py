@@ -51,6 +51,8 @@ class DraftEngine:
 
     def launch(self, feeds: Feeds, top: int, chunks: Sequence[Chunk] = ()) -> None:
         with self.on_forward_stream():
+            if self._unread:  # FlashInfer would overwrite a plan that the device has yet to read.
+                self._unread[-1][2].synchronize()
             # A gap after the step before is the host's, and counts. A wait behind a local batch does not.
             start = self._unread[-1][3] if self._unread else stamp(self._device_module)
             result = self._launch(self.step_batch(feeds, chunks))

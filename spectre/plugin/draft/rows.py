@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from spectre.draft import tuning
 from spectre.draft.engine import own_slots
@@ -19,6 +20,9 @@ from spectre.plugin.draft.forks import Forks
 from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.sampling import DraftSampling
 from spectre.plugin.uploads import Uploads
+
+# SGLang compiles its copying kernel for each size, so copies have only these, all compiled at the start.
+_COPY_SIZES = (16, 64, 256)
 
 
 def _label(row: int) -> str:
@@ -220,16 +224,19 @@ class DraftRows:
         return self._allocator.alloc(count)
 
     def _copy(self, into: torch.Tensor, source: torch.Tensor) -> None:
-        self._kv.move_kv_cache(into, source)
+        count = len(into)
+        spare = next((size - count for size in _COPY_SIZES if size >= count), -count % _COPY_SIZES[-1])
+        self._kv.move_kv_cache(pad(into, (0, spare)), pad(source, (0, spare)))  # Nobody reads slot 0.
         self.sampling.copy(into, source)
 
     def _prepare_copies(self) -> bool:
         """SGLang readies its copying kernel only for a speculative server, and not every pool has one."""
-        padding = self._uploads.to_device(np.zeros(1, dtype=np.int64))
+        padding = self._uploads.to_device(np.zeros(_COPY_SIZES[-1], dtype=np.int64))
         try:
             if getattr(self._kv, "_kv_copy_config", True) is None and not self._kv.use_hnd:
                 self._kv._init_kv_copy_and_warmup()
-            self._kv.move_kv_cache(padding, padding)
+            for size in _COPY_SIZES:
+                self._kv.move_kv_cache(padding[:size], padding[:size])
         except (AssertionError, AttributeError, NotImplementedError):
             return False
         return True

@@ -45,7 +45,7 @@ class Remote:
         self._last = result
 
     def read_early(self, is_verified: Callable[[], bool]) -> None:
-        """Takes in the look-aheads that come while the device still verifies, when the host's time is free."""
+        """Takes in the look-aheads that come while the device verifies, when the host's time is free."""
         while True:
             for drafter, pending in self._lookaheads.items():
                 if pending.reply and drafter not in self._indexed:
