@@ -155,7 +155,7 @@ def prompts(args: argparse.Namespace, tokenizer: Any) -> Iterator[Prompt]:
 
     def about(kind: str, text: str, questions: Sequence[str]) -> Iterator[Prompt]:
         for question in questions:
-            yield Prompt("longbench", kind, encode(user_message(f"{text}\n\n---\n{question}")))
+            yield Prompt("documents", kind, encode(user_message(f"{text}\n\n---\n{question}")))
 
     def shortened(text: str) -> str:
         length = draws.randint(args.shortest, args.longest - args.longest // 32)
@@ -171,7 +171,7 @@ def prompts(args: argparse.Namespace, tokenizer: Any) -> Iterator[Prompt]:
     )
     long = [tokens for row in rows.requests if len(tokens := encode(row.messages)) >= args.shortest]
     for tokens in sorted(long[: args.rows]):
-        yield Prompt("longbench", "longbench", tokens)
+        yield Prompt("documents", "longbench", tokens)
     articles, chars = _articles(args), 5 * args.longest  # Prose has under five characters a token.
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     modules = [module for module in modules if module.stat().st_size > chars]
@@ -223,6 +223,15 @@ def passages(budget: int, prompt: int, found: Sequence[Copy]) -> Iterator[Spans]
         yield (spans[0], quoted, (tail, None)) if quoted else spans
 
 
+def with_copy(step: list[int], copy: Copy) -> list[int]:
+    """The step, as if lookup's guess were the drafter's first wherever it is the likelier."""
+    rank, *chances = step
+    if (stated := copy.chance ** (1 / CONFIDENCE)) <= chances[0] / 1000:
+        return step
+    others = [round((1 - stated) * chance) for chance in chances[:-1]]
+    return [0 if copy.is_right else min(rank + 1, TOP), round(1000 * stated), *others]
+
+
 def replay(drafter: Model, text: list[int], at: int, views: Iterable[Spans]) -> tuple[list[list[int]], int]:
     """The steps of the reply that begins `at` there, and how often its view had to be prefilled again."""
     steps: list[list[int]] = []
@@ -247,14 +256,12 @@ def measure(args: argparse.Namespace, chosen: Iterable[Prompt], end: int) -> Non
         found, views = list(copies(prompt, reply, matcher)), {}
         for name, cut in (cuts | variants).items():
             steps, prefills = replay(drafters[name], prompt + reply, len(prompt), cut(len(prompt), found))
-            both = [
-                copy.is_right if copy.chance > (step[1] / 1000) ** CONFIDENCE else step[0] == 0
-                for copy, step in zip(found, steps, strict=True)
-            ]
-            alone = sum(step[0] == 0 for step in steps)
-            views[name] = {"alone": alone, "with_lookup": sum(both), "prefills": prefills}
+            both = list(map(with_copy, steps, found))
+            alone, with_lookup = (sum(step[0] == 0 for step in each) for each in (steps, both))
+            views[name] = {"alone": alone, "with_lookup": with_lookup, "prefills": prefills}
             if name in cuts:
                 traces[dataset][name].append(steps)
+                traces[f"{dataset} with lookup"][name].append(both)
         row = {"dataset": dataset, "kind": kind, "prompt": len(prompt), "reply": len(reply), "views": views}
         document["rows"].append(row)
         args.output.write_text(json.dumps(document, separators=(",", ":")) + "\n")

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--dataset",
         choices=DATASETS + LONG_DATASETS,
-        help="whose trace to replay (default: gsm8k; sharegpt if sampled, or else longbench if long)",
+        help="whose trace to replay (default: gsm8k; sharegpt if sampled, or else documents if long)",
     )
     add("--systems", nargs="+", help="SPECTRE's modes (default: auto, and on a real card hybrid)")
     add("--batches", type=int, nargs="+", help="users (default: 1 16 64 128)")

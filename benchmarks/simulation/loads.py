@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks.simulation.traces import Trace
+from benchmarks.simulation.traces import WITH_LOOKUP, Trace
 
 SHORTEST_PROMPT = 256
 _RESERVE = 32  # Tokens of KV that a request holds beyond its text.
-_NAMES = {"sharegpt": "chat", "longbench": "LongBench", "mrcr": "MRCR"}
+DOCUMENTS = "documents" + WITH_LOOKUP
+_NAMES = {"sharegpt": "chat", DOCUMENTS: "documents", "mrcr" + WITH_LOOKUP: "MRCR"}
+_NAMES |= {"documents": "documents, no lookup", "mrcr": "MRCR, no lookup"}
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,15 @@ class Load:
 
 # These get half as many trials.
 SECONDARY = (
-    Load(64, 4096, dataset="longbench"),
-    Load(64, 32768, dataset="mrcr"),
+    Load(64, 32768, dataset="mrcr" + WITH_LOOKUP),
+    *(Load(64, context, dataset="documents") for context in (8192, 32768)),
     *(Load(users, delay_ms=2.0) for users in (1, 16, 64)),
     *(Load(users, card="8xh200") for users in (1, 16, 64, 128)),
     Load(16, targets=4),
 )
 TABLE = (
     *(Load(users) for users in (1, 16, 64, 128)),
-    *(Load(64, context, dataset="longbench") for context in (8192, 32768)),
+    *(Load(64, context, dataset=DOCUMENTS) for context in (8192, 32768)),
     *(Load(users, temperature=1.0, dataset="sharegpt") for users in (1, 16, 64)),
     Load(16, draft_qps=8.0),
     *SECONDARY,

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.loads import Run
-from benchmarks.simulation.traces import Trace, tempered
+from benchmarks.simulation.traces import WITH_LOOKUP, Trace, tempered
 
 _BRANCHES = (1, 2, 4, 8)
 _MOST_STEPS = 15
@@ -49,7 +49,8 @@ def best(cards: Cards, run: Run) -> Rival | None:
         first, later = (cards.guest.forward(batch, rows, context) for rows in (1, setting.branches))
         return first + (setting.steps - 1) * later + cards.target.forward(batch, setting.width, context)
 
-    rivals = (Rival(batch * length / seconds(at), batch, at) for at, length in accepted_lengths(run.trace))
+    trace = Trace.load(run.load.dataset.removesuffix(WITH_LOOKUP), run.load.temperature)  # It has no lookup.
+    rivals = (Rival(batch * length / seconds(at), batch, at) for at, length in accepted_lengths(trace))
     return max(rivals, key=lambda rival: rival.rate)
 
 

@@ -20,7 +20,9 @@ from spectre.sim.script import TOP
 FORMAT_VERSION = 1
 DATASETS = ("gsm8k", "sharegpt")
 SAMPLED_DATASETS = ("sharegpt",)
-LONG_DATASETS = ("longbench", "mrcr")  # recorded under several budgets for the drafter's context
+# Recorded under several budgets for the drafter's context. In some, lookup's guesses count as the drafter's.
+WITH_LOOKUP = " with lookup"
+LONG_DATASETS = tuple(name + kind for name in ("documents", "mrcr") for kind in (WITH_LOOKUP, ""))
 _LONGEST_PROMPT = 8000  # of those
 VOCAB_SIZE = 256  # of an emulated model
 _SPAN = 16
@@ -138,10 +140,11 @@ def _recorded(dataset: str, temperature: float) -> Trace:
 
 @functools.cache
 def _with_cuts(dataset: str, whole: int) -> Trace:
-    """Each budget holds up to the next, and the smallest below itself too."""
+    """A view takes the trace of the least budget that holds it. One beyond all takes the largest's."""
     replies = json.loads(BUDGETS.read_text())["traces"][dataset]
     budgets = sorted(int(name) for name in replies if name.isdigit() and int(name) < whole)
-    cuts = zip([*budgets[1:], whole], (Trace.of(replies[str(budget)]) for budget in budgets), strict=False)
+    limits = [*(budget + 1 for budget in budgets[:-1]), whole]
+    cuts = zip(limits, (Trace.of(replies[str(budget)]) for budget in budgets), strict=False)
     return replace(Trace.of(replies["whole"]), cuts=tuple(cuts))
 
 

@@ -95,7 +95,7 @@ class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
     step_rows: _Size = MAX_ROWS  # It splits a larger step.
 
 
-class Ask(msgspec.Struct, frozen=True, tag="ask"):
+class Ask(msgspec.Struct, frozen=True, tag="ask", omit_defaults=True):
     """Target to drafter. With depth 0 it only feeds and closes sequences, and gets no Reply."""
 
     round: _Number

@@ -12,10 +12,10 @@ from spectre.bench.endpoint import BenchError, HttpError
 from spectre.bench.progress import SweepProgress
 from spectre.plan.pairing import Pairing
 from spectre.plan.server import Server
+from spectre.policy.context import cut_of
 from spectre.settings import Settings
 from spectre.sim.script import TOP
 from spectre.sim.transcripts import Transcript
-from spectre.target import tuning
 from spectre.target.placements import DRAFT_HEADROOM
 
 SHORTEST_REPLY = 3  # A target drafts for none that is shorter.
@@ -76,8 +76,8 @@ def drafters_view(prompt: list[int], reply_tokens: int, room: int) -> list[int]:
     """The prompt, or only its ends, as a target cuts one for a drafter that is too short."""
     if len(prompt) + reply_tokens <= room:
         return prompt
-    kept = max(2, min(room - reply_tokens, int(room * tuning.CUT_TO)))
-    return prompt[: kept // 2] + prompt[kept // 2 - kept :]
+    head, skip = cut_of(len(prompt), len(prompt), 1.0, max(2, room - reply_tokens))
+    return prompt[:head] + prompt[head + skip :]
 
 
 def _post_all(server: Server, calls: Sequence[Call], in_flight: int, progress: SweepProgress) -> list[Any]:

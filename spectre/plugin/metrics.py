@@ -55,7 +55,7 @@ _LIVE_GAUGES = {
     "fanout": ("fanout", "Outcomes prepared per sequence."),
     "draft_step_seconds": ("draft_step_seconds", "T_D: one draft step."),
     "verify_seconds": ("verify_step_seconds", "T_T: one verify."),
-    "context_keep": ("context_keep", "The share of long prompts that drafters see."),
+    "context_keep": ("context_keep", "The share of the running texts that drafters see."),
 }
 # Keys of the status's `last_minute`, which are also their names. Each is NaN while it is not measured.
 _RECENT_GAUGES = {

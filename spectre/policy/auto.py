@@ -44,6 +44,8 @@ class Auto(Policy):
         # What drafting has really saved lately, in rounds. It stops at 0, whatever the models say.
         self._savings, self._is_losing = tuning.EXPLORATION_BURST, False
         self._prefilling = 0.0  # the share of rounds with drafts in which a drafter prefills
+        # What the last prompt for probes cost. The next one waits for that credit, or for half a bucket.
+        self._prompt_cost, self._is_prefilling = 0.0, False
         self._drafters = self._guesses_owed = self._copy_rounds = 0
 
     def plan(self, state: State) -> Plan:
@@ -59,8 +61,10 @@ class Auto(Policy):
         probes = 0 if self._is_losing or self._rounds % 2 else PLACE
         if not self.is_measured:
             probes = PLACE
-        elif probes and self.credit <= 0:
-            probes = GUESS if self._guesses_owed > 0 or self.acceptance.may_have_risen else 0
+        elif probes and self.credit <= min(self._prompt_cost, tuning.EXPLORATION_BURST / 2):
+            probes = (
+                GUESS if self.credit > 0 or self._guesses_owed > 0 or self.acceptance.may_have_risen else 0
+            )
         looks_up = self._copy_rounds >= 0 or self._copies_pay()
         return Plan(probes=probes, copies=looks_up * self._deepest)
 
@@ -133,15 +137,16 @@ class Auto(Policy):
         return list(map(Draft.first, drafts, map(min, chains.lengths, lengths)))
 
     def lookahead(self, shape: Shape) -> Growth:
-        """The drafter has as long as this verify takes, unless the plan wants more or must spare somebody."""
+        """A drafter that disturbs nobody may take up to twice the planned time, if this verify hides that."""
         assert self._planner
         plan, drafters = self.current, self._planner.drafters
         window, planned = (
             self.verify.seconds(each._replace(busy=plan.busy)) / tuning.LOOKAHEAD_MARGIN - drafters.delay
             for each in (shape, self._shape_of(plan))
         )
-        is_sparing = drafters.is_shared or self._planner.costs.slowdown > tuning.WORTHWHILE_GAIN - 1
-        seconds = plan.work if plan.work > planned else min(window, plan.work) if is_sparing else window
+        is_sparing = drafters.is_shared or self.verify.slowdown > tuning.WORTHWHILE_GAIN - 1
+        work = plan.work * (1 + 1 / (2 * plan.width))  # Half a step more, or noise would cost it the last.
+        seconds = work if plan.work > planned else min(window, work if is_sparing else 2 * work)
         growth = self.repair(1)._replace(
             fanout=plan.fanout, seconds=float(min(max(seconds, 0), MAX_ASK_SECONDS))
         )
@@ -165,6 +170,7 @@ class Auto(Policy):
         elif outcome.copied and plan.width == 1:  # Optimism may have been why, and there is less of it now.
             self._price_verifies()
         is_prefilling, savings = math.isinf(outcome.drafter_seconds), tuning.EXPLORATION_RATE
+        was_prefilling, self._is_prefilling = self._is_prefilling, is_prefilling
         if plan.width > 1:
             saved = plain_seconds - price.seconds - outcome.waited
             savings += saved * plan.rate / (batch * (1 + plan.accepted))
@@ -180,6 +186,8 @@ class Auto(Policy):
             busy = min(outcome.drafter_seconds / price.seconds, 1.0)
             cost = busy * (tuning.DRAFTER_WORTH + self.verify.slowdown) + 1 - self.forecast.gain
             self.credit -= max(cost, tuning.DRAFTER_WORTH / 2)
+            if is_prefilling:
+                self._prompt_cost = self._prompt_cost * was_prefilling + cost
         return price
 
     @property

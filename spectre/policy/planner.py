@@ -16,7 +16,6 @@ class Drafters(NamedTuple):
 
     states: Sequence[DrafterState]
     context: int
-    speedup: float = 1.0  # that an optimistic prior gives
 
     @property
     def delay(self) -> float:
@@ -34,7 +33,7 @@ class Drafters(NamedTuple):
             share = state.sequences / placed if placed else 1 / len(self.states)
             own = max(1, round(requests * share)) * rows
             slowest = max(slowest, state.step(own, min(self.context, state.max_length)) if share else 0.0)
-        return slowest / self.speedup
+        return slowest
 
     def latency(self, requests: int, depth: int) -> float:
         """From an ask for chains to its reply."""

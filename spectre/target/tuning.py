@@ -13,13 +13,8 @@ REST_ROUNDS, REST_SECONDS = 32, 5.0  # Whichever ends first, since an idle targe
 HELLO_SECONDS = 1.0  # The longest that a lost close, or a drafter's return, goes unnoticed.
 
 # Placements
-LOAD_WEIGHT = 2  # A drafter's other work delays our steps, and its queue delays them again.
-RETRY_ROUNDS = 32  # Between asking a full drafter for room, which costs it its branches.
-SURVEY_ROUNDS = 16  # Contexts grow even while no request comes or goes.
 PROBED_REQUESTS = 4  # On each drafter, so that a probe is a small step at any batch.
 CATCH_UP_ROWS = 32  # For one ask, in whose first step every missed token is one more row.
-SHORTEST_CUT = 128  # Tokens. A shorter view loses acceptance and saves no time.
-CUT_TO = 0.75  # Of a full drafter's room, so that the next cut is far off.
 
 # Lookup
 INDEXED_A_ROUND = 8192  # Tokens of prompts, so that a long one is spread over rounds and stalls none.

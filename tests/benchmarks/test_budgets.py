@@ -16,9 +16,9 @@ def test_a_model_that_drafts_for_itself_loses_only_what_is_cut(tmp_path):
     budgets.main(flags)
     text = (tmp_path / "output").read_text()
     traces = json.loads(text)["traces"]
-    assert "harvest" not in text and [len(traces[name]["32"]) for name in ("longbench", "mrcr")] == [5, 1]
-    assert all(len(reply) == 20 and len(reply[0]) == 9 for of in traces["longbench"].values() for reply in of)
-    right = {name: sum(s[0] == 0 for reply in of for s in reply) for name, of in traces["longbench"].items()}
+    assert "harvest" not in text and [len(traces[name]["32"]) for name in ("documents", "mrcr")] == [5, 1]
+    assert all(len(reply) == 20 and len(reply[0]) == 9 for of in traces["documents"].values() for reply in of)
+    right = {name: sum(s[0] == 0 for reply in of for s in reply) for name, of in traces["documents"].items()}
     assert right["whole"] == right["2048"] >= 90 > right["32"]  # bfloat16 may flip a near tie.
     line = budgets.tables(tmp_path / "output").splitlines()[3]
     assert line.startswith("| longbench | 1 |") and line.count(" / ") == 4

@@ -68,7 +68,7 @@ def test_a_sampled_target_draws_the_drafters_guesses_as_often_as_recorded():
     assert SCRIPT.first_wrong("target", text[:WINDOW], text[WINDOW:]) is None
 
 
-def test_a_drafter_guesses_as_the_largest_budget_that_it_has_room_for(tmp_path, monkeypatch):
+def test_a_drafter_guesses_as_under_the_least_budget_that_holds_its_view(tmp_path, monkeypatch):
     def replies(shift):
         return [[[(step + shift) % (TOP + 1), *range(100 + shift, 20, -10)][: TOP + 1] for step in range(40)]]
 
@@ -85,7 +85,7 @@ def test_a_drafter_guesses_as_the_largest_budget_that_it_has_room_for(tmp_path, 
     guesses = logits_after("draft", text[:-1], drafter).topk(TOP).indices.tolist()
     for step, (token, row) in enumerate(zip(text[WINDOW:], guesses, strict=True)):
         seen, last = WINDOW + step, trace.prompt(step, 1)[0]
-        rank = (step + (1 if seen < 16 else 2 if seen < 30 else 0)) % (TOP + 1)
+        rank = (step + (1 if seen <= 8 else 2 if seen < 30 else 0)) % (TOP + 1)
         simulated, right = trace.guesses(last, seen - 1, TOP)[0], trace.next_token(last)
         assert [*row, token].index(token) == [*simulated, right].index(right) == rank
 

@@ -87,6 +87,7 @@ class MockDrafter:
             if self.added is not None and self.known != tokenizer:
                 welcome |= {"base": message["base"], "added": self.added}
             return [frame("welcome", **welcome)]
+        message = {"depth": 0, "closed": [], "scopes": [], "sampling": [], "lengths": []} | message
         self.asks.append(message)
         for number in message["closed"]:
             held.pop(number, None)

@@ -118,7 +118,7 @@ def test_branches_get_the_rows_that_cost_the_users_little(row_cost, least, most)
     for number in range(30):
         target.ask(new_entries([number], tested=4), depth=4, fanout=32, closed=[number - 1][:number])
         run(drafter)
-    assert least <= target.heard()[-1].timings[-1][0] <= most
+    assert least <= max(target.heard()[-1].timings[1:])[0] <= most
 
 
 def test_each_side_runs_alone_now_and_then_to_be_timed():

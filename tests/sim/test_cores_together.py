@@ -276,22 +276,6 @@ def test_a_drafter_with_a_short_context_keeps_drafting_a_long_reply():
     assert target.generate(world.prompts(1, 500), 600) > 2 / 0.02
 
 
-@pytest.mark.parametrize("hurts", [False, True])
-def test_auto_compresses_when_long_contexts_slow_the_drafter_unless_acceptance_suffers(hurts):
-    world = World()
-    drafter = world.add_drafter(quality=0.9)
-    drafter.engine.context_seconds = 2e-6
-    target = world.add_target("auto")
-    target.start(world.prompts(1, 4000)[0], 3000)
-    keeps = []
-    for _ in range(500):
-        keeps.append(target.coordinator.policy.context.view.keep)
-        drafter.engine.quality = 0.05 if hurts and keeps[-1] < 1 else 0.9
-        target.run_round()
-    compressed = sum(keep < 1 for keep in keeps)
-    assert 0 < compressed < 150 if hurts else compressed > 400
-
-
 def test_auto_finds_out_cheaply_that_wide_rounds_do_not_pay():
     def verify(batch, width):
         return 0.05 * batch * (0.1 + 0.9 * width)

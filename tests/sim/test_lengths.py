@@ -1,5 +1,6 @@
 """A length for each request, end to end in memory."""
 
+import numpy as np
 import pytest
 from msgspec import structs
 
@@ -21,19 +22,20 @@ def pair(verify=knee, is_ragged=True, quality=0.7, stating=(0.95, 0.3), limits=N
     """The drafter states one chance when it is right, and another when it is wrong."""
     world = World()
     engine = world.add_drafter(quality, limits=limits).engine
-    forward = engine._forward
+    forward, rank, stated = engine._forward, engine._rank, []
 
-    def is_right(row, position, token):
-        slots = engine.rows[row][max(0, position - 7) : position + 1]
-        return token == target_model([engine.kv[slot] for slot in slots])
+    def noting(row, position):
+        ranked, slots = rank(row, position), engine.rows[row][max(0, position - 2) : position + 1]
+        stated.append(stating[ranked[0] != target_model([engine.kv[slot] for slot in slots])])
+        return ranked
 
     def state(feeds, top):
+        stated.clear()
         step = forward(feeds, top)
-        chances = [stating[not is_right(*feed)] for feed in zip(*feeds[:2], step.best, strict=True)]
-        tops = [[chance, 0.9 * (1 - chance), *[0.001] * 6][:top] for chance in chances] if top else []
-        return step._replace(chances=chances, top_chances=tops)
+        tops = [[chance, min(0.9 * (1 - chance), chance), *[0.001] * 6][:top] for chance in stated]
+        return step._replace(probabilities=np.array(tops))
 
-    engine._forward = state
+    engine._forward, engine._rank = state, noting
     return world, world.add_target("auto", WIDTHS, verify, is_ragged, **target)
 
 

@@ -171,9 +171,7 @@ def test_copies_help_but_are_no_credit_to_a_useless_drafter():
 
 
 def test_probes_measure_the_drafter_while_copies_are_verified():
-    pair = auto_pair(
-        {"quality": 1.0, "step_seconds": 0.04}, verify=lambda batch, width: 0.02 + 0.002 * width
-    )
+    pair = auto_pair({"quality": 1.0, "step_seconds": 0.04}, verify=lambda batch, width: 0.02 + 0.002 * width)
     pair.target.generate([copying(count=2000)], 2000)
     assert pair.status["live"]["width"] == 1 and pair.target.widths[-20:].count(8) > 17
     assert pair.status["live"]["acceptance"] > 0.9
