@@ -65,7 +65,7 @@ class Allocation(NamedTuple):
     rate: float
     worth: float  # in tokens, at that rate
     lengths: list[int]
-    waste: float  # the share of a round that optimism may cost
+    waste: float  # that optimism may cost, in verifies without drafts
 
 
 def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: bool) -> Allocation:
@@ -91,5 +91,5 @@ def allocate(chances: np.ndarray, costs: VerifyCosts, rate: float, is_floor: boo
     best = (hoped := gains - rate * costs.optimistic[extra]).argmax()
     lengths = np.bincount(order[: counts[best]] % batch, minlength=batch).tolist()
     return Allocation(
-        rate, float(hoped[best]), lengths, float((worth.max() - worth[best]) / (rate * seconds[best]))
+        rate, float(hoped[best]), lengths, float((worth.max() - worth[best]) / (rate * seconds[0]))
     )

@@ -80,13 +80,15 @@ class Auto(Policy):
             return max(self._best(self._make_planner(costs, others, scale)).rate, plain_rate)
 
         self.context.review(self.state, self._rounds, drafters, self.current, self.acceptance, rate_with)
-        least = 1 + tuning.EXPLORATION_RATE if self.current.width > 1 else tuning.WORTHWHILE_GAIN
-        pays = plan.rate > least * plain_rate
         if plan.rate * tuning.WORTHWHILE_GAIN < plain_rate:  # The models have explained any loss.
             self._savings = max(self._savings, tuning.EXPLORATION_BURST)
         self._is_losing = self._savings < (1 if self._is_losing else 0)
         extra = min(self._shape_of(plan).tokens - costs.batch, len(costs.mean) - 1)
         rate = plan.rate * costs.optimistic[extra] / costs.mean[extra]
+        # It starts on a hope of a clear gain, and goes on while the likely one is any gain at all.
+        pays = plan.rate > tuning.WORTHWHILE_GAIN * plain_rate or (
+            self.current.width > 1 and rate > plain_rate
+        )
         if not pays or self._is_losing:
             self.forecast = self._forecast(planner, self.widths[-1], plain_rate)
             return Plan()
@@ -154,12 +156,11 @@ class Auto(Policy):
 
     def repair(self, depth: int) -> Growth:
         plan, trees = self.current, self._tree_costs
+        floor = plan.floor / 2  # The drafter's chances are not calibrated, as the plan's are.
         if not trees:
-            return Growth(
-                self._deepest if self.layout.is_ragged else plan.width - 1, depth, 1, floor=plan.floor
-            )
+            return Growth(self._deepest if self.layout.is_ragged else plan.width - 1, depth, 1, floor=floor)
         nodes = trees.layout.widths[-1] - 1
-        floor = max(plan.floor * trees.layout.is_ragged, 1 / (nodes + 1))
+        floor = max(floor * trees.layout.is_ragged, 1 / (nodes + 1))
         return Growth(self._deepest, depth, plan.fanout, 0.0, nodes, floor)
 
     def observe(self, outcome: Outcome) -> Price:
