@@ -23,7 +23,7 @@ WIDER_GAIN, NARROWER_GAIN = 1.01, 1.03
 MEMORY_ROUNDS = 4000  # What was learned of another budget, or of a drafter's room, fades in so many.
 # The logarithm of the acceptance with whole texts, and what each halving of them takes from it: about 0.01
 # with lookup and 0.05 without, in benchmarks/budgets.py. Then their variances, and an observation's.
-_PRIOR, _DOUBT, _NOISE = np.array([math.log(0.7), 0.025]), np.diag([0.2, 0.1]) ** 2, 0.1**2
+_PRIOR, _DOUBT, _NOISE = np.array([math.log(0.7), 0.02]), np.diag([0.2, 0.1]) ** 2, 0.1**2
 
 # Tokens a second with those drafters, if drafts pass so many times as often. It is plain decoding's at least.
 Rate = Callable[[Drafters, float], float]

@@ -59,7 +59,7 @@ def test_the_budget_follows_the_load_and_rests_in_between():
     assert budgets(serving, 150)[-1] <= 1024 and whole.gain(150)
     assert serving.gain(100) > 1.3 * whole.gain(100)
     assert len(list(groupby(budgets(serving, 300)))) <= 2
-    serving.change(replace(CROWD, users=1, draft_kv_seconds=2e-8))
+    serving.change(replace(CROWD, users=1, draft_kv_seconds=1e-8))
     assert min(budgets(serving, 600)[250:]) >= 4096 and min(views(serving.target)) > 2048
 
 
@@ -70,9 +70,9 @@ def test_a_fresh_server_does_not_prefill_long_prompts_whole():
 
 
 def test_a_crowd_is_cut_as_it_arrives():
-    serving = Serving(replace(CROWD, users=1, draft_kv_seconds=2e-8))
+    serving = Serving(replace(CROWD, users=1, draft_kv_seconds=1e-8))
     assert budgets(serving, 300)[-1] >= 4096
-    serving.change(replace(CROWD, users=48, draft_kv_seconds=2e-8))
+    serving.change(replace(CROWD, users=48, draft_kv_seconds=1e-8))
     serving.target.submit([[number + at for at in range(6000)] for number in range(47)], 1000, 0.0)
     before = serving.drafter.service.scheduler.prefilled_tokens
     serving.gain(60)
