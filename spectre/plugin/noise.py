@@ -27,3 +27,10 @@ def exponential(
             words = words.view(torch.int32).gather(1, tokens.long()).view(torch.uint32)
     # Small numbers win, and log1p keeps all their bits.
     return words.float().mul_(_SCALE).add_(_SHIFT).log1p_().neg_()
+
+
+def compile_hash(vocab_size: int, device: str | torch.device) -> None:
+    """At the start, or a GPU would compile it in the middle of a reply. Triton tells these sizes apart."""
+    for rows in (1, 2, 16):
+        zeros = torch.zeros(rows, dtype=torch.int64, device=device)
+        exponential(zeros, zeros, vocab_size)

@@ -132,10 +132,10 @@ class Auto(Policy):
             places = np.argsort(-chances, kind="stable")  # So a parent comes before its children.
             trees = allocate(np.take_along_axis(chances, places, 1), self._tree_costs, chains.rate, is_floor)
             if trees[:2] > chains[:2]:
-                self.credit -= trees.waste
+                self._explore(trees.waste)
                 chosen = zip(drafts, places.tolist(), trees.lengths, strict=True)
                 return [draft.only(sorted(own[: min(n, len(draft.tokens))])) for draft, own, n in chosen]
-        self.credit -= chains.waste
+        self._explore(chains.waste)
         return list(map(Draft.first, drafts, map(min, chains.lengths, lengths)))
 
     def lookahead(self, shape: Shape) -> Growth:
@@ -143,7 +143,7 @@ class Auto(Policy):
         assert self._planner
         plan, drafters = self.current, self._planner.drafters
         window, planned = (
-            self.verify.seconds(each._replace(busy=plan.busy)) / tuning.LOOKAHEAD_MARGIN - drafters.delay
+            self.verify.seconds(each._replace(busy=plan.busy)) * tuning.WINDOW - drafters.delay
             for each in (shape, self._shape_of(plan))
         )
         is_sparing = drafters.is_shared or self.verify.slowdown > tuning.WORTHWHILE_GAIN - 1
@@ -194,6 +194,12 @@ class Auto(Policy):
     @property
     def _deepest(self) -> int:
         return min(max(self.widths[-1], *self.state.trees, 0), MAX_WIDTH) - 1
+
+    def _explore(self, waste: float) -> None:
+        """A dear trial is not repeated on the same plan, which knows nothing of its result."""
+        self.credit -= waste
+        if waste > tuning.WORTHWHILE_GAIN - 1:
+            self._planned_for = None
 
     def _price_verifies(self) -> VerifyCosts | None:
         """Optimistically, while there is credit."""

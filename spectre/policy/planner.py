@@ -84,7 +84,7 @@ class Planner:
         drafts, gains = (part[widths[0] - 1 : widths[-1], None] for part in (self._drafts, self.gains))
         later = np.array([drafters.step(count, f) for f in fanouts])[:, None]
         work = width * later
-        lookahead = drafters.delay + work
+        lookahead = (drafters.delay + work) / tuning.WINDOW
         # Each committed token may be the one that no prepared outcome foresaw.
         miss = (1 - self._first) * unforeseen(fanout, 1 + gains, self._spread)
 

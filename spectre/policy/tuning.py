@@ -17,6 +17,7 @@ PLANNED_CHAINS = 512  # like the latest ones, which is enough to plan with
 REPLAN_ROUNDS = 16  # Planning costs host time, and estimates move slowly.
 THRESHOLDS = 16  # Steps in the least acceptance that earns a verify. The rate is flat near the best one.
 FANOUTS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 24, 32)  # Sparse where one more branch changes little.
+WINDOW = 0.95  # Of a round, for a look-ahead. The rest is the target's host, before it can ask.
 LOOKAHEAD_MARGIN = 1.03  # Times vary, so a look-ahead that only just fits will often be late.
 BRANCH_COST, DEPTH_COST = 0.001, 0.002  # Of the rate, so that a drafter works only where that helps.
 SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get the paper's short chains.

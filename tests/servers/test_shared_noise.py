@@ -90,7 +90,18 @@ def test_one_key_gives_one_reply_with_a_right_a_wrong_and_no_drafter(pair, targe
             assert together(reply, jobs) == expected
         mock.wrong, drafted = True, target.total("drafted_tokens")
         assert together(reply, jobs) == expected and target.total("drafted_tokens") > drafted
-    assert re.search("#retracted_reqs: [1-9]", target.log)
+    assert re.search("#retracted_reqs: [1-9]", target.log) and target.status()["tree_rounds"]
+
+
+def test_a_draft_that_leaves_no_token_after_it_stops_nobody(pair, target):
+    prompt = prompt_of(3)
+    *start, wrong = target.tokens(prompt, 9, regex="c{8}a")
+    setting = {"regex": "c{8}(a|b{100})", "min_new_tokens": 16, "logit_bias": {str(wrong): -100}}
+    expected = target.tokens(prompt, 16, temperature=1, top_k=5, **setting)
+    with mock_for(pair) as mock, target.accepting_drafts():
+        mock.learn(prompt + start + [wrong] * 4)
+        assert target.tokens(prompt, 16, temperature=1, top_k=5, **setting) == expected
+    assert wrong in mock.seen()[len(prompt) :] and wrong not in expected
 
 
 def test_a_request_that_opts_out_has_no_key(pair, target):

@@ -59,7 +59,7 @@ def test_the_budget_follows_the_load_and_rests_in_between():
     assert budgets(serving, 150)[-1] <= 1024 and whole.gain(150)
     assert serving.gain(100) > 1.3 * whole.gain(100)
     assert len(list(groupby(budgets(serving, 300)))) <= 2
-    serving.change(replace(CROWD, users=1, draft_kv_seconds=1e-8))
+    serving.change(replace(CROWD, users=1, draft_kv_seconds=2e-9))
     assert min(budgets(serving, 600)[250:]) >= 4096 and min(views(serving.target)) > 2048
 
 

@@ -16,6 +16,7 @@ from spectre.link.keys import load_drafter_keys
 from spectre.link.orders import Order, Refusal
 from spectre.link.transport import Router
 from spectre.link.vocabulary import Vocabulary
+from spectre.plugin import noise
 from spectre.plugin.containment import Containment
 from spectre.plugin.draft.engine import DraftEngine
 from spectre.plugin.draft.local_needs import LocalNeeds
@@ -41,6 +42,7 @@ class DraftRole:
         self._rows = (RecurrentRows if is_recurrent else DraftRows)(scheduler, self._needs)
         limits = _limits(scheduler, settings, self._rows)
         self.engine = DraftEngine(scheduler, self._rows, min(token_count, vocab_size))
+        noise.compile_hash(vocab_size, scheduler.device)
         self.mixer = BatchMixer(scheduler, self.engine, limits.step_rows)
         self.switched_off = [_RECURRENT] if is_recurrent else [] if self._rows.can_copy else [_NO_BRANCHES]
         keys = load_drafter_keys(settings.keys) if settings.keys else None

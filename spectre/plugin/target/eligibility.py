@@ -45,12 +45,12 @@ def text_of_prompt(req: Any, vocab_size: int) -> Sequence[int]:
     return [token for token in req.origin_input_ids if token < vocab_size]
 
 
-def sampling_of(req: Any, reply_start: int) -> Sampling | None:
+def sampling_of(req: Any, reply_start: int, is_keyed: bool = True) -> Sampling | None:
     """Only for a request that gets drafts. `reply_start` is the length of its prompt's text."""
     params = req.sampling_params
     # SGLang lets `true` pass for a number, and a drafter would then reject the whole batch's ask.
     terms = float(params.frequency_penalty), float(params.presence_penalty), float(params.repetition_penalty)
-    if key := give_key(req):
+    if is_keyed and (key := give_key(req)):
         temperature = float(min(params.temperature, MAX_TEMPERATURE))
         return Sampling(*terms, reply_start, temperature, key, len(req.origin_input_ids) - reply_start)
     return None if terms == (0, 0, 1) else Sampling(*terms, reply_start)

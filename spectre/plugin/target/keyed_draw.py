@@ -19,6 +19,7 @@ from spectre.plugin import noise
 from spectre.plugin.uploads import Uploads
 
 NO_KEY = 0
+_BLOCK_ROWS = 128  # The noise takes twice the memory of its rows' logits, and no pool has left room for all.
 
 
 def fresh_key() -> int:
@@ -51,8 +52,14 @@ def sample_from_probs(
     weights, ids, theirs, masks = probs, None, None, None
     if not is_unfiltered:
         weights, ids, theirs = _filter(stock, reqs, probs, info, positions, rows)
-    race = noise.exponential(on_device, positions, probs.shape[1], ids)
-    tokens = torch.div(weights, race, out=race).argmax(dim=1)
+    winners = []
+    for start in range(0, len(probs), _BLOCK_ROWS):
+        block = slice(start, start + _BLOCK_ROWS)
+        race = noise.exponential(
+            on_device[block], positions[block], probs.shape[1], ids if ids is None else ids[block]
+        )
+        winners.append(torch.div(weights[block], race, out=race).argmax(dim=1))
+    tokens = torch.cat(winners)
     tokens = (tokens if ids is None else ids.gather(1, tokens[:, None]).view(-1)).int()
     if all(keys):
         return tokens, None

@@ -250,7 +250,10 @@ class TargetRole:
         remaining = req.sampling_params.max_new_tokens - len(req.output_ids)
         prompt = text_of_prompt(req, self._vocab_size)
         request = self._requests.open(req, [*prompt, *req.output_ids], remaining, None, is_traffic)
-        request.scope, request.sampling = self.scopes.of(req), sampling_of(req, len(prompt))
+        request.scope, request.sampling = (
+            self.scopes.of(req),
+            sampling_of(req, len(prompt), self.coordinator.is_on),
+        )
         return request
 
     def _launch(

@@ -16,6 +16,7 @@ from spectre.host import (
     SpeculativeAlgorithm,
     build_attention_backends,
     envs,
+    get_parallel,
     get_spec,
     ragged_verify_compact_enabled,
 )
@@ -195,6 +196,8 @@ class Widths:
                 slots = torch.zeros(size * width, dtype=torch.int64, device=self._runner.device)
                 self._runner.token_to_kv_pool.move_kv_cache(slots, slots)
         except Exception:
+            if get_parallel().tp_group.world_size > 1:  # The other ranks would wait in this capture for ever.
+                raise
             logger.exception("SPECTRE could not capture trees of width %d", width)
             self.trees.drop("their graphs could not be captured", width)
 

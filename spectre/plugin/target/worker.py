@@ -18,6 +18,7 @@ from spectre.host import (
     get_spec,
     uses_ssm_state,
 )
+from spectre.plugin import noise
 from spectre.plugin.flags import settings_of
 from spectre.plugin.target import adapters, outputs, recurrent
 from spectre.plugin.target.backends import prefer_compact, refuse_unverifiable
@@ -69,6 +70,7 @@ class SpectreWorker(BaseSpecWorker):
 
     def init_cuda_graphs(self) -> None:
         self.widths = Widths(self._runner, self._captured, self._widest_tree)
+        noise.compile_hash(self._runner.model_config.vocab_size, self._runner.device)
         self._runner._spectre_widths = self.widths
         self._runner.req_to_token_pool._spectre_tree_room = self.widths.trees
 
