@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 
 from benchmarks.experiment import ARTICLE_CHARS, PASSAGE_CHARS, Inputs
 from benchmarks.long_prompts import generated_mrcr
-from benchmarks.profiles import PROFILES
 from benchmarks.runner import RESULTS_FOLDER
 from spectre import _lookup
 from spectre.bench import data
 from spectre.bench.data.workload import Messages, user_message
 from spectre.bench.prompt_limit import prompt_limit
 from spectre.bench.report import Grid, markdown
+from spectre.launch import DEFAULT_DRAFT, DEFAULT_TARGET
 from spectre.policy.context import NO_BUDGET, cut_of
 from spectre.sim.script import TOP
 
@@ -161,7 +161,7 @@ def prompts(args: argparse.Namespace, tokenizer: Any) -> Iterator[Prompt]:
         length = draws.randint(args.shortest, args.longest - args.longest // 32)
         return tokenizer.decode(tokenizer.encode(text, verbose=False)[:length]).rpartition(" ")[0]
 
-    chats = generated_mrcr(_LongChat(args, PROFILES["cpu"])).requests
+    chats = generated_mrcr(_LongChat(args)).requests
     for chat in draws.sample(chats, min(args.needles, len(chats))):
         reply = tokenizer.encode(right_answer(chat.messages), add_special_tokens=False)[: args.tokens]
         yield Prompt("mrcr", "mrcr, generated", encode(chat.messages), reply)
@@ -288,8 +288,8 @@ def tables(path: Path) -> str:
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default=PROFILES["cpu"].target)
-    parser.add_argument("--draft", default=PROFILES["cpu"].draft)
+    parser.add_argument("--target", default=DEFAULT_TARGET)
+    parser.add_argument("--draft", default=DEFAULT_DRAFT)
     parser.add_argument("--longbench", type=Path, help="its data.zip, or one task's file")
     parser.add_argument("--spec-bench", type=Path, required=True, help="its question.jsonl")
     parser.add_argument("--rows", type=int, default=4, help="of LongBench")

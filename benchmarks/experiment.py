@@ -17,7 +17,6 @@ SAMPLE_SIZE = 16  # Every workload is the start of one sample, which the simulat
 @dataclass(frozen=True)
 class Inputs:
     args: argparse.Namespace
-    profile: object = None
 
     def token_count(self, count: int) -> int:
         return max(2, round(count * self.args.scale_tokens))

@@ -14,11 +14,12 @@ class _Owner(Protocol):
 
 
 class Branches:
-    """All targets share it. It grows into at most half of what is spare, and is freed whole."""
+    """All targets share it. It takes at most half of what would be spare without it, and is freed whole."""
 
-    def __init__(self, pool: Pool, limits: Limits, make_room: Callable[[int], int]) -> None:
-        """`make_room(slots)` frees idle memory for up to so many, and returns how many the share has left."""
-        self._pool, self._limits, self._make_room = pool, limits, make_room
+    def __init__(
+        self, pool: Pool, limits: Limits, spare_slots: Callable[[], int], make_room: Callable[[int], None]
+    ) -> None:
+        self._pool, self._limits, self._spare_slots, self._make_room = pool, limits, spare_slots, make_room
         self.rows: list[int] = []
         self.slots = self._cells = 0
         self._free: list[int] = []
@@ -47,9 +48,14 @@ class Branches:
 
     def _grow(self, rows: int, cells: int) -> None:
         page, each = self._limits.page, own_slots(self._limits.page)
-        spare = self._make_room(0) // 2
-        cells = max(min(cells + page - 1, tuning.MOST_CELLS - self._cells, spare // 2), 0) // page * page
-        rows = max(min(rows, self._pool.spare_rows() // 2, (spare - cells) // each if each else rows), 0)
+        spare = (self._spare_slots() - self.slots) // 2
+        cells = (
+            max(min(cells + page - 1, tuning.MOST_CELLS - self._cells, spare // (1 + bool(each))), 0)
+            // page
+            * page
+        )
+        spare_rows = (self._pool.spare_rows() - len(self.rows)) // 2
+        rows = max(min(rows, spare_rows, (spare - cells) // each if each else rows), 0)
         if not (rows or (cells and self.rows)):
             return
         self._make_room(slots := cells + rows * each)

@@ -49,7 +49,7 @@ class DraftCache:
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self.pool = pool
         self.limits = limits
-        self.branches = Branches(pool, limits, self.make_room)
+        self.branches = Branches(pool, limits, self._spare_slots, self.make_room)
         self.sequences = 0
         self._slots = 0  # of all holdings
         self.reused_tokens = 0
@@ -113,15 +113,11 @@ class DraftCache:
             self._count(held, extra)
         return grown
 
-    def make_room(self, slots: int) -> int:
-        """Idle blocks give way, so that this many more fit in the share at no cost to the server's users.
-
-        Returns the part of the share that is not in use.
-        """
+    def make_room(self, slots: int) -> None:
+        """Idle blocks give way, so that this many more fit in the share at no cost to the server's users."""
         if idle := self.idle_tokens:
             spare = min(self.limits.tokens - self.tokens_held - idle, self.pool.spare_slots())
             self.drop_idle(slots - spare)
-        return self.limits.tokens - self.tokens_held
 
     def drop_idle(self, slots: int) -> None:
         self._prefixes.drop_idle(slots)
@@ -265,6 +261,10 @@ class DraftCache:
         size = self.limits.block
         for first in range(start - start % size, min(sequence.computed, sequence.shared), size):
             sequence.blocks[first // size].computed = min(sequence.computed - first, size)
+
+    def _spare_slots(self) -> int:
+        """Within the share, and not from the users' prefix cache."""
+        return min(self.limits.tokens - self.tokens_held, self.pool.spare_slots() + self.idle_tokens)
 
     def _count(self, held: Holding, slots: int) -> None:
         held.slots += slots

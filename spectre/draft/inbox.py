@@ -21,16 +21,13 @@ class Inbox:
     def __bool__(self) -> bool:
         return bool(self.queues or self._departed)
 
-    def collect(self) -> bool:
-        """Returns whether anything has arrived."""
-        events = self._link.receive()
-        for event in events:
+    def collect(self) -> None:
+        for event in self._link.receive():
             if event.kind == EventKind.MESSAGE:
                 self._put(event)
             elif event.kind == EventKind.DOWN:
                 self.discard(event.peer)
                 self._departed.append(event.peer)
-        return bool(events)
 
     def take_departed(self) -> list[int]:
         """The peers whose connection ended. Their unread messages went with them."""

@@ -79,7 +79,7 @@ class Auto(Policy):
         def rate_with(others: Drafters, scale: float) -> float:
             return max(self._best(self._make_planner(costs, others, scale)).rate, plain_rate)
 
-        self.context.review(self.state, self._rounds, drafters, self.current, self.acceptance, rate_with)
+        self.context.review(self.state, self._rounds, drafters, self.acceptance, rate_with)
         if plan.rate * tuning.WORTHWHILE_GAIN < plain_rate:  # The models have explained any loss.
             self._savings = max(self._savings, tuning.EXPLORATION_BURST)
         self._is_losing = self._savings < (1 if self._is_losing else 0)
@@ -134,7 +134,10 @@ class Auto(Policy):
             if trees[:2] > chains[:2]:
                 self._explore(trees.waste)
                 chosen = zip(drafts, places.tolist(), trees.lengths, strict=True)
-                return [draft.only(sorted(own[: min(n, len(draft.tokens))])) for draft, own, n in chosen]
+                most = self._tree_costs.layout.widths[-1] - 1
+                return [
+                    draft.only(sorted(own[: min(n, len(draft.tokens), most)])) for draft, own, n in chosen
+                ]
         self._explore(chains.waste)
         return list(map(Draft.first, drafts, map(min, chains.lengths, lengths)))
 
@@ -146,9 +149,12 @@ class Auto(Policy):
             self.verify.seconds(each._replace(busy=plan.busy)) * tuning.WINDOW - drafters.delay
             for each in (shape, self._shape_of(plan))
         )
-        is_sparing = drafters.is_shared or self.verify.slowdown > tuning.WORTHWHILE_GAIN - 1
+        is_slowed = self.verify.slowdown > tuning.WORTHWHILE_GAIN - 1
+        is_sparing = is_slowed or drafters.is_shared
         work = plan.work * (1 + 1 / (2 * plan.width))  # Half a step more, or noise would cost it the last.
         seconds = work if plan.work > planned else min(window, work if is_sparing else 2 * work)
+        if is_slowed and self.verify.least_slowdown < self.verify.slowdown / 2 and self._rounds % 2:
+            seconds /= 2  # Only rounds that differ in this can show whether the drafter is the cause.
         growth = self.repair(1)._replace(
             fanout=plan.fanout, seconds=float(min(max(seconds, 0), MAX_ASK_SECONDS))
         )
@@ -178,6 +184,9 @@ class Auto(Policy):
             self._prefilling += (1 - tuning.ACCEPTANCE_MEMORY) * (is_prefilling - self._prefilling)
         elif is_prefilling:  # A prompt's work is wasted unless some guesses follow.
             self._guesses_owed = tuning.GUESSES_A_PROMPT
+            self._prompt_cost = (
+                self._prompt_cost * was_prefilling + tuning.DRAFTER_WORTH + self.verify.slowdown
+            )
         self._guesses_owed -= len(outcome.guesses.right + outcome.guesses.wrong)
         most = tuning.EXPLORATION_BURST * min(max(self.forecast.gain, 1), 2)
         self._savings = min(max(self._savings + savings, -1.0), most)
@@ -187,8 +196,6 @@ class Auto(Policy):
             busy = min(outcome.drafter_seconds / price.seconds, 1.0)
             cost = busy * (tuning.DRAFTER_WORTH + self.verify.slowdown) + 1 - self.forecast.gain
             self.credit -= max(cost, tuning.DRAFTER_WORTH / 2)
-            if is_prefilling:
-                self._prompt_cost = self._prompt_cost * was_prefilling + cost
         return price
 
     @property

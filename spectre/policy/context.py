@@ -9,7 +9,7 @@ import numpy as np
 
 from spectre.policy.acceptance import Acceptance
 from spectre.policy.planner import Drafters
-from spectre.policy.values import Plan, State
+from spectre.policy.values import State
 
 NO_BUDGET = 2**31
 SHORTEST_CUT = 128  # Tokens. A shorter view loses acceptance and saves no time.
@@ -95,7 +95,7 @@ class Context:
         return self._seen(state) // max(len(state.lengths), 1)
 
     def review(
-        self, state: State, rounds: int, drafters: Drafters, plan: Plan, acceptance: Acceptance, rate: Rate
+        self, state: State, rounds: int, drafters: Drafters, acceptance: Acceptance, rate: Rate
     ) -> None:
         """With each new plan. A load that has doubled cannot wait, since its prompts are about to be sent."""
         lengths, age = [length for _, length in state.lengths], rounds - self._reviewed

@@ -208,7 +208,7 @@ def _quickest(handicaps: dict[Drafter, int]) -> Drafter:
 
 
 def _step_of(drafter: Drafter) -> float:
-    return drafter.speed.delay + drafter.speed.work(1, 1, 1)
+    return drafter.speed.delay + drafter.speed.step
 
 
 def choose_probed(active: list[Placement]) -> list[Placement]:

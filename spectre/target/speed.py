@@ -28,9 +28,6 @@ class Speed:
         """The seconds of its smallest step."""
         return self.steps.seconds(Shape(1, 0, self.context))
 
-    def work(self, *_: int) -> float:
-        return self.step
-
     def allowance(self, latency: float, rows: int) -> float:
         """The most that a reply may take, if it should take `latency`."""
         # The cost of more than was ever measured is an optimistic guess, and no fault of the drafter.
@@ -48,12 +45,13 @@ class Speed:
         if rows <= self.steps.most_tokens:
             rows, steps, seconds = timings[self._replies // tuning.FITTED_REPLIES % len(timings)]
         shape, self._longest = Shape(rows, 0, rows * context), max(self._longest, context)
-        self._slowness = seconds / steps / (self.steps.seconds(shape) or seconds / steps)
+        seconds = max(seconds / steps, 1e-6)  # A drafter may claim any time above 0.
+        self._slowness = seconds / (self.steps.seconds(shape) or seconds)
         is_right = (
             abs(self._slowness - 1) < SURPRISE * self.steps.noise**0.5 and rows <= self.steps.most_tokens
         )
         if not is_right or self._replies % tuning.FITTED_REPLIES == 0:
-            self.steps = self.steps.after(shape, seconds / steps)
+            self.steps = self.steps.after(shape, seconds)
 
     def observe_delay(self, seconds: float, backlog: float) -> None:
         """A reply took `seconds` beyond its steps, `backlog` of them behind our own earlier ask."""

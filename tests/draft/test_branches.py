@@ -156,6 +156,13 @@ def test_branch_memory_counts_toward_the_share_until_no_sequence_is_left(page):
     assert cache.tokens_held == len(engine.kv) == len(engine.rows) == 0
 
 
+def test_branches_take_half_of_the_spare_rows_and_slots_however_long_they_want_more():
+    drafter, target = scripted(rows=41, slots=160 + 100)
+    target.ask(new_entries([1], length=14, tested=3), depth=16, fanout=64, nodes=63)
+    target.answers()
+    assert (len(drafter.engine.fork_rows), len(drafter.engine.cells)) == (20, 50)
+
+
 def test_cells_are_used_again_so_a_long_reply_takes_no_more():
     world = World()
     drafter, target = world.add_drafter(), world.add_target("auto", trees=(16,))

@@ -116,7 +116,9 @@ def test_branches_get_the_rows_that_cost_the_users_little(row_cost, least, most)
     share(drafter, {"draft_priority": False}, seconds=2 * STEP, token_seconds=2 * STEP * row_cost)
     run(drafter)
     for number in range(30):
-        target.ask(new_entries([number], tested=4), depth=4, fanout=32, closed=[number - 1][:number])
+        target.ask(
+            new_entries([number], tested=4), depth=8, nodes=63, fanout=32, closed=[number - 1][:number]
+        )
         run(drafter)
     assert least <= max(target.heard()[-1].timings[1:])[0] <= most
 

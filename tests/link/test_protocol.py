@@ -176,7 +176,7 @@ def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script, has_queue):
     assert not drafter.engine.rows and not drafter.engine.kv
 
 
-timings = st.lists(st.tuples(st.integers(1, 2**30), st.integers(1, 9), st.floats(1e-300, 3600)), max_size=2)
+timings = st.lists(st.tuples(st.integers(1, 2**30), st.integers(1, 9), st.floats(5e-324, 3600)), max_size=2)
 answers = (
     st.builds(
         Reply,

@@ -73,7 +73,7 @@ def sample(sampler, reqs, width, is_stock=False, masked=None):
     if is_stock:
         return sampler(output, info, True, [2] * len(ks), [None] * len(ks), positions).view(-1, width), output
     wishes = {"top_logprobs_nums": [2] * len(reqs), "token_ids_logprobs": [None] * len(reqs)}
-    batch = SimpleNamespace(reqs=reqs, return_logprob=True, **wishes)
+    batch = SimpleNamespace(reqs=reqs, return_logprob=True, has_grammar=False, **wishes)
     return draw(sampler, batch, output, info, positions, width), output
 
 

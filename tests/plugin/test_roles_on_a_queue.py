@@ -154,9 +154,9 @@ def test_lookup_can_be_switched_while_a_request_runs(target, device):
             widths.append(target.before_verify([req]).width)
             device.launch(VERIFY)
             ones = torch.ones(widths[-1], dtype=torch.int64)
-            target.after_verify(
-                SimpleNamespace(next_token_ids=ones, accept_lens=ones[:1], can_run_cuda_graph=True)
-            )
+            result = SimpleNamespace(next_token_ids=ones, accept_lens=ones[:1], can_run_cuda_graph=True)
+            target.after_verify(result)
+            target.after_delivery(result, [1])
         return max(widths) > 1
 
     req = new_request()
@@ -263,6 +263,15 @@ def test_a_draft_forward_is_never_booked_the_local_batch_before_it(drafter, devi
     device.launch(PREFILL)
     assert drafter.engine.prefill([(1, 0, [5, 6]), (2, 0, [7]), (3, 0, [8])]) == pytest.approx(STEP)
     assert drafter.offsets == {0}
+
+
+def test_a_step_that_failed_is_waited_for_before_its_rows_are_freed(drafter, device):
+    device.launch(PREFILL)
+    drafter.scheduler.tp_worker.forward_batch_generation = mock.Mock(side_effect=MemoryError)
+    with pytest.raises(MemoryError):
+        drafter.engine.launch(FEEDS, 1)
+    drafter.engine.abandon()
+    assert device.now == device.free_at
 
 
 @dataclasses.dataclass

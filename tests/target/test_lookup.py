@@ -1,8 +1,6 @@
 """Drafts from a request's own text, in real rounds on the CPU's measured costs."""
 
-import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +11,8 @@ from tests.doubles.memory_fleet import World
 from tests.doubles.toy_engine import VOCAB, reference
 from tests.target.rig import Pair, limits
 
-COSTS = json.loads((Path(__file__).parents[2] / "benchmarks/results/cpu_forward_target.json").read_text())
-ROWS, MILLISECONDS = zip(*((int(n), ms) for n, ms in COSTS["milliseconds"]["verify"].items()), strict=True)
+# A verify of SmolLM2-1.7B on one core
+ROWS, MILLISECONDS = (1, 2, 4, 6, 8, 12, 14, 16, 32), (254, 242, 247, 286, 304, 432, 501, 566, 1113)
 WIDTHS = (2, 3, 4, 5, 6, 8)
 TOKENS = 300
 DRAFTERS = {

@@ -10,6 +10,7 @@ from spectre.target.drafter import Breaker, Drafter, Placement
 from spectre.target.fleet import Fleet
 from spectre.target.placements import DRAFT_HEADROOM, cut
 from spectre.target.requests import Request
+from spectre.target.speed import Speed
 from tests.doubles.toy_engine import VOCAB
 from tests.target.rig import Pair
 
@@ -73,3 +74,9 @@ def test_the_rounds_before_a_first_reply_do_not_make_a_drafter_slow():
     pair.drafter.paused = True
     pair.run(50)
     assert pair.diagnosis == "not measured"
+
+
+def test_the_least_time_that_a_drafter_can_claim_is_learned():
+    speed = Speed()
+    speed.observe_steps([(1, 2, 5e-324)], context=10)
+    assert 0 < speed.step < 1e-5

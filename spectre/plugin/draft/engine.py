@@ -65,8 +65,9 @@ class DraftEngine:
         return Step(tokens.tolist(), probabilities.numpy(), seconds_between(start, end))
 
     def abandon(self) -> None:
-        if self._unread:
-            self._unread[-1][3].synchronize()  # Its memory is about to be freed.
+        """Their memory is about to be freed, and even a step that failed may have writes to it queued."""
+        with self.on_forward_stream():
+            stamp(self._device_module).synchronize()
         self._unread.clear()
 
     def step_batch(self, feeds: Feeds, chunks: Sequence[Chunk]) -> ScheduleBatch:

@@ -38,7 +38,7 @@ def draw(
     if batch.return_logprob:
         top_counts = [count for count in batch.top_logprobs_nums for _ in range(width)]
         token_lists = [tokens for tokens in batch.token_ids_logprobs for _ in range(width)]
-    if batch.has_grammar and width > 1:
+    if width > 1 and batch.has_grammar:
         # After a wrong draft no token may be left, and a sampler would raise. Such a row is never used.
         logits = output.next_token_logits
         logits[:, 0].masked_fill_(logits.amax(dim=1).isneginf(), 0)
