@@ -44,8 +44,8 @@ class Auto(Policy):
         # What drafting has really saved lately, in rounds. It stops at 0, whatever the models say.
         self._savings, self._is_losing = tuning.EXPLORATION_BURST, False
         self._prefilling = 0.0  # the share of rounds with drafts in which a drafter prefills
-        # What the last prompt for probes cost. The next one waits for that credit, or for half a bucket.
-        self._prompt_cost, self._is_prefilling = 0.0, False
+        # What the last prompt and its guesses cost. The next one waits for that credit, or for half a bucket.
+        self._prompt_cost = 0.0
         self._drafters = self._guesses_owed = self._copy_rounds = 0
 
     def plan(self, state: State) -> Plan:
@@ -177,25 +177,23 @@ class Auto(Policy):
         elif outcome.copied and plan.width == 1:  # Optimism may have been why, and there is less of it now.
             self._price_verifies()
         is_prefilling, savings = math.isinf(outcome.drafter_seconds), tuning.EXPLORATION_RATE
-        was_prefilling, self._is_prefilling = self._is_prefilling, is_prefilling
         if plan.width > 1:
             saved = plain_seconds - price.seconds - outcome.waited
             savings += saved * plan.rate / (batch * (1 + plan.accepted))
             self._prefilling += (1 - tuning.ACCEPTANCE_MEMORY) * (is_prefilling - self._prefilling)
         elif is_prefilling:  # A prompt's work is wasted unless some guesses follow.
+            self._prompt_cost *= self._guesses_owed > 0
             self._guesses_owed = tuning.GUESSES_A_PROMPT
-            self._prompt_cost = (
-                self._prompt_cost * was_prefilling + tuning.DRAFTER_WORTH + self.verify.slowdown
-            )
+        if self.forecast.gain <= 1 and outcome.drafter_seconds:
+            busy = min(outcome.drafter_seconds / price.seconds, 1.0)
+            cost = busy * (tuning.DRAFTER_WORTH + self.verify.slowdown) + 1 - self.forecast.gain
+            self.credit -= max(cost, tuning.DRAFTER_WORTH / 2) * self.is_measured
+            self._prompt_cost += cost * (self._guesses_owed > 0)
         self._guesses_owed -= len(outcome.guesses.right + outcome.guesses.wrong)
         most = tuning.EXPLORATION_BURST * min(max(self.forecast.gain, 1), 2)
         self._savings = min(max(self._savings + savings, -1.0), most)
         if self._savings < 0 and not self._is_losing:
             self._planned_for = None
-        if self.is_measured and self.forecast.gain <= 1 and outcome.drafter_seconds:
-            busy = min(outcome.drafter_seconds / price.seconds, 1.0)
-            cost = busy * (tuning.DRAFTER_WORTH + self.verify.slowdown) + 1 - self.forecast.gain
-            self.credit -= max(cost, tuning.DRAFTER_WORTH / 2)
         return price
 
     @property
