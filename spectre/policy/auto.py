@@ -153,7 +153,7 @@ class Auto(Policy):
         is_sparing = is_slowed or drafters.is_shared
         work = plan.work * (1 + 1 / (2 * plan.width))  # Half a step more, or noise would cost it the last.
         seconds = work if plan.work > planned else min(window, work if is_sparing else 2 * work)
-        if is_slowed and self.verify.least_slowdown < self.verify.slowdown / 2 and self._rounds % 2:
+        if is_slowed and self.verify.least_slowdown < self.verify.slowdown * 2 / 3 and self._rounds % 2:
             seconds /= 2  # Only rounds that differ in this can show whether the drafter is the cause.
         growth = self.repair(1)._replace(
             fanout=plan.fanout, seconds=float(min(max(seconds, 0), MAX_ASK_SECONDS))
@@ -210,8 +210,11 @@ class Auto(Policy):
         """Optimistically, while there is credit."""
 
         def price(layout: Layout) -> VerifyCosts:
-            return VerifyCosts(self.verify, self._shape_of(self.current), layout, self.credit > 0, True)
+            return VerifyCosts(self.verify, self._shape_of(self.current), layout, explores, True)
 
+        # To start drafting on a hope takes a round's credit, and no loss that the models have not explained.
+        may_start = self.credit > 1 and self._savings >= tuning.EXPLORATION_BURST
+        explores = self.credit > 0 if self.current.width > 1 else may_start
         trees, is_known = self.state.trees, self.verify.most_tokens
         self._costs = price(self.layout._replace(widths=self.widths)) if is_known else None
         self._tree_costs = price(self.layout.for_trees(trees)) if is_known and trees else None
