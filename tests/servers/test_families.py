@@ -43,7 +43,7 @@ def test_a_drafter_rolls_back_and_branches_past_its_window(drafter, length):
         target.prefill(0, prompt)
         check(prompt + wrong, target.drafts_after(0, length, [], wrong, 8))
         text = [*prompt, wrong[0], 40]
-        check(text, tested := target.drafts_after(0, length, text[length:], [], 3))
+        check(text, tested := target.drafts_after(0, length, text[length:], [], 3, rows=1))
         drafts = target.look_ahead(0, len(text), tested, depth=6, rows=4)
     assert len(drafts) > 3
     for _, position, tokens in drafts:

@@ -95,8 +95,8 @@ def test_one_key_gives_one_reply_with_a_right_a_wrong_and_no_drafter(pair, targe
 
 def test_a_draft_that_leaves_no_token_after_it_stops_nobody(pair, target):
     prompt = prompt_of(3)
-    *start, wrong = target.tokens(prompt, 9, regex="c{8}a")
-    setting = {"regex": "c{8}(a|b{100})", "min_new_tokens": 16, "logit_bias": {str(wrong): -100}}
+    *start, wrong = target.tokens(prompt, 9, regex="#{8}!")
+    setting = {"regex": "#{8}(!|%{100})", "min_new_tokens": 16, "logit_bias": {str(wrong): -100}}
     expected = target.tokens(prompt, 16, temperature=1, top_k=5, **setting)
     with mock_for(pair) as mock, target.accepting_drafts():
         mock.learn(prompt + start + [wrong] * 4)
