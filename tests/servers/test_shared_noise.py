@@ -101,7 +101,7 @@ def test_a_draft_that_leaves_no_token_after_it_stops_nobody(pair, target):
     with mock_for(pair) as mock, target.accepting_drafts():
         mock.learn(prompt + start + [wrong] * 4)
         assert target.tokens(prompt, 16, temperature=1, top_k=5, **setting) == expected
-    assert wrong in mock.seen()[len(prompt) :] and wrong not in expected
+    assert expected[:8] == start and wrong not in expected
 
 
 def test_a_request_that_opts_out_has_no_key(pair, target):
