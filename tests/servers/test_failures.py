@@ -65,6 +65,8 @@ def test_a_flush_of_the_drafters_cache(drafter, traffic):
         traffic.advance(8)
 
 
+# `auto` may find that drafts do not pay on such small models, and then holds nothing that could be evicted.
+@pytest.mark.parametrize("traffic", ["hybrid"], indirect=True)
 def test_local_and_draft_work_exhaust_the_drafters_kv(drafter, traffic):
     def turned_away():
         return drafter.total("evicted_sequences") + drafter.total("refused_sequences")

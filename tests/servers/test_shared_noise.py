@@ -93,15 +93,17 @@ def test_one_key_gives_one_reply_with_a_right_a_wrong_and_no_drafter(pair, targe
     assert re.search("#retracted_reqs: [1-9]", target.log) and target.status()["tree_rounds"]
 
 
-def test_a_draft_that_leaves_no_token_after_it_stops_nobody(pair, target):
+@pytest.mark.parametrize("count", [6, 7])
+def test_a_draft_that_leaves_no_token_after_it_stops_nobody(pair, target, count):
+    """At one of the lengths at least, the wrong token is a draft and not a round's last."""
     prompt = prompt_of(3)
-    *start, wrong = target.tokens(prompt, 9, regex="#{8}!")
-    setting = {"regex": "#{8}(!|%{100})", "min_new_tokens": 16, "logit_bias": {str(wrong): -100}}
+    *start, wrong = target.tokens(prompt, count + 1, regex=f"#{{{count}}}!")
+    setting = {"regex": f"#{{{count}}}(!|%{{100}})", "min_new_tokens": 16, "logit_bias": {str(wrong): -100}}
     expected = target.tokens(prompt, 16, temperature=1, top_k=5, **setting)
+    assert expected[:count] == start and wrong not in expected
     with mock_for(pair) as mock, target.accepting_drafts():
         mock.learn(prompt + start + [wrong] * 4)
         assert target.tokens(prompt, 16, temperature=1, top_k=5, **setting) == expected
-    assert expected[:8] == start and wrong not in expected
 
 
 def test_a_request_that_opts_out_has_no_key(pair, target):
