@@ -19,7 +19,7 @@ HEAD_SHARE = 1 / 8  # Of a budget, for the instructions. The latest tokens tell 
 REVIEW_ROUNDS = 64  # Every request then has its new view, and some drafts have been tested with it.
 WIDENING = 4  # At one review. A cost model knows little of contexts far longer than it has timed.
 # A new budget costs prefills, and rates are flat near the best one. A smaller one is also a risk.
-WIDER_GAIN, NARROWER_GAIN = 1.01, 1.03
+WIDER_GAIN, NARROWER_GAIN = 1.005, 1.01
 MEMORY_ROUNDS = 4000  # What was learned of another budget, or of a drafter's room, fades in so many.
 # The logarithm of the acceptance with whole texts, and what each halving of them takes from it: about 0.01
 # with lookup and 0.05 without, in benchmarks/budgets.py. Then their variances, and an observation's.
