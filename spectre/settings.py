@@ -6,6 +6,8 @@ import ipaddress
 import re
 from dataclasses import dataclass
 
+RELEASE = "0.2.0"
+
 MODES = ("serial", "ordinary", "parallel", "hybrid", "auto")
 ROLES = ("target", "draft")
 

@@ -60,6 +60,7 @@ class Service:
         self.faults = Faults()
         self._lone_steps = 0  # forwards of our own that were launched
         self.leaving = self.is_drained = False
+        self.replicas: list[int] = []  # the link ports of this server's other replicas
 
     def run(self, local_present: bool) -> None:
         for _ in self.turn(local_present):
@@ -279,7 +280,8 @@ class Service:
         room = self.cache.limits.length, self.cache.occupancy, self.scheduler.valve.native_load
         base, added = (self._vocabulary.base, self._added) if with_added else (None, {})
         tokenizer, step_rows = self._vocabulary.whole, self.cache.limits.step_rows
-        self._send(target, Welcome(tokenizer, self._vocab_size, *room, self._is_away, base, added, step_rows))
+        rest = self._is_away, base, added, step_rows, self.replicas
+        self._send(target, Welcome(tokenizer, self._vocab_size, *room, *rest))
 
     def _complain(self, target: Target, complaint: str) -> None:
         if complaint != target.complaint:

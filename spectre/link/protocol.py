@@ -13,6 +13,7 @@ from spectre.settings import MAX_BATCH_SIZE, MAX_TREE_WIDTH, MAX_WIDTH
 
 VERSION = 2
 MAX_FRAME_BYTES = 2 * 2**20
+MAX_REPLICAS = 63
 MAX_ADDED_TOKENS = 8192
 MAX_ADDED_BYTES = 128  # of one added token's text
 MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
@@ -93,6 +94,8 @@ class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
     base: _Fingerprint | None = None
     added: Annotated[dict[_AddedText, _AddedId], Meta(max_length=MAX_ADDED_TOKENS)] = {}
     step_rows: _Size = MAX_ROWS  # It splits a larger step.
+    # The link ports of the server's other replicas, on the same host.
+    replicas: Annotated[list[Annotated[int, Meta(gt=0, lt=65536)]], Meta(max_length=MAX_REPLICAS)] = []
 
 
 class Ask(msgspec.Struct, frozen=True, tag="ask", omit_defaults=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from spectre.link.protocol import MAX_ADDED_BYTES, MAX_ADDED_TOKENS, fingerprint
 
@@ -21,6 +22,12 @@ class Vocabulary:
         base = {text: token for text, token in tokens.items() if text not in added}
         # With no base there is nothing to show that two tokenizers are related.
         return cls(fingerprint(tokens), fingerprint(base) if base else None, dict(added))
+
+    @classmethod
+    def of_tokenizer(cls, tokenizer: Any) -> Vocabulary:
+        # Not every backend has added tokens.
+        added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+        return cls.of(tokenizer.get_vocab(), added)
 
     def shares_base(self, base: str | None) -> bool:
         return base is not None and base == self.base

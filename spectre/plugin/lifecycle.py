@@ -58,16 +58,13 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         self_check = SKIPPED if settings.no_self_check else check_verifies(scheduler, tokenizer)
     if get_parallel().tp_rank != 0:
         return
-    tokens = tokenizer.get_vocab()
-    # Not every backend has added tokens.
-    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
-    vocabulary = Vocabulary.of(tokens, added)
+    vocabulary = Vocabulary.of_tokenizer(tokenizer)
     role: TargetRole | DraftRole
     if settings.role == "target":
         role = scheduler.draft_worker.role = TargetRole(scheduler, settings, vocabulary, self_check)
         log_reserve(scheduler)
     else:
-        role = DraftRole(scheduler, settings, vocabulary, max(tokens.values()) + 1)
+        role = DraftRole(scheduler, settings, vocabulary, max(tokenizer.get_vocab().values()) + 1)
     for feature in role.switched_off:
         logger.warning("SPECTRE switched off %s", feature)
     if scheduler.idle_sleeper is not None:
