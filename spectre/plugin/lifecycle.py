@@ -29,6 +29,7 @@ from spectre.plugin.target.graph_budget import log_reserve
 from spectre.plugin.target.plain_features import allow_prefill_only
 from spectre.plugin.target.role import TargetRole
 from spectre.plugin.target.self_check import SKIPPED, check_verifies
+from spectre.settings import RELEASE
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +115,11 @@ def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
     admin_key.hide(output.internal_state)
     if (role := _Process.role) is not None:
         with role.contained:
-            output.internal_state["spectre"] = {"version": STATUS_VERSION, **role.status()}
+            output.internal_state["spectre"] = {
+                "version": STATUS_VERSION,
+                "release": RELEASE,
+                **role.status(),
+            }
 
 
 def retune(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:

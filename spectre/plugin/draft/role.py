@@ -23,7 +23,7 @@ from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.mixer import BatchMixer
 from spectre.plugin.draft.recurrent import RecurrentNeeds, RecurrentRows
 from spectre.plugin.draft.rows import DraftRows
-from spectre.settings import Settings
+from spectre.settings import RELEASE, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ class DraftRole:
         self._logged_failures = 0
         self._next_warning = 0.0
         logger.info(
-            "SPECTRE drafter listens on %s:%d (%s), for up to %d sequences and %d tokens",
-            *(settings.zmq_addr, settings.zmq_port),
+            "SPECTRE %s drafter listens on %s:%d (%s), for up to %d sequences and %d tokens",
+            *(RELEASE, settings.zmq_addr, settings.zmq_port),
             "encrypted" if keys else "this user only" if same_user else "unencrypted, open to all",
             *(limits.sequences, limits.tokens),
         )
