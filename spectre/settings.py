@@ -10,6 +10,7 @@ RELEASE = "0.2.0"
 
 MODES = ("serial", "ordinary", "parallel", "hybrid", "auto")
 ROLES = ("target", "draft")
+NO_DRAFTERS = "none"
 
 # SGLang's routers forward only the headers that begin like this one.
 CONSENT_HEADER = "X-Request-Id-Spectre"
@@ -37,7 +38,9 @@ def _is_host(text: str) -> bool:
 def parse_address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not _is_host(host) or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise SettingsError(f"--spectre-drafters takes HOST:PORT, such as 127.0.0.1:30009, not {text!r}")
+        raise SettingsError(
+            f"--spectre-drafters takes HOST:PORT, such as 127.0.0.1:30009, or {NO_DRAFTERS}, not {text!r}"
+        )
     return host.strip("[]"), int(port)
 
 
@@ -75,14 +78,20 @@ class Settings:
         for name, holds, expected in rules:
             if not holds:
                 raise SettingsError(f"{flag_of(name)} must be {expected}, not {getattr(self, name)!r}")
-        for address in self.drafters:
-            parse_address(address)
+        if self.drafter_addresses and NO_DRAFTERS in self.drafters:
+            raise SettingsError(f"--spectre-drafters takes {NO_DRAFTERS} or addresses, not both; drop one")
         if self.keys and self.insecure:
             raise SettingsError("--spectre-keys and --spectre-insecure contradict each other; drop one")
 
     @property
     def drafter_addresses(self) -> list[tuple[str, int]]:
-        return [parse_address(address) for address in self.drafters] or [(self.zmq_addr, self.zmq_port)]
+        if not self.drafters:
+            return [(self.zmq_addr, self.zmq_port)]
+        return [parse_address(address) for address in self.drafters if address != NO_DRAFTERS]
+
+    @property
+    def has_lookup(self) -> bool:
+        return self.mode == "auto" and not self.no_lookup
 
     @property
     def default_width(self) -> int:

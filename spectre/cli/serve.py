@@ -24,6 +24,7 @@ from spectre.launch.servers import (
     stop_servers,
 )
 from spectre.repeated_flags import JoinWords
+from spectre.settings import NO_DRAFTERS
 
 SMALLER_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_PORT = 30000
@@ -34,7 +35,8 @@ PLAIN_PROGRESS_SECONDS = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Any other flag, such as --port, --tp or --spectre-mode, goes to the target's SGLang server. "
-        "The drafter's own --spectre-* flags go to the drafter, and the link's to both."
+        "The drafter's own --spectre-* flags go to the drafter, and the link's to both. "
+        f"With --spectre-drafters {NO_DRAFTERS}, only the target starts."
     )
     parser.add_argument("--target", metavar="MODEL", help=f"the large model (default: {DEFAULT_TARGET})")
     parser.add_argument("--draft", metavar="MODEL", help=f"the small model (default: {DEFAULT_DRAFT})")
@@ -47,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(passthrough=[])
 
 
-def plan(args: argparse.Namespace) -> tuple[ServerSpec, ServerSpec]:
+def plan(args: argparse.Namespace) -> list[ServerSpec]:
+    """The target, and then its drafter if it is to have one."""
     target_flags, draft_flags = passthrough.route(args.passthrough)
     draft_flags += passthrough.normalize(shlex.split(args.draft_args))
     draft_flags += passthrough.drafters_part_of_config(target_flags, draft_flags)
@@ -62,8 +65,14 @@ def plan(args: argparse.Namespace) -> tuple[ServerSpec, ServerSpec]:
     gpus = () if value_of(target_flags, "--device") == "cpu" else machine.visible_gpus()
     ranks = passthrough.rank_count(target_flags)
     target_place, draft_place = machine.place_pair(gpus, machine.usable_cores(), ranks)
+    if is_alone := (value_of(target_flags, "--spectre-drafters") or "").strip(" ,").lower() == NO_DRAFTERS:
+        if args.draft or args.draft_port or args.draft_args:
+            raise LaunchError(
+                f"--spectre-drafters {NO_DRAFTERS} starts no drafter; drop it, or the --draft flags"
+            )
+        target_place = machine.place_alone(gpus, machine.usable_cores(), ranks)
     if not gpus and not args.skip_memory_check:
-        _check_memory(target_model, draft_model)
+        _check_memory([target_model] if is_alone else [target_model, draft_model])
     target = sglang_spec(
         "target",
         target_model,
@@ -81,21 +90,22 @@ def plan(args: argparse.Namespace) -> tuple[ServerSpec, ServerSpec]:
         host=value_of(draft_flags, "--host") or "127.0.0.1",
         other_ports=(link_port,),
     )
-    return target, drafter
+    return [target] if is_alone else [target, drafter]
 
 
-def _check_memory(target: str, draft: str) -> None:
-    needed = machine.cpu_server_bytes(target) + machine.cpu_server_bytes(draft)
-    smaller = machine.cpu_server_bytes(SMALLER_TARGET) + machine.cpu_server_bytes(DEFAULT_DRAFT)
+def _check_memory(models: list[str]) -> None:
+    others = [("--target", SMALLER_TARGET), ("--draft", DEFAULT_DRAFT)][: len(models)]
+    needed = sum(map(machine.cpu_server_bytes, models))
+    smaller = sum(machine.cpu_server_bytes(model) for _, model in others)
     available = machine.available_memory_bytes()
     if needed <= available:
         return
     advice = "free some"
     if smaller < needed:
-        advice = f"try --target {SMALLER_TARGET} --draft {DEFAULT_DRAFT} ({smaller / machine.GB:.0f} GB)"
+        advice = f"try {' '.join(map(' '.join, others))} ({smaller / machine.GB:.0f} GB)"
     raise LaunchError(
-        f"this pair needs about {needed / machine.GB:.0f} GB of memory and {available / machine.GB:.0f} GB "
-        f"is available; {advice}, or pass --skip-memory-check"
+        f"this {'pair' if models[1:] else 'target'} needs about {needed / machine.GB:.0f} GB of memory and "
+        f"{available / machine.GB:.0f} GB is available; {advice}, or pass --skip-memory-check"
     )
 
 
@@ -136,12 +146,10 @@ def _example_request(target: ServerSpec) -> str:
     )
 
 
-def _supervise(target: Server, drafter: Server, console: Console) -> None:
-    drafting = True
+def _supervise(target: Server, drafters: list[Server], console: Console) -> None:
     while target.is_running():
-        if drafting and not drafter.is_running():
-            drafting = False
-            stop_servers([drafter])
+        if drafters and not drafters[0].is_running():
+            stop_servers([drafter := drafters.pop()])
             console.print(f"The drafter stopped: {drafter.cause_of_exit()}")
             console.print("The target keeps serving, without drafts.")
         time.sleep(POLL_SECONDS)
@@ -155,17 +163,18 @@ def run(args: argparse.Namespace) -> int:
     log_folder = args.log_dir or Path(tempfile.mkdtemp(prefix="spectre-serve-"))
     for spec in specs:
         console.print(f"{spec.name:<8}{_model_of(spec)} on {spec.placement}, at {spec.url}")
-    if specs[0].placement.devices & specs[1].placement.devices:
+    if specs[1:] and specs[0].placement.devices & specs[1].placement.devices:
         console.print(f"No device is free for the drafter, so the two share {specs[1].placement}.")
         if specs[1].placement.gpus:
             console.print("They divide its memory; set --mem-fraction-static to move the line.")
     console.print(f"Logs are in {log_folder}. A start takes a few minutes, plus any download.")
-    target, drafter = _start(specs, log_folder, console)
+    target, *drafters = servers = _start(specs, log_folder, console)
     try:
-        console.print(f"Ready. Ctrl-C stops both servers. Try:\n\n{_example_request(target.spec)}\n")
-        _supervise(target, drafter, console)
+        which = "both servers" if drafters else "the server"
+        console.print(f"Ready. Ctrl-C stops {which}. Try:\n\n{_example_request(target.spec)}\n")
+        _supervise(target, drafters, console)
     except KeyboardInterrupt:
         console.print("Stopping.")
     finally:
-        stop_servers([target, drafter])
+        stop_servers(servers)
     return 0

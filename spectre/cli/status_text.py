@@ -11,6 +11,8 @@ _EXPLANATIONS = {
     causes.NO_DRAFTER: "none can be reached, so drafts can come only from a request's own text",
     causes.UNMEASURED: "send requests that run for a few rounds, then look again",
     causes.LOW_ACCEPTANCE: "the drafter seldom guesses right; use a closer model, or let it see more context",
+    causes.FEW_COPIES: "replies seldom repeat their request's text, which is all that this target drafts "
+    "from; spectre control --add-drafter gives it a drafter",
     causes.TOO_SLOW: "drafts take longer than they save; use a smaller model, or give it less other work",
     causes.PREFILLING: "requests decode plainly until it has read their prompts; "
     "--spectre-context-keep shortens those",

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -102,17 +102,22 @@ def usable_cores() -> tuple[int, ...]:
     return tuple(sorted(os.sched_getaffinity(0)))
 
 
+def place_alone(gpus: tuple[str, ...], cores: tuple[int, ...], ranks: int = 1) -> Placement:
+    if gpus and len(gpus) < ranks:
+        raise ValueError(f"the target needs {ranks} GPUs, but only {len(gpus)} are visible")
+    return Placement(gpus[:ranks], () if gpus else cores, ranks)
+
+
 def place_pair(gpus: tuple[str, ...], cores: tuple[int, ...], ranks: int = 1) -> tuple[Placement, Placement]:
     """The target's and the drafter's placement. They overlap only if nothing is left for the drafter."""
     if not gpus:
         split = len(cores) - max(1, len(cores) // 4)
         return Placement(cores=cores[:split] or cores, ranks=ranks), Placement(cores=cores[split:])
-    if len(gpus) < ranks:
-        raise ValueError(f"the target needs {ranks} GPUs, but only {len(gpus)} are visible")
+    target = place_alone(gpus, cores, ranks)
     if len(gpus) > ranks:
-        return Placement(gpus[:ranks], ranks=ranks), Placement((gpus[ranks],))
+        return target, Placement((gpus[ranks],))
     return (
-        Placement(gpus, ranks=ranks, memory_fraction=SHARED_TARGET_FRACTION),
+        replace(target, memory_fraction=SHARED_TARGET_FRACTION),
         Placement(gpus[-1:], memory_fraction=SHARED_DRAFT_FRACTION),
     )
 

@@ -81,7 +81,9 @@ def value_of(words: Sequence[str], *names: str) -> str | None:
     config = yaml.safe_load(Path(given.config).read_text()) or {}
     if not isinstance(config, dict):
         raise ValueError(f"{given.config} must map flag names to values")
-    return next((str(config[name[2:]]) for name in names if name[2:] in config), None)
+    for value in (config[name[2:]] for name in names if name[2:] in config):
+        return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return None
 
 
 def count_of(words: Sequence[str], *names: str, default: int) -> int:

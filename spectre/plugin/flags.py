@@ -8,12 +8,15 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from spectre.plugin.other_vendor import keep_plugin
 from spectre.plugin.required_hooks import require_launch_hooks, require_supported_version
 from spectre.repeated_flags import Gather
-from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, Settings, SettingsError, flag_of
+from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, NO_DRAFTERS, Settings, SettingsError, flag_of
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +28,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "role": {"metavar": "{target,draft}", "help": "This server's part in SPECTRE."},
     "zmq_addr": {"metavar": "HOST", "help": f"The drafter's address (default {Settings.zmq_addr})."},
     "zmq_port": {"metavar": "PORT", "help": f"The drafter's port (default {Settings.zmq_port})."},
-    "drafters": {"metavar": "HOST:PORT", "nargs": "+", "action": Gather, "help": "Target: several drafters."},
+    "drafters": {
+        "metavar": "HOST:PORT",
+        "nargs": "+",
+        "action": Gather,
+        "help": f"Target: several drafters, or {NO_DRAFTERS} to draft only from each request's own text.",
+    },
     "keys": {"metavar": "DIR", "help": "This role's folder from `spectre keygen`. Encrypts the link."},
     "insecure": {**_SWITCH, "help": "Link without keys to other users and hosts. Give it to both."},
     "max_batch_size": {
@@ -75,12 +83,23 @@ def prefer_command_line(merged: list[str], _merger: Any, cli_args: list[str]) ->
     typed = {word.partition("=")[0] for word in cli_args}
     replaced = {flag for flags in _COMBINING if flags & typed for flag in flags}
     from_file = len(merged) - len(cli_args) + 2  # "--config FILE" is gone.
+    if "--config" in cli_args:
+        _check_filled(Path(cli_args[cli_args.index("--config") + 1]), typed)
     kept, flag = [], ""
     for word in merged[:from_file]:
         flag = word if word.startswith("--") else flag
         if flag not in replaced:
             kept.append(word)
     return kept + merged[from_file:]
+
+
+def _check_filled(config: Path, typed: set[str]) -> None:
+    """SGLang passes a key with no value on as "None", which would mean no drafters."""
+    with stopping_on_error(True):
+        for key, value in (yaml.safe_load(config.read_text()) or {}).items():
+            for name in _FLAGS if value is None and f"--{key}" not in typed else ():
+                if flag_of(name) == f"--{key}":
+                    _filled(name, "")
 
 
 def read_flags(server_args: Any, _cls: type, args: argparse.Namespace, *rest: Any, **kwargs: Any) -> None:
@@ -157,6 +176,12 @@ def _attach(server_args: Any, given: dict[str, Any]) -> bool:
     for role, names in _ONE_SIDED.items():
         for name in given.keys() & names if role != settings.role else ():
             logger.warning("SPECTRE ignores %s: it is for the %s role", flag_of(name), role)
+    if settings.role == "target" and not (settings.drafter_addresses or settings.has_lookup):
+        logger.warning(
+            "SPECTRE will draft nothing until `spectre control --add-drafter`: --spectre-drafters none "
+            "leaves only lookup, which %s switches off",
+            flag_of("no_lookup") if settings.no_lookup else f"--spectre-mode {settings.mode}",
+        )
     check_given(server_args, settings)
     server_args.speculative_algorithm = ALGORITHM if settings.role == "target" else None
     if settings.role == "draft":
@@ -189,8 +214,8 @@ def _convert(name: str, value: Any) -> Any:
 
 
 def _filled(name: str, text: str) -> str:
-    """Catches an unset shell variable, and a YAML key with no value, which SGLang passes on as "None"."""
-    if text.strip() in ("", "None"):
+    """Catches an unset shell variable."""
+    if not text.strip():
         raise SettingsError(f"{flag_of(name)} is empty; give it a value, or leave it out")
     return text.strip()
 
@@ -199,7 +224,8 @@ def _addresses(lists: list[Any]) -> tuple[str, ...]:
     if not lists:
         return ()
     text = " ".join(map(str, lists)).replace(",", " ")
-    return tuple(dict.fromkeys(_filled("drafters", text).split()))
+    words = _filled("drafters", text).split()
+    return tuple(dict.fromkeys(NO_DRAFTERS if word.lower() == NO_DRAFTERS else word for word in words))
 
 
 def _number(name: str, value: Any) -> Any:

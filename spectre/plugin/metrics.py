@@ -109,6 +109,8 @@ class Metrics:
         drafters = {drafter["address"]: drafter for drafter in status["drafters"]}
         usable = sum(drafter["state"] == "up" for drafter in drafters.values())
         self._set("usable_drafters", "Drafters that can be asked now.", usable, role="target")
+        text = "Whether it has no drafters by choice, and drafts from each request's own text."
+        self._set("lookup_only", text, status["lookup_only"], role="target")
         # A series cannot be removed in multi-process mode, so a drafter that has gone is zeroed.
         for address in self._drafters | drafters.keys():
             drafter, labels = drafters.get(address, {}), {"role": "target", "drafter": address}

@@ -29,8 +29,6 @@ from spectre.policy.values import (
 )
 from spectre.settings import MAX_WIDTH
 
-_COPY_GAIN = tuning.WORTHWHILE_GAIN**2  # A round that waits for lookup may find no match.
-
 
 class Auto(Policy):
     chooses_context = True
@@ -172,7 +170,7 @@ class Auto(Policy):
     def observe(self, outcome: Outcome) -> Price:
         price, plan, batch = super().observe(outcome), outcome.plan, len(outcome.counts)
         plain_seconds = sum(outcome.counts) / batch * price.plain
-        if outcome.copied >= 2 * batch and plain_seconds > _COPY_GAIN * price.seconds:
+        if outcome.copied >= 2 * batch and plain_seconds > tuning.COPY_GAIN * price.seconds:
             self._copy_rounds = tuning.COPY_ROUNDS
         elif outcome.copied and plan.width == 1:  # Optimism may have been why, and there is less of it now.
             self._price_verifies()
@@ -232,8 +230,8 @@ class Auto(Policy):
     def _copies_pay(self) -> bool:
         """Whether lookup is worth the overlap. Its matches are a round old, so their next token is spent."""
         copies, costs = self.state.copies[: self.widths[-1] + 1], self._costs
-        if not (costs and copies) or copies[-1] - copies[1] < (_COPY_GAIN - 1) * costs.batch:
+        if not (costs and self.state.has_copies):
             return False
         gains = np.array(copies[1:]) - copies[1]
         seconds = costs.at(np.arange(1, len(gains) + 1), np.ceil(gains))
-        return bool(((1 + gains / costs.batch) * costs.plain / seconds).max() >= _COPY_GAIN)
+        return bool(((1 + gains / costs.batch) * costs.plain / seconds).max() >= tuning.COPY_GAIN)

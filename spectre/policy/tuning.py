@@ -22,6 +22,7 @@ LOOKAHEAD_MARGIN = 1.03  # Times vary, so a look-ahead that only just fits will 
 BRANCH_COST, DEPTH_COST = 0.001, 0.002  # Of the rate, so that a drafter works only where that helps.
 SHARED_WIDTH = 4  # A drafter's own users wait out every draft step, so they get the paper's short chains.
 WORTHWHILE_GAIN = 1.05  # To start drafting. Less is within the error of the estimates.
+COPY_GAIN = WORTHWHILE_GAIN**2  # A round that waits for lookup may find no match.
 COPY_ROUNDS = 3  # A copy that paid and then breaks off will likely resume within so many.
 
 # Exploration

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from spectre.policy.cost import CostModel, Shape
+from spectre.policy.tuning import COPY_GAIN
 
 
 class Draft(Struct, frozen=True, gc=False):
@@ -99,6 +100,11 @@ class State(NamedTuple):
     drafters: Sequence[DrafterState] = ()
     copies: Sequence[float] = ()  # Item d is the tokens that lookup's d drafts should add, a round ago.
     trees: Sequence[int] = ()  # the widths at which the host can verify trees at this batch
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether lookup's matches would be worth a round's overlap, if a wider verify cost nothing."""
+        return bool(self.copies) and self.copies[-1] - self.copies[1] >= (COPY_GAIN - 1) * self.batch
 
 
 class Plan(NamedTuple):

@@ -18,7 +18,7 @@ from spectre.target.round import LOOKUP, BatchStats, Proposal, VerifyResult, res
 from spectre.target.sources import Offers, Source
 from spectre.target.sources.lookup import Lookup
 from spectre.target.sources.remote import Remote
-from spectre.target.stats import Recent, batch_stats
+from spectre.target.stats import Recent, batch_stats, limit_of
 
 POLICIES: dict[str, type[Policy]] = {**paper.MODES, "auto": Auto}
 
@@ -30,7 +30,20 @@ class Coordinator:
         self.remote = Remote(fleet, settings.max_batch_size)
         self.rounds = dict.fromkeys(("plain", "serial", "ordinary", "parallel"), 0)
         self.is_on, self._widest, self._trees = True, MAX_WIDTH, tuple[int, ...]()
+        self._expects_drafters = bool(settings.drafter_addresses)
         self.retune(settings, layout)
+
+    @property
+    def is_lookup_only(self) -> bool:
+        """By the operator's choice, so no drafter is missing."""
+        return self._has_lookup and not self._expects_drafters
+
+    @property
+    def outage(self) -> str | None:
+        """Why the drafts that the operator expects cannot be had just now."""
+        if not self.is_on:
+            return causes.OFF
+        return None if self.is_lookup_only else self.fleet.outage()
 
     def propose(
         self,
@@ -102,7 +115,7 @@ class Coordinator:
         price = self.policy.observe(Outcome(proposal.plan, proposal.shape, *drafts, *times, result.paths))
         kept = result if delivered == result.counts else result_of(result.proposal, delivered, result.seconds)
         self.totals.observe(kept)
-        self.recent.observe(result, kept, price, self.policy)
+        self.recent.observe(result, kept, price, limit_of(self.policy, self.is_lookup_only))
 
     def introduce(self, requests: list[Request]) -> None:
         """Their prefill is about to start. Drafters get the prompts only if the batch will want drafts."""
@@ -114,6 +127,7 @@ class Coordinator:
             self.policy.review(self._state(len(running), self._survey(running)))
             if self.policy.wants_prompts:
                 self.remote.introduce(requests)
+        if self.outage is None:
             # A short reply may end with its prefill, and be in no round.
             self.recent.count_skipped(r.skip_reason for r in requests if r.skip_reason and r.is_traffic)
 
@@ -133,13 +147,19 @@ class Coordinator:
         if not is_on:
             self.fleet.recall()
 
+    def expect_drafters(self, expects: bool) -> None:
+        """Whether the operator names any, even one that has no address yet."""
+        if expects != self._expects_drafters:
+            self._expects_drafters = expects
+            self.recent.clear()
+
     def retune(self, settings: Settings, layout: Layout) -> None:
         """Forgets all that was learned."""
         self.mode = settings.mode
         self.policy = POLICIES[self.mode](layout, settings.context_keep)
         self.recent, self.rollback_ratio = Recent(self.fleet.clock), 0.0
         self._surveyed: tuple[object, ...] = ()
-        self._has_lookup = self.mode == "auto" and not settings.no_lookup
+        self._has_lookup = settings.has_lookup
         self.fleet.forget_speeds()
         self.fleet.placements.show(self.policy.context.view)
         self._choose_sources()
@@ -150,7 +170,7 @@ class Coordinator:
 
     def _survey(self, requests: list[Request]) -> BatchStats:
         """Most rounds have the batch of the last one, and then nobody is looked at."""
-        placements, outage = self.fleet.placements, self.fleet.outage() if self.is_on else causes.OFF
+        placements, outage = self.fleet.placements, self.outage
         if (placements.epoch, outage, requests) != self._surveyed:
             self._surveyed = placements.epoch, outage, list(requests)
             self._batch = batch_stats(requests, placements, outage)

@@ -12,17 +12,14 @@ from spectre.target.stats import Tally
 
 
 def diagnose(coordinator: Coordinator) -> str:
-    if not coordinator.is_on:
-        return causes.OFF
-    recent = coordinator.recent.total()
-    outage = coordinator.fleet.outage()
+    recent, outage = coordinator.recent.total(), coordinator.outage
     # A resting drafter is to blame only while requests go without it.
     is_missed = outage is not None and outage != causes.UNMEASURED and recent.held_back[outage]
     if outage is not None and (is_missed or outage not in causes.WHILE_RESTING):
         return outage
     if _may_claim_gain(recent) and (_gain(recent) or 0.0) >= WORTHWHILE_GAIN:
         return causes.HELPING
-    return next(iter(_held_back(recent)), causes.UNMEASURED)
+    return next(iter(_held_back(recent, coordinator.is_lookup_only)), causes.UNMEASURED)
 
 
 def _may_claim_gain(recent: Tally) -> bool:
@@ -34,18 +31,20 @@ def _gain(recent: Tally) -> float | None:
     return recent.plain_seconds / recent.seconds if recent.is_priced and recent.seconds else None
 
 
-def _held_back(recent: Tally) -> dict[str, float]:
+def _held_back(recent: Tally, is_lookup_only: bool) -> dict[str, float]:
     """The share of the traffic that each cause kept from gaining, the largest first."""
-    counts = recent.held_back + _limits_of_served(recent)
+    counts = recent.held_back + _limits_of_served(recent, is_lookup_only)
     traffic = recent.held_back.total() + recent.served.total()
     return {cause: count / traffic for cause, count in counts.most_common()}
 
 
-def _limits_of_served(recent: Tally) -> Counter[str]:
+def _limits_of_served(recent: Tally, is_lookup_only: bool) -> Counter[str]:
     served = recent.served.total()
     is_gaining = recent.served_plain_seconds > WORTHWHILE_GAIN * recent.served_seconds
     if _may_claim_gain(recent) and is_gaining:
         return Counter()
+    if is_lookup_only:
+        return recent.served if served >= tuning.ENOUGH_LATE_ROUNDS else Counter({causes.UNMEASURED: served})
     if recent.guesses < tuning.ENOUGH_GUESSES:
         # A drafter that is late in every round never has a guess to show.
         late = recent.served[causes.TOO_SLOW]
@@ -58,7 +57,7 @@ def _limits_of_served(recent: Tally) -> Counter[str]:
     return recent.served - Counter({causes.TOO_SLOW: unknown}) + Counter({causes.UNMEASURED: unknown})
 
 
-def _last_minute(recent: Tally) -> dict[str, Any]:
+def _last_minute(recent: Tally, is_lookup_only: bool) -> dict[str, Any]:
     """A token had drafts if its request had any in the round that committed it."""
     return {
         "gain": _gain(recent),
@@ -66,7 +65,7 @@ def _last_minute(recent: Tally) -> dict[str, Any]:
         "accepted_length": recent.tokens / recent.rounds if recent.rounds else None,
         "drafted_token_share": (recent.drafted + recent.accepted) / recent.tokens if recent.tokens else None,
         "drafted_share": recent.drafted / max(recent.rounds, 1),
-        "held_back": _held_back(recent),
+        "held_back": _held_back(recent, is_lookup_only),
     }
 
 
@@ -77,8 +76,9 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
         "role": "target",
         "mode": coordinator.mode,
         "speculation": "on" if coordinator.is_on else "off",
+        "lookup_only": coordinator.is_lookup_only,
         "diagnosis": diagnose(coordinator),
-        "last_minute": _last_minute(coordinator.recent.total()),
+        "last_minute": _last_minute(coordinator.recent.total(), coordinator.is_lookup_only),
         "rounds": dict(coordinator.rounds),
         "sequences": coordinator.fleet.placed,
         "drafters": [

@@ -106,7 +106,7 @@ class Recent:
     def count_skipped(self, reasons: Iterable[str]) -> None:
         self._present().held_back.update(causes.UNDRAFTED + reason for reason in reasons)
 
-    def observe(self, result: VerifyResult, kept: VerifyResult, price: Price, policy: Policy) -> None:
+    def observe(self, result: VerifyResult, kept: VerifyResult, price: Price, limit: str) -> None:
         """`kept` is the result less its tokens past a stop, which tell only how well a drafter guesses."""
         proposal, batch = result.proposal, result.proposal.batch
         if not (traffic := batch.served + batch.held_back.total()):
@@ -124,7 +124,6 @@ class Recent:
             right -= draft.source == REMOTE and result.counts[index] > 1
         tally = self._present()
         if not batch.is_outage:
-            limit = _limit(policy)
             # Drafts that were planned for and did not come are late, whatever the estimates say.
             is_late = limit == causes.UNMEASURED and proposal.plan.width > 1 and not (drafted or guesses)
             tally.served[causes.TOO_SLOW if is_late else limit] += batch.served
@@ -174,9 +173,13 @@ def batch_stats(requests: list[Request], placements: Placements, outage: str | N
     )
 
 
-def _limit(policy: Policy) -> str:
+def limit_of(policy: Policy, is_lookup_only: bool) -> str:
     """What keeps the gain from being higher."""
-    forecast = policy.forecast
+    forecast, state = policy.forecast, policy.state
+    if is_lookup_only:
+        if not state.has_copies:
+            return causes.FEW_COPIES
+        return causes.BATCH_TOO_LARGE if state.batch > 1 else causes.VERIFY_TOO_COSTLY
     if not policy.is_measured:
         return causes.UNMEASURED
     if policy.acceptance.rate < tuning.POOR_ACCEPTANCE:
@@ -185,6 +188,4 @@ def _limit(policy: Policy) -> str:
         return causes.TOO_SLOW
     if forecast.gain >= WORTHWHILE_GAIN:
         return causes.UNMEASURED
-    return (
-        causes.BATCH_TOO_LARGE if policy.state.batch > 1 and forecast.pays_alone else causes.VERIFY_TOO_COSTLY
-    )
+    return causes.BATCH_TOO_LARGE if state.batch > 1 and forecast.pays_alone else causes.VERIFY_TOO_COSTLY

@@ -47,6 +47,9 @@ def diagnosed(reason, gain, undrafted=0, drafters=1):
         (diagnosed("low acceptance", 0.7), ["NotHelping", "SlowerThanPlain"]),
         (diagnosed("helping", 1.3, undrafted=0.4), ["UndraftedTraffic"]),
         (diagnosed("no drafter", 1, drafters=0), ["NoDrafter", "NotHelping"]),
+        (diagnosed("helping", 1.13, drafters=0) | {"lookup_only{}": 1}, []),
+        (diagnosed("little to copy", 1, drafters=0) | {"lookup_only{}": 1}, []),
+        (diagnosed("no drafter", 1, drafters=0) | {"lookup_only{}": 0}, ["NoDrafter", "NotHelping"]),
         (diagnosed("speculation off", 1, drafters=0), ["NotHelping"]),
     ],
 )

@@ -80,6 +80,16 @@ def test_flags_reach_the_server_they_belong_to(plan):
         assert (flag in target, flag in drafter) == expected, flag
 
 
+def test_with_no_drafters_the_target_has_the_machine_to_itself(plan, tmp_path):
+    (config := tmp_path / "target.yaml").write_text("spectre-drafters: [None]\n")
+    (target,) = plan("--config", str(config))
+    assert target.placement.cores == tuple(range(8))
+    (target,) = plan("--spectre-drafters", "none", gpus=1)
+    assert target.placement.gpus == ("0",) and "--mem-fraction-static" not in target.command
+    with pytest.raises(LaunchError, match="starts no drafter"):
+        plan("--spectre-drafters", "none", "--draft", "small")
+
+
 def test_repeated_flags_and_switches_arrive_whole(plan):
     flags = "--spectre-drafters a:1,b:2 --spectre-draft-priority=false --spectre-drafters c:3 d:4"
     flags += " --draft-args --enable-metrics --draft-args --log-requests"

@@ -210,6 +210,31 @@ def test_every_drafter_counts_however_it_is_listed(settings, flags, config):
     assert read.drafter_addresses == [("a", 1), ("::1", 2)]
 
 
+@pytest.mark.parametrize(
+    ("flags", "config"),
+    [
+        ("--spectre-drafters none", "spectre-drafters: [a:1]"),
+        ("--spectre-drafters=None", "spectre-drafters:"),
+        ("--spectre-drafters NONE none", "spectre-zmq-addr: drafter.test"),
+        ("", "spectre-drafters: none"),
+        ("", "spectre-drafters: None"),
+        ("", "spectre-drafters: [none]"),
+    ],
+)
+def test_a_target_may_have_no_drafters(settings, flags, config):
+    assert settings(f"{TARGET} {flags}", config).drafter_addresses == []
+
+
+@pytest.mark.parametrize(
+    ("given", "culprit"),
+    [({}, None), ({"mode": "hybrid"}, "--spectre-mode hybrid"), ({"no_lookup": True}, "--spectre-no-lookup")],
+)
+def test_no_drafters_and_no_lookup_is_worth_a_warning(caplog, given, culprit):
+    args = spectre.server_args("target", drafters="None", model_path="any", **given)
+    assert args._spectre.drafter_addresses == []
+    assert f"which {culprit} switches off" in caplog.text if culprit else "draft nothing" not in caplog.text
+
+
 @pytest.mark.parametrize("drafters", ["a:1, b:2", ["a:1,b:2"], ("a:1", " b:2", "a:1")])
 def test_python_lists_drafters_in_the_same_ways(drafters):
     args = spectre.server_args("target", drafters=drafters, insecure=True, model_path="any")
@@ -281,6 +306,7 @@ def test_words_may_have_any_case_and_keys_may_start_at_home(settings, tmp_path, 
         ("", "spectre-zmq-addr:", "--spectre-zmq-addr is empty"),
         ("", "spectre-insecure:", "--spectre-insecure is empty"),
         ("", "spectre-drafters:", "--spectre-drafters is empty"),
+        ("--spectre-drafters a:1 none", "", "none or addresses, not both"),
         ("--spectre-drafters ,", "", "--spectre-drafters is empty"),
         ("--spectre-drafters 'a:1;b:2'", "", "HOST:PORT"),
         ("--spectre-drafters a:1b:2", "", "HOST:PORT"),

@@ -1,5 +1,6 @@
 # Names match both `sglang:` and `sglang_`, since a router or a scrape may rewrite the colon.
 # None of these alerts means a wrong reply: a target without drafts is only slower.
+# A target with --spectre-drafters none borrows nothing, so it is no fault when it gains nothing.
 groups:
   - name: spectre
     rules:
@@ -8,6 +9,7 @@ groups:
           (
             min by (instance) ({__name__=~"sglang[:_]spectre_usable_drafters"})
             unless on (instance) ({__name__=~"sglang[:_]spectre_diagnosis", reason="speculation off"} > 0)
+            unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
           ) == 0
         for: 2m
         labels: {severity: warning}
@@ -23,6 +25,7 @@ groups:
         expr: |
           max by (instance, reason) (avg_over_time(
             {__name__=~"sglang[:_]spectre_diagnosis", reason!~"helping|not measured"}[15m])) > 0.5
+          unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
         for: 15m
         labels: {severity: info}
         annotations:
@@ -44,6 +47,7 @@ groups:
         expr: |
           sum by (instance) (rate({__name__=~"sglang[:_]spectre_committed_tokens_total"}[10m]))
           / sum by (instance) (rate({__name__=~"sglang[:_]spectre_sequence_rounds_total"}[10m])) < 1.1
+          unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
         for: 30m
         labels: {severity: info}
         annotations:

@@ -171,6 +171,7 @@ class TargetRole:
         outcomes = []
         if order.add_drafters or order.remove_drafters:
             outcomes += self._connections.change(order.add_drafters, order.remove_drafters)
+            self.coordinator.expect_drafters(bool(self._connections.directory.named()))
         if order.mode is not None:
             if order.mode != self._settings.mode:
                 self._adopt(settings := replace(self._settings, mode=order.mode), self._width_for(settings))
