@@ -22,6 +22,7 @@ from spectre.settings import CONSENT_HEADER
 
 SILENCE_LIMIT_SECONDS = 1800
 LOCAL_TOKENS = 16
+BASELINE = "baseline"  # Opts out of drafts, and keeps the request out of the target's diagnosis and gain.
 _TOPICS = ("tides", "vaccines", "compilers", "volcanoes", "inflation", "bridges", "glaciers", "chess")
 
 
@@ -116,7 +117,7 @@ def body_of(endpoint: Endpoint, request: Request, load: Load) -> dict[str, Any]:
     if load.ignore_eos:
         body["ignore_eos"] = True
     if endpoint.opts_out:
-        body["custom_params"] = (body.get("custom_params") or {}) | {"spectre": False}
+        body["custom_params"] = (body.get("custom_params") or {}) | {"spectre": BASELINE}
     if endpoint.cache_salt:
         body["cache_salt"] = f"{endpoint.cache_salt}{body.get('cache_salt') or ''}"
     return body
@@ -133,7 +134,7 @@ async def stream(session: aiohttp.ClientSession, endpoint: Endpoint, request: Re
     url, body = endpoint.url + request.path, body_of(endpoint, request, load)
     reply = Reply(request.id, time.perf_counter(), is_sampled=body.get("temperature") != 0)
     # A router would drop the body's field.
-    headers = {**endpoint.headers, CONSENT_HEADER: "off"} if endpoint.opts_out else endpoint.headers
+    headers = {**endpoint.headers, CONSENT_HEADER: BASELINE} if endpoint.opts_out else endpoint.headers
     try:
         async with session.post(url, json=body, headers=headers) as response:
             if response.status != 200:

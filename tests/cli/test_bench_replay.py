@@ -128,7 +128,8 @@ def test_a_target_is_its_own_baseline_through_the_opt_out_with_a_cache_for_each_
     with replaying(role="target") as target:
         assert bench("--base-url", target.url, "--baseline-url", f"{target.url}/v1", lines=[AGENT] * 2) == 0
     plain, drafted, again, _ = (body for _, body in target.requests)
-    assert (plain["custom_params"], drafted["custom_params"]) == ({"mine": 1, "spectre": False}, {"mine": 1})
+    assert plain["custom_params"] == {"mine": 1, "spectre": "baseline"}
+    assert drafted["custom_params"] == {"mine": 1}
     assert plain["cache_salt"] != drafted["cache_salt"] == again["cache_salt"]
     assert plain["cache_salt"].endswith("tenant") and drafted["cache_salt"].endswith("tenant")
     assert [c["metrics"]["devices"] for c in json.loads((tmp_path / "out.json").read_text())["cells"]] == [

@@ -36,6 +36,22 @@ def test_a_form_a_repeated_header_and_a_websocket_opt_out():
     assert contextvars.copy_context().run(over_websocket) == {"spectre": False}
 
 
+@pytest.mark.parametrize(
+    ("header", "field", "expected"),
+    [
+        (b"Baseline", None, "baseline"),
+        (b"baseline", True, "baseline"),
+        (b"on", "baseline", "baseline"),
+        (b"baseline", False, False),
+        (b"off", "baseline", False),
+        (b"baselin", None, False),
+    ],
+)
+def test_a_baseline_outweighs_a_yes_and_a_users_no_outweighs_it(header, field, expected):
+    params = {} if field is None else {"custom_params": {"spectre": field}}
+    assert marked(request_with((OFF[0], header)), **params) == {"spectre": expected}
+
+
 def test_other_custom_parameters_stay():
     preferred = {"custom_params": {"a": 1}}
     assert marked(request_with(OFF), preferred) == {"a": 1, "spectre": False}

@@ -23,6 +23,7 @@ def reason(changes=None, **sampling):
         ({}, {"temperature": 0.7, "top_p": 0.9, "logit_bias": {"5": 1}}, None),
         ({}, {"custom_params": {"spectre": True}}, None),
         ({}, {"custom_params": {"spectre": "off"}}, "opted_out"),
+        ({}, {"custom_params": {"spectre": "baseline"}}, "opted_out"),
         ({}, {"max_new_tokens": 1}, "short"),
         ({}, {"repetition_penalty": 1.1}, None),
         ({}, {"min_new_tokens": 3}, None),
@@ -50,6 +51,16 @@ def test_a_grammar_that_cannot_roll_back_gets_no_drafts():
 def test_health_probes_and_the_warm_up_are_not_traffic(warms_up, expected):
     from spectre.plugin.target.eligibility import Traffic
 
-    traffic, params = Traffic(warms_up), SimpleNamespace(max_new_tokens=8)
+    traffic, params = Traffic(warms_up), SimpleNamespace(max_new_tokens=8, custom_params=None)
     requests = [SimpleNamespace(rid=rid, sampling_params=params) for rid in ("HEALTH_CHECK_1", "a", "b")]
     assert list(map(traffic.includes, requests)) == expected
+
+
+@pytest.mark.parametrize(
+    ("word", "is_traffic"), [("baseline", False), (False, True), (True, True), ([], True)]
+)
+def test_a_baseline_is_not_traffic_but_a_user_who_opts_out_is(word, is_traffic):
+    from spectre.plugin.target.eligibility import Traffic
+
+    params = SimpleNamespace(max_new_tokens=8, custom_params={"spectre": word})
+    assert Traffic(False).includes(SimpleNamespace(rid="a", sampling_params=params)) == is_traffic

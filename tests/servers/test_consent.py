@@ -14,7 +14,7 @@ from tests.doubles.mock_drafter import MockDrafter
 
 pytestmark = pytest.mark.server
 
-OFF, ON = ({"X-Request-Id-Spectre": word} for word in ("off", "on"))
+OFF, ON, BASELINE = ({"X-Request-Id-Spectre": word} for word in ("off", "on", "baseline"))
 NO, YES = ({"custom_params": {"spectre": answer}} for answer in (False, True))
 LIMIT = {"max_new_tokens": 6}
 
@@ -141,6 +141,9 @@ def test_the_header_passes_sglangs_router(sender):
             for route in ROUTED:
                 assert sender.reaches_drafter(route, url=url, stream=False)
                 assert not sender.reaches_drafter(route, OFF, url, stream=False)
+                opted_out = sender.server.status()["without_drafts"]["opted_out"]
+                assert not sender.reaches_drafter(route, BASELINE, url, stream=False)
+                assert sender.server.status()["without_drafts"]["opted_out"] == opted_out
         finally:
             router.kill()
 

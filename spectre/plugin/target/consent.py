@@ -19,9 +19,17 @@ _FIELD = "spectre"
 
 class Consent(IntEnum):
     NO = 0
-    UNSAID = 1
-    YES = 2
+    BASELINE = 1  # A no from whoever measures plain decoding on this server. It is no user's request.
+    UNSAID = 2
+    YES = 3
 
+    @property
+    def is_no(self) -> bool:
+        return self < Consent.UNSAID
+
+
+_IN_HEADER = {"on": Consent.YES, "baseline": Consent.BASELINE}
+_IN_FIELD = {Consent.NO: False, Consent.BASELINE: "baseline", Consent.YES: True}
 
 # SGLang passes a WebSocket's requests on without their connection.
 _websocket: ContextVar[Any] = ContextVar("websocket", default=None)
@@ -33,6 +41,8 @@ def consent_in(custom_params: Any) -> Consent:
     """Anything but a plain yes is a no, since this switch guards privacy."""
     if not isinstance(custom_params, dict) or _FIELD not in custom_params:
         return Consent.UNSAID
+    if custom_params[_FIELD] == _IN_FIELD[Consent.BASELINE]:
+        return Consent.BASELINE
     return Consent.YES if custom_params[_FIELD] in (True, "true") else Consent.NO
 
 
@@ -95,7 +105,7 @@ def _body_of(request: Any) -> dict[str, Any]:
 def _in_headers(headers: Any) -> Iterator[Consent]:
     # A request of the gRPC bridge has only `get`.
     values = headers.getlist(CONSENT_HEADER) if hasattr(headers, "getlist") else [headers.get(CONSENT_HEADER)]
-    return (Consent.YES if value.lower() == "on" else Consent.NO for value in values if value is not None)
+    return (_IN_HEADER.get(value.lower(), Consent.NO) for value in values if value is not None)
 
 
 def _in_body(body: dict[str, Any]) -> Iterator[Consent]:
@@ -112,11 +122,11 @@ def _in_form(form: Any) -> Iterator[Consent]:
 
 def _marked(params: dict[str, Any], preferred: dict[str, Any], said: Consent) -> dict[str, Any]:
     custom = params.get("custom_params", preferred.get("custom_params"))
-    said = Consent.NO if consent_in(custom) == Consent.NO else said
+    said = min(said, own) if (own := consent_in(custom)).is_no else said
     return params | {"custom_params": _with_consent(custom, said)}
 
 
 def _with_consent(custom_params: Any, consent: Consent) -> dict[str, Any]:
     others = dict(custom_params) if isinstance(custom_params, dict) else {}
     others.pop(_FIELD, None)
-    return others if consent == Consent.UNSAID else others | {_FIELD: consent == Consent.YES}
+    return others if consent == Consent.UNSAID else others | {_FIELD: _IN_FIELD[consent]}

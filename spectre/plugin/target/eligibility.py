@@ -15,7 +15,7 @@ _WARM_UP_TOKENS = 8
 
 
 class Traffic:
-    """Tells users' requests from those that the server sends itself."""
+    """Tells users' requests from those that the server sends itself, and from a measurement's baseline."""
 
     def __init__(self, expects_warm_up: bool) -> None:
         self._expects_warm_up = expects_warm_up
@@ -26,12 +26,12 @@ class Traffic:
         # Nothing marks SGLang's warm-up but its place and its length.
         is_warm_up = self._expects_warm_up and req.sampling_params.max_new_tokens == _WARM_UP_TOKENS
         self._expects_warm_up = False
-        return not is_warm_up
+        return not is_warm_up and consent_in(req.sampling_params.custom_params) != Consent.BASELINE
 
 
 def reason_to_go_without_drafts(req: Any, needs_opt_in: bool = False) -> str | None:
     params = req.sampling_params
-    if (consent := consent_in(params.custom_params)) == Consent.NO:
+    if (consent := consent_in(params.custom_params)).is_no:
         return "opted_out"
     if needs_opt_in and consent != Consent.YES:
         return "not_opted_in"
