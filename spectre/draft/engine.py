@@ -23,6 +23,19 @@ class Limits(NamedTuple):
     can_branch: bool = True  # The engine can copy KV.
 
 
+class Guide(NamedTuple):
+    """What each of the model's tokens is to a target with another tokenizer, as in a `Translation`."""
+
+    heads: np.ndarray
+    target_ids: np.ndarray
+
+
+class Guided(Sampling, frozen=True):
+    """A sampling in the drafter's positions, whose drafts keep to the tokens of that guide."""
+
+    guide: int = 0
+
+
 class Step(NamedTuple):
     """For each row of a step, its top tokens and their probabilities."""
 
@@ -77,6 +90,9 @@ class Pool(Protocol):
 
     def set_sampling(self, row: int, sampling: Sampling) -> None:
         """It applies to the row's drafts, until that is freed."""
+
+    def set_guide(self, number: int, guide: Guide | None) -> None:
+        """Keeps it for the samplings that name it, or with None forgets it."""
 
     def grow_row(self, row: int, length: int) -> bool:
         """Gives the row slots for `length` tokens."""

@@ -7,6 +7,7 @@ import torch
 from spectre import host
 from spectre.cpu import kernels
 
+CONTENDERS = 64  # A drafter's likeliest tokens, which alone get noise.
 # From 32 bits to a number strictly between -1 and 0, even after float32's rounding
 _SCALE, _SHIFT = -(1 - 2.0**-23) * 2.0**-32, -(2.0**-33)
 
@@ -21,10 +22,11 @@ def exponential(
     if keys.device.type == "cpu":
         words = kernels.murmur_hash32(keys, positions, torch.arange(vocab_size) if tokens is None else tokens)
     else:
-        columns = torch.arange(vocab_size, device=keys.device)
+        columns = torch.arange(vocab_size, device=keys.device) if tokens is None else tokens.long().flatten()
         words = host.murmur_hash32(keys.contiguous(), positions.contiguous(), columns)
-        if tokens is not None:
-            words = words.view(torch.int32).gather(1, tokens.long()).view(torch.uint32)
+        if tokens is not None:  # The kernel gives every row the columns of all.
+            own = words.view(torch.int32).view(len(keys), *tokens.shape).diagonal().T
+            words = own.contiguous().view(torch.uint32)
     # Small numbers win, and log1p keeps all their bits.
     return words.float().mul_(_SCALE).add_(_SHIFT).log1p_().neg_()
 
@@ -34,3 +36,4 @@ def compile_hash(vocab_size: int, device: str | torch.device) -> None:
     for rows in (1, 2, 16):
         zeros = torch.zeros(rows, dtype=torch.int64, device=device)
         exponential(zeros, zeros, vocab_size)
+        exponential(zeros, zeros, vocab_size, zeros.new_zeros(rows, CONTENDERS))

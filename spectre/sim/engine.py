@@ -39,6 +39,9 @@ class _EndlessPool:
     def set_sampling(self, row: int, sampling: object) -> None:
         """A script has no logits to apply them to."""
 
+    def set_guide(self, number: int, guide: object) -> None:
+        """A script has no logits to apply it to."""
+
     def grow_row(self, row: int, length: int) -> bool:
         return True
 

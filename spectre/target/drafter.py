@@ -99,6 +99,7 @@ class Drafter:
         self.fault: str | None = None
         self.translation: Translation | None = None  # if its added tokens are not the target's
         self.owes_welcome = False
+        self.replica_of: int | None = None  # the port of the drafter that listed it, if nobody named it
         self.breaker, self.speed, self.is_shared = Breaker(), Speed(), False
         self.sequences: dict[int, Placement] = {}
         self.seen = Seen()

@@ -180,6 +180,8 @@ class Fleet:
         return None
 
     def _fault_of(self, drafter: Drafter, welcome: Welcome) -> str | None:
+        if drafter.replica_of is not None and drafter.replica_of not in welcome.replicas:
+            return "not a replica"
         if welcome.tokenizer != self._vocabulary.whole and not drafter.translation:
             return "tokenizer mismatch"
         return "context too short" if welcome.max_length < SHORTEST_CONTEXT else None

@@ -1,24 +1,32 @@
-"""A request's penalties and noise, applied to its drafts. The target rejects many that ignore them."""
+"""A request's vocabulary, penalties and noise, applied to its drafts. Many that ignore them are rejected."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from spectre.draft.engine import Guide, Guided
 from spectre.link.protocol import Sampling
 from spectre.plugin import noise
 from spectre.plugin.uploads import Uploads
 
 _REMEMBERED_TOKENS = 4096  # of a reply, which bounds a step's work
-_CONTENDERS = 64  # The likeliest tokens, which alone get noise.
 # Where the two models differ, a token that won on noise alone is a poor guess. This share was best on traces.
 _NOISE_SHARE = 0.7
+_LEAST_ODDS = 1e-30  # so that a token that the target has always ranks above one that it lacks
 
 
 def _has_penalties(sampling: Sampling) -> bool:
     return bool(sampling.frequency or sampling.presence or sampling.repetition != 1)
+
+
+class _DeviceGuide(NamedTuple):
+    lacked: torch.Tensor  # the tokens that the target lacks, first those that have a head
+    heads: torch.Tensor  # of those
+    target_ids: torch.Tensor  # of all tokens
 
 
 class DraftSampling:
@@ -26,6 +34,7 @@ class DraftSampling:
 
     def __init__(self, table: torch.Tensor, slots: int) -> None:
         self.by_row: dict[int, Sampling] = {}
+        self._guides: dict[int, _DeviceGuide] = {}
         self._table, self._slots = table, slots
         self._uploads = Uploads(table.device)
         self._tokens = table.new_zeros(0, dtype=torch.int64)
@@ -34,6 +43,15 @@ class DraftSampling:
         if _has_penalties(sampling) and not len(self._tokens):
             self._tokens = self._tokens.new_zeros(self._slots)
         self.by_row[row] = sampling
+
+    def set_guide(self, number: int, guide: Guide | None) -> None:
+        self._guides.pop(number, None)
+        if guide is not None:
+            heads = guide.heads
+            moved = np.flatnonzero((heads >= 0) & (heads != np.arange(len(heads))))
+            tables = np.append(moved, np.flatnonzero(heads < 0)), heads[moved], guide.target_ids.clip(0)
+            # Blocking copies, since forwards read them from another stream.
+            self._guides[number] = _DeviceGuide(*(torch.tensor(t, device=self._table.device) for t in tables))
 
     def copy(self, into: torch.Tensor, source: torch.Tensor) -> None:
         if self.by_row and len(self._tokens):
@@ -46,17 +64,36 @@ class DraftSampling:
     def apply(self, logits: torch.Tensor, owners: list[int], rows: list[int], positions: list[int]) -> None:
         """`logits[i]` follows the recorded token at `positions[i]` of `rows[i]`, a branch of `owners[i]`."""
         samplings = list(map(self.by_row.get, owners))
+        groups: dict[int | None, list[int]] = defaultdict(list)
+        for lane, own in enumerate(samplings):
+            groups[own.guide if isinstance(own, Guided) else None].append(lane)
+        guided = [(None if n is None else self._guides.get(n), lanes) for n, lanes in groups.items()]
+        for guide, lanes in guided:
+            if guide:
+                self._keep_to(guide, logits, lanes)
         if len(self._tokens):
             self._penalise(logits, samplings, rows, positions)
-        self._add_noise(logits, samplings, positions)
+        for guide, lanes in guided:
+            self._add_noise(logits, [(lane, samplings[lane], positions[lane]) for lane in lanes], guide)
+
+    def _keep_to(self, guide: _DeviceGuide, logits: torch.Tensor, lanes: list[int]) -> None:
+        """A token that the target lacks gives its probability to its head, and is never drafted."""
+        chosen = slice(len(lanes)) if lanes[-1] < len(lanes) else self._uploads.to_device(np.array(lanes))
+        count = len(guide.target_ids)
+        odds = logits[chosen, :count].softmax(dim=1, dtype=torch.float32)
+        odds.index_add_(1, guide.heads, odds.index_select(1, guide.lacked[: len(guide.heads)]))
+        # A repetition penalty scales a logit, so they keep their level.
+        level = logits[chosen, :count].logsumexp(dim=1, keepdim=True)
+        kept = odds.clamp_(min=_LEAST_ODDS).log_().add_(level).index_fill_(1, guide.lacked, -torch.inf)
+        logits[chosen, :count] = kept.to(logits.dtype)
 
     def _add_noise(
-        self, logits: torch.Tensor, samplings: list[Sampling | None], positions: list[int]
+        self, logits: torch.Tensor, rows: list[tuple[int, Sampling | None, int]], guide: _DeviceGuide | None
     ) -> None:
         """The softmax of the result is close to each token's chance of being the target's sample."""
         chosen = [
             (lane, own.key, position + own.offset, _NOISE_SHARE * own.temperature)
-            for lane, (own, position) in enumerate(zip(samplings, positions, strict=True))
+            for lane, own, position in rows
             if own and own.temperature
         ]
         if not chosen:
@@ -64,10 +101,11 @@ class DraftSampling:
         # A float64 holds any key exactly.
         *whole, scales = self._uploads.to_device(np.array(list(zip(*chosen, strict=True)), dtype=np.float64))
         lanes, keys, places = (row.long() for row in whole)
-        count, vocab_size = len(chosen), logits.shape[1]
+        count, vocab_size = len(chosen), len(guide.target_ids) if guide else logits.shape[1]
         noisy = logits[:count] if chosen[-1][0] == count - 1 else logits[lanes]
-        values, tokens = noisy.topk(min(_CONTENDERS, vocab_size), sorted=False)
-        values -= noise.exponential(keys, places, vocab_size, tokens).log_() * scales[:, None]
+        values, tokens = noisy[:, :vocab_size].topk(min(noise.CONTENDERS, vocab_size), sorted=False)
+        ids = guide.target_ids[tokens] if guide else tokens
+        values -= noise.exponential(keys, places, vocab_size, ids).log_() * scales[:, None]
         logits.index_fill_(0, lanes, -torch.inf)[lanes[:, None], tokens] = values
 
     def _penalise(
