@@ -1,4 +1,4 @@
-"""Prints the saved results as Markdown, or writes them into the docs."""
+"""Prints the saved results as Markdown, or writes their summaries into the README and the manual."""
 
 import argparse
 import re
@@ -7,51 +7,38 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks import budgets
+from benchmarks import budgets, summaries
 from benchmarks.card import tables as card_tables
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.runner import RESULTS_FOLDER
 from benchmarks.simulation import sweep_tables
+from benchmarks.summaries import interval, measured_on, prompts, with_baselines, with_prefill
 from benchmarks.variants import CHECKOUT
-from spectre.bench.compare import FEWEST_TRIALS, Ratio, Row, group_by_case
+from spectre.bench.compare import Ratio, Row, group_by_case
 from spectre.bench.endpoint import BenchError
 from spectre.bench.metrics import USER_RATE
 from spectre.bench.report import Column, Grid, figure, grid, markdown, same_output
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PAGES = [Path(__file__).parents[1] / name for name in ("README.md", "docs/benchmarks.md")]
 _MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-
-
-def _interval(ratio: Ratio | None) -> str:
-    if ratio is None:
-        return ""
-    return f"{ratio.mean:.2f}×" + f" ({ratio.low:.2f}–{ratio.high:.2f})" * (ratio.trials >= FEWEST_TRIALS)
-
-
-def _prompts(row: Row) -> str:
-    temperature = row["load"]["temperature"]
-    return f"{row['workload']}, temperature {temperature:g}" if temperature else row["workload"]
 
 
 def _comparison(pairs: Sequence[tuple[Row, Row]], further: Sequence[Column] = ()) -> str:
     """Each row against its baseline."""
     baselines = {id(row): baseline for row, baseline in pairs if baseline is not row}
 
-    def ratio(row: Row, metric: str = USER_RATE) -> Ratio | None:
-        return row.ratio_to(baselines.get(id(row)), metric)
-
-    def with_prefill(row: Row) -> str:
-        return _interval(ratio(row, "tokens_per_second")) if row["prefix_cache"] != "prime" else ""
+    def ratio(row: Row) -> Ratio | None:
+        return row.ratio_to(baselines.get(id(row)), USER_RATE)
 
     columns: list[Column] = [
-        ("Prompts", _prompts),
+        ("Prompts", prompts),
         ("Users", lambda row: row["load"]["concurrency"]),
         ("System", lambda row: row.label),
         ("Tokens/s a user", figure(USER_RATE, ".1f")),
-        ("Decoding", lambda row: _interval(ratio(row))),
-        ("With prefill", with_prefill),
+        ("Decoding", lambda row: interval(ratio(row))),
+        ("With prefill", lambda row: interval(with_prefill(row, baselines.get(id(row))))),
         ("Trials", lambda row: (found := ratio(row)) and found.trials),
         ("Accepted length", figure("accepted_length")),
         *further,
@@ -60,15 +47,8 @@ def _comparison(pairs: Sequence[tuple[Row, Row]], further: Sequence[Column] = ()
     return markdown(grid("", [row for row, _ in pairs], columns))
 
 
-def _measured_on(results: Results) -> str:
-    return f"Measured on {results.document['hardware']['cpu']}, {results.document['started'][:10]}."
-
-
 def table(experiment: Experiment, results: Results) -> str:
-    """A case's first row is its baseline. Another checkout is no part of the product, and is left out."""
-    cases = group_by_case(results.cells)
-    pairs = [(row, rows[0]) for rows in cases for row in rows if row["variant"] != CHECKOUT.variant]
-    return f"{_comparison(pairs, experiment.columns)}\n\n{_measured_on(results)}"
+    return f"{_comparison(with_baselines(results), experiment.columns)}\n\n{measured_on(results)}"
 
 
 def against_checkout(results: Results) -> str:
@@ -87,7 +67,7 @@ def predictions(path: Path) -> str:
         for predicted in plan["predictions"]:
             row, gain = rows.get((pair, users := predicted["concurrency"])), predicted["speedup"]
             if row and row.plain is not row and (ratio := row.ratio_to(row.plain, USER_RATE)):
-                gains = f"{gain:.2f}×", _interval(ratio), str(ratio.trials), f"{gain / ratio.mean - 1:+.0%}"
+                gains = f"{gain:.2f}×", interval(ratio), str(ratio.trials), f"{gain / ratio.mean - 1:+.0%}"
                 lengths = f"{predicted['accepted_length']:.2f}", figure("accepted_length")(row) or ""
                 lines.append([pair, str(users), *gains, *lengths])
     header = [
@@ -101,7 +81,7 @@ def predictions(path: Path) -> str:
         "Measured",
     ]
     verdicts = "\n".join(f"- {pair}: {plan['verdict']}" for pair, plan in results.document["plans"].items())
-    return "\n\n".join([markdown(Grid("", header, lines)), _measured_on(results), verdicts])
+    return "\n\n".join([markdown(Grid("", header, lines)), measured_on(results), verdicts])
 
 
 def _from_file(experiment: Experiment, path: Path) -> str:
@@ -117,6 +97,21 @@ TABLES: dict[str, Callable[[Path], str]] = {
 }
 
 
+def _for_pages(files: Mapping[str, Path]) -> dict[str, str]:
+    """By the names of their places, those whose results are there."""
+    whole = files.keys() & {"prediction", budgets.NAME, sweep_tables.NAME}
+    tables = {name: TABLES[name](files[name]) for name in whole}
+    if any(experiment.name in files for experiment in EXPERIMENTS):
+        tables["cpu"] = summaries.cpu(files)
+    if "shared_drafter" in files:
+        tables["local_users"] = summaries.local_users(files["shared_drafter"])
+    if card := files.get(card_tables.NAME):
+        tables["card"] = summaries.card(card)
+    if card and "gain" in files:
+        tables["headline"] = summaries.headline(files["gain"], card)
+    return tables
+
+
 def write_tables(page: Path, tables: Mapping[str, str]) -> list[str]:
     """Returns the names of those that the page has a place for. Its other places are left as they are."""
     text = page.read_text(encoding="utf-8")
@@ -130,14 +125,16 @@ def write_tables(page: Path, tables: Mapping[str, str]) -> list[str]:
 
 
 def _run(args: argparse.Namespace) -> int:
-    files = {name: args.results_dir / f"{name}.json" for name in args.only}
-    tables = {name: TABLES[name](path) for name, path in files.items() if path.exists()}
-    if not tables:
+    files = {name: path for name in args.only if (path := args.results_dir / f"{name}.json").exists()}
+    if not files:
         raise BenchError(f"{args.results_dir} holds no results; run python -m benchmarks.all first")
-    if args.write:
-        written = write_tables(args.write, tables)
-        print(f"Wrote to {args.write}: {', '.join(written) or 'nothing, as it marks no place for these'}")
+    if args.write is not None:
+        short = _for_pages(files)
+        for page in args.write or PAGES:
+            written = write_tables(page, short)
+            print(f"Wrote to {page}: {', '.join(written) or 'nothing, as it marks no place for these'}")
         return 0
+    tables = {name: TABLES[name](path) for name, path in files.items()}
     if "gain" in tables:
         tables["gain"] += "\n" + against_checkout(Results.load(files["gain"]))
     print("\n\n".join(f"## {name}\n\n{text}" for name, text in tables.items()))
@@ -146,9 +143,11 @@ def _run(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = OneLineParser(prog="benchmarks.tables", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--results-dir", type=Path, default=RESULTS_FOLDER)
-    parser.add_argument("--write", nargs="?", type=Path, const=PAGE, help="into the docs' marked places")
+    # A summary joins several results, and would lose rows if some were left out.
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--only", nargs="+", choices=TABLES, default=list(TABLES), help="print only these")
+    either("--write", nargs="*", type=Path, metavar="PAGE", help="fill the docs' marked places")
     args = parser.parse_args(argv)
     return run_guarded(parser.prog, lambda: _run(args))
 

@@ -30,7 +30,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: sglang
-          image: sglang-spectre:0.1.0
+          image: sglang-spectre:0.2.0
           args:
             - --model-path=Qwen/Qwen3-0.6B
             - --host=0.0.0.0

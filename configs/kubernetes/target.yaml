@@ -39,7 +39,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: sglang
-          image: sglang-spectre:0.1.0
+          image: sglang-spectre:0.2.0
           args:
             # In bfloat16 its weights would leave an 80 GB card almost no room for KV.
             - --model-path=Qwen/Qwen3-32B-FP8

@@ -1,7 +1,6 @@
 """The experiments as their commands run them, against mock servers."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -67,12 +66,11 @@ def test_the_whole_set_starts_each_server_once_and_fills_the_docs(launches, resu
     printed = capsys.readouterr().out.partition("Against the other checkout")[2].partition("## llama")[0]
     assert printed.count("| auto |") == 3
 
-    page = shutil.copy(tables.PAGE, tmp_path)
-    assert tables.main(["--results-dir", str(results), "--write", page]) == 0
-    written = capsys.readouterr().out.strip().rpartition(": ")[2].split(", ")
-    assert sorted(written) == sorted(experiment.name for experiment in EXPERIMENTS)
-    text = Path(page).read_text()
-    assert "| gsm8k | 1 | auto, wrong drafter |" in text and "auto, checkout" not in text
+    (page := tmp_path / "page.md").write_text("<!-- table: cpu -->\n<!-- end -->\n")
+    assert tables.main(["--results-dir", str(results), "--write", str(page)]) == 0
+    text = page.read_text()
+    assert [experiment.name for experiment in EXPERIMENTS if f"| `{experiment.name}`: " not in text] == []
+    assert "gsm8k, 1 user | auto, wrong drafter |" in text and "auto, checkout" not in text
 
 
 def test_only_results_of_the_same_code_are_resumed(launches, results):

@@ -31,10 +31,11 @@ def small_model(tmp_path):
     return folder
 
 
-def test_the_docs_show_the_saved_results(tmp_path):
-    page = shutil.copy(tables.PAGE, tmp_path)
-    assert tables.main(["--write", page]) == 0
-    assert Path(page).read_text() == tables.PAGE.read_text(), "run python -m benchmarks.tables --write"
+@pytest.mark.parametrize("original", tables.PAGES, ids=lambda page: page.name)
+def test_the_docs_show_the_saved_results(original, tmp_path, capsys):
+    page = shutil.copy(original, tmp_path)
+    assert tables.main(["--write", page]) == 0 and "nothing" not in capsys.readouterr().out
+    assert Path(page).read_text() == original.read_text(), "run python -m benchmarks.tables --write"
 
 
 def test_only_the_marked_tables_with_results_are_rewritten(tmp_path):

@@ -13,7 +13,7 @@ import yaml
 
 from rigs.servers import free_port
 from spectre.link import keys
-from spectre.settings import Settings
+from spectre.settings import RELEASE, Settings
 from tests.doubles.stand_in_packages import add_package, add_wheel
 
 ROOT = Path(__file__).parents[2]
@@ -90,6 +90,73 @@ def test_each_replica_downloads_to_a_volume_that_outlives_it(side):
     cache = {variable["name"]: variable["value"] for variable in container["env"]}["HF_HOME"]
     (volume,) = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == cache]
     assert volume in [claim["metadata"]["name"] for claim in workload(side)["volumeClaimTemplates"]]
+
+
+EXISTING = """
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: chat}
+spec:
+  selector: {matchLabels: {app: chat}}
+  template:
+    metadata: {labels: {app: chat}}
+    spec:
+      containers:
+        - name: server
+          image: lmsysorg/sglang:v0.5.23
+          command: [python3, -m, sglang.launch_server]
+          args: [--model-path, some/model, --host, 0.0.0.0]
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
+      volumes: [{name: shm, emptyDir: {medium: Memory}}]
+"""
+
+
+def patched(side):
+    """Applies the kinds of JSON Patch that we use, and fails on a missing path as Kubernetes does."""
+    deployment = yaml.safe_load(EXISTING)
+    for change in yaml.safe_load((MANIFESTS / f"borrow/{side}-patch.yaml").read_text()):
+        parent, (_, *path, last) = deployment, change["path"].split("/")
+        for step in path:
+            parent = parent[int(step) if isinstance(parent, list) else step]
+        assert change["op"] == ("replace" if last in parent else "add")
+        if last == "-":
+            parent.append(change["value"])
+        else:
+            parent[last] = change["value"]
+    return deployment
+
+
+@pytest.mark.parametrize("side", ["target", "drafter"])
+def test_a_patch_gives_an_existing_deployment_its_role_and_keys(side, tmp_path):
+    from tests.plugin.test_flags import parse
+
+    assert kubernetes_validate.validate(deployment := patched(side), "1.33", strict=True)
+    spec = deployment["spec"]["template"]["spec"]
+    (container,) = spec["containers"]
+    (volume,) = [volume for volume in spec["volumes"] if "secret" in volume]
+    (mount,) = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == volume["name"]]
+    secret = f"secret generic {volume['secret']['secretName']} --from-file keys/{side}"
+    assert secret in (ROOT / "docs/kubernetes.md").read_text()
+    keys.generate(tmp_path)
+    words = [word.replace(f"={mount}", f"={tmp_path / side}") for word in container["args"]]
+    args = parse([*words, f"--port={free_port()}", f"--spectre-zmq-port={free_port()}"])
+    assert side.startswith(args._spectre.role) and args._spectre.keys and args.model_path == "some/model"
+
+
+def test_a_patched_target_finds_the_patched_drafters_and_nothing_else():
+    link = yaml.safe_load((MANIFESTS / "borrow/link.yaml").read_text())
+    assert kubernetes_validate.validate(link, "1.33", strict=True) and link["spec"]["clusterIP"] == "None"
+    target, drafter = (patched(side)["spec"]["template"] for side in ("target", "drafter"))
+    selector = link["spec"]["selector"].items()
+    assert selector <= drafter["metadata"]["labels"].items()
+    assert not selector <= target["metadata"]["labels"].items()
+    address = f"{link['metadata']['name']}:{Settings.zmq_port}"
+    assert f"--spectre-drafters={address}" in target["spec"]["containers"][0]["args"]
+
+
+def test_the_manifests_and_their_page_name_this_release():
+    text = "".join(path.read_text() for path in (*MANIFESTS.rglob("*.yaml"), ROOT / "docs/kubernetes.md"))
+    assert set(re.findall(r"sglang-spectre:([\w.]+)", text)) == {RELEASE}
 
 
 @pytest.fixture
