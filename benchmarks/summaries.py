@@ -89,7 +89,8 @@ def _over_plain(cells: _Cells, system: str) -> str:
 
 def _slowdown(load: Load, cell: dict[str, Any]) -> str:
     shared, alone = (cell[part]["token_ms_p99"] for part in ("local", "local_alone"))
-    return f"At {load.draft_qps:g} QPS, the drafter's own users' p99 time per token rose {shared / alone:.2f}×."
+    rise = f"{shared / alone:.2f}×"
+    return f"At {load.draft_qps:g} QPS, the drafter's own users took {rise} as long per token, at p99."
 
 
 def card(path: Path) -> str:
@@ -121,5 +122,7 @@ def headline(gain: Path, emulated: Path) -> str:
         loads = Load(users), Load(users, temperature=1.0, dataset="sharegpt")
         lines.append([f"H200, {_users(users)} (emulated)", *map(beside_rival, loads)])
     long = Load(64, 8192, dataset=DOCUMENTS)
-    lines.append([f"H200, {_users(long.users)}, {long.context:,}-token contexts (emulated)", beside_rival(long), ""])
+    lines.append(
+        [f"H200, {_users(long.users)}, {long.context:,}-token contexts (emulated)", beside_rival(long), ""]
+    )
     return markdown(Grid("", ["Two devices against one", "Greedy", "Sampled at temperature 1"], lines))

@@ -130,7 +130,8 @@ def patched(side):
 def test_a_patch_gives_an_existing_deployment_its_role_and_keys(side, tmp_path):
     from tests.plugin.test_flags import parse
 
-    assert kubernetes_validate.validate(deployment := patched(side), "1.33", strict=True)
+    deployment = patched(side)
+    assert kubernetes_validate.validate(deployment, "1.33", strict=True)
     spec = deployment["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     (volume,) = [volume for volume in spec["volumes"] if "secret" in volume]
