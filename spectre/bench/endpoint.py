@@ -47,17 +47,14 @@ class Endpoint:
     def discover(cls, url: str, model: str | None = None) -> "Endpoint":
         """A server that someone else runs."""
         bare = cls.at(url)
-        url, key = bare.url, bare.api_key
         try:
-            cards = bare.call("/v1/models")["data"]
-            card = next(card for card in cards if model in (None, card["id"]))
+            card = next(card for card in bare.call("/v1/models")["data"] if model in (None, card["id"]))
         except (BenchError, StopIteration, KeyError, TypeError) as error:
             if model is not None:
-                return cls(url, model, key)
-            if isinstance(error, BenchError):
-                raise
-            raise BenchError(f"{url} lists no model; name one with --model") from None
-        return cls(url, card["id"], key, card.get("max_model_len"))
+                return replace(bare, model=model)
+            unnamed = BenchError(f"{bare.url} lists no model; name one with --model")
+            raise error if isinstance(error, BenchError) else unnamed from None
+        return replace(bare, model=card["id"], context_tokens=card.get("max_model_len"))
 
     @property
     def headers(self) -> dict[str, str]:
@@ -95,8 +92,7 @@ class Endpoint:
             return text
 
     def retune(self, settings: dict[str, Any]) -> None:
-        updated = self.as_admin().call("/set_internal_state", {"server_args": settings})
-        if not all(updated):
+        if not all(self.as_admin().call("/set_internal_state", {"server_args": settings})):
             raise BenchError(f"{self.url} refused the settings {settings}")
 
     def flush_cache(self) -> None:
@@ -107,11 +103,9 @@ class Endpoint:
 
     def server_info(self) -> dict[str, Any]:
         """Empty for a server that is not SGLang."""
-        try:
-            info = self.call("/server_info")
-        except BenchError:
-            return {}
-        return info if isinstance(info, dict) else {}
+        with contextlib.suppress(BenchError):
+            return info if isinstance(info := self.call("/server_info"), dict) else {}
+        return {}
 
     def spectre_states(self) -> list[dict[str, Any]]:
         """One per data-parallel rank."""

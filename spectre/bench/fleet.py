@@ -26,13 +26,12 @@ class Deployment:
     is_launched: bool = False
 
 
+@dataclass
 class RunningFleet:
     """Someone else's servers: measured as they are, never retuned or stopped."""
 
+    deployments: dict[str, Deployment]
     keeps_plain_up = True  # beside every other system
-
-    def __init__(self, deployments: dict[str, Deployment]) -> None:
-        self._deployments = deployments
 
     def servers_of(self, system: System) -> Hashable:
         return system.kind
@@ -40,9 +39,8 @@ class RunningFleet:
     def prepare(self, systems: Sequence[System], on_wait: Callable[[Sequence[Server]], None]) -> None:
         """They are already up."""
 
-    @contextlib.contextmanager
-    def deploy(self, system: System) -> Iterator[Deployment]:
-        yield self._deployments[system.kind]
+    def deploy(self, system: System) -> contextlib.nullcontext[Deployment]:
+        return contextlib.nullcontext(self.deployments[system.kind])
 
     def close(self) -> None:
         """They are not ours to stop."""
@@ -102,8 +100,7 @@ class LaunchedFleet:
         except BenchError:
             _check_alive(servers)
             raise
-        # A target outlives its drafter without an error, and that run would be mislabelled.
-        _check_alive(servers)
+        _check_alive(servers)  # A target outlives its drafter without an error, and would be mislabelled.
 
     def close(self) -> None:
         stop_servers([self._servers.pop(spec) for spec in list(self._servers)])

@@ -2,14 +2,14 @@
 
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from spectre.bench import metrics
-from spectre.bench.client import Load, LocalTraffic, Reply, filler_requests, send_all
-from spectre.bench.data import Request, Workload
+from spectre.bench.client import Load, LocalTraffic, OnReply, Reply, filler_requests, send_all, split
+from spectre.bench.data.workload import RESPONSES, Request, Workload
 from spectre.bench.endpoint import BenchError
 from spectre.bench.fleet import Deployment
 from spectre.bench.metrics import Metrics, Prices
@@ -23,7 +23,7 @@ CACHE_NOTES = {
     "was flushed, so its prefill counts as decoding.",
     "keep": "Prefix caches were left alone, so later trials may have found their prompts cached.",
 }
-_TRIAL_RATES = (metrics.DECODE_RATE, metrics.USER_RATE, "tokens_per_second")
+_TRIAL_RATES = (metrics.DECODE_RATE, metrics.USER_RATE, metrics.TOTAL_RATE)
 
 
 @dataclass(frozen=True)
@@ -49,12 +49,9 @@ class Cell:
         }
 
     def batches(self) -> list[Sequence[Request]]:
-        """The fewest requests that fill the server, with any left over in the last batch."""
+        """The fewest requests that fill the server. To cut a schedule short would hide its queue."""
         requests, size = self.workload.requests, self.load.concurrency
-        if self.is_whole or self.load.rate:
-            return [requests]  # Cutting scheduled arrivals short would hide the queue that they build.
-        starts = range(0, max(1, len(requests) - size + 1), size)
-        return [requests[start:end] for start, end in itertools.pairwise([*starts, len(requests)])]
+        return split(requests, size, 1 if self.is_whole or self.load.rate else len(requests) // size)
 
     def __str__(self) -> str:
         return f"{self.workload.name}, {self.load}, {self.system.label}"
@@ -90,7 +87,7 @@ class Meter:
         return [CACHE_NOTES[self.prefix_cache], warm_up]
 
     def warm_up(self, cell: Cell, deployment: Deployment) -> None:
-        learns_costs = cell.system.kind in ("auto", "server")
+        learns_costs = cell.system.kind in ("auto", "lookup", "server")
         tokens = self.warmup_tokens if learns_costs else min(self.warmup_tokens, BRIEF_WARMUP_TOKENS)
         source = cell.workload.requests
         if self.prefix_cache == "prime":
@@ -102,12 +99,7 @@ class Meter:
             _succeeded(_send_briefly(deployment, source[: cell.load.concurrency], cell.load, tokens))
 
     def run_trial(
-        self,
-        cell: Cell,
-        deployment: Deployment,
-        requests: Sequence[Request],
-        number: int,
-        on_reply: Callable[[], None],
+        self, cell: Cell, deployment: Deployment, requests: Sequence[Request], number: int, on_reply: OnReply
     ) -> Trial:
         target, drafter, qps = deployment.target, deployment.drafter, cell.system.local_qps
         # For every trial: a prompt may have been evicted, or cached by another system on the same server.
@@ -126,29 +118,28 @@ class Meter:
 
     def record(self, cell: Cell, trials: Sequence[Trial]) -> dict[str, Any]:
         replies, local = _end_to_end(trials)
-        figures = metrics.client_metrics(
-            _succeeded(replies), local, trials[0].devices, self.prices, self.draft_prices
-        )
+        prices = self.prices, self.draft_prices
+        figures = metrics.client_metrics(_succeeded(replies), local, trials[0].devices, *prices)
         # Other systems move the counters between trials. The latest state comes first, for its gauges.
         counted = [trial for trial in reversed(trials) if trial.states_before and trial.states_after]
-        figures |= metrics.speculation_metrics(
-            [state for trial in counted for state in trial.states_before],
-            [state for trial in counted for state in trial.states_after],
-        )
+        before = [state for trial in counted for state in trial.states_before]
+        figures |= metrics.speculation_metrics(before, [s for trial in counted for s in trial.states_after])
         return {
             **cell.identity,
             "prefix_cache": self.prefix_cache,
             "skipped_rows": dict(cell.workload.skipped),
             "shortened_rows": cell.workload.shortened,
             "metrics": figures,
-            "requests": metrics.request_records(replies),
+            "requests": [metrics.request_record(reply) for reply in replies],
             "trials": [trial.rates() for trial in trials],
-            **({"diagnoses": _diagnoses(counted[0].states_after)} if counted else {}),
+            "diagnoses": [s["diagnosis"] for s in trials[-1].states_after if "diagnosis" in s],
         }
 
 
 def _send_briefly(deployment: Deployment, requests: Sequence[Request], load: Load, most: int) -> list[Reply]:
-    brief = [replace(request, max_tokens=min(most, request.max_tokens or most)) for request in requests]
+    # SGLang takes two tokens off the limit of a response.
+    limits = ((request, most + 2 * (request.path == RESPONSES)) for request in requests)
+    brief = [replace(request, max_tokens=min(n, request.max_tokens or n)) for request, n in limits]
     return send_all(deployment.target, brief, replace(load, rate=None))[0]
 
 
@@ -160,22 +151,10 @@ def _succeeded(replies: list[Reply]) -> list[Reply]:
 
 def _end_to_end(trials: Sequence[Trial]) -> tuple[list[Reply], list[Reply]]:
     """The replies and the local ones, on a clock that stops between trials."""
-    replies: list[Reply] = []
-    local: list[Reply] = []
-    ended = 0.0
+    replies, local, ended = [], [], 0.0
     for trial in trials:
         shift = ended - min(reply.sent for reply in trial.replies)
         replies += [reply.shifted(shift) for reply in trial.replies]
         local += [reply.shifted(shift) for reply in trial.local]
         ended = shift + max(time for reply in trial.replies for time in (reply.sent, *reply.chunk_times))
     return replies, local
-
-
-def _diagnoses(states: list[dict[str, Any]]) -> list[str]:
-    """Each rank's, and then what else held its traffic back, the most first."""
-    targets = [state for state in states if "diagnosis" in state]
-    found = [state["diagnosis"] for state in targets]
-    for state in targets:
-        held_back = state["last_minute"]["held_back"]
-        found += sorted(held_back, key=held_back.get, reverse=True)
-    return list(dict.fromkeys(found))

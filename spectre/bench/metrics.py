@@ -13,6 +13,7 @@ from spectre.bench.client import Reply
 
 Metrics = dict[str, float | None]
 DECODE_RATE = "decode_tokens_per_second"
+TOTAL_RATE = "tokens_per_second"
 USER_RATE = "decode_tokens_per_second_per_user"
 ROUND_KINDS = ("plain", "serial", "ordinary", "parallel")
 
@@ -63,11 +64,7 @@ def latency_metrics(replies: Sequence[Reply], prefix: str = "") -> Metrics:
 
 
 def client_metrics(
-    replies: Sequence[Reply],
-    local: Sequence[Reply],
-    devices: int | None,
-    prices: Prices,
-    draft_prices: Prices,
+    replies: Sequence[Reply], local: Sequence[Reply], devices: int | None, price: Prices, draft_price: Prices
 ) -> Metrics:
     done = [reply for reply in replies if not reply.error]
     ended = max(reply.chunk_times[-1] for reply in done)
@@ -79,7 +76,7 @@ def client_metrics(
         "tokens": tokens,
         "prompt_tokens": sum(reply.prompt_tokens for reply in done),
         "devices": devices,
-        "tokens_per_second": tokens / seconds,
+        TOTAL_RATE: tokens / seconds,
         "tokens_per_second_per_device": divide(tokens / seconds, devices),
         DECODE_RATE: decode_rate,
         "decode_tokens_per_second_per_device": divide(decode_rate, devices),
@@ -88,28 +85,23 @@ def client_metrics(
     }
     if local:
         metrics |= {"native_qps": len(local) / seconds, **latency_metrics(local, "native_")}
-    if Prices() != prices or Prices() != draft_prices:
+    if Prices() != price or Prices() != draft_price:
         in_time = [reply for reply in local if not reply.error and reply.chunk_times[-1] <= ended]
-        revenue = prices.of(done) + draft_prices.of(in_time)
+        revenue = price.of(done) + draft_price.of(in_time)
         metrics["revenue_per_device_per_1000s"] = divide(revenue * 1000 / seconds, devices)
     return metrics
 
 
 def speculation_metrics(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Metrics:
-    """The server's counters are cumulative, so a run is their difference."""
+    """The server's counters are cumulative, so a run is their difference, summed over the ranks."""
     if not after:
         return {}
-
-    def growth(section: str) -> Counter[str]:
-        """Summed over the ranks."""
-        grown: Counter[str] = Counter()
-        for state in after:
-            grown.update(state.get(section, {}))
-        for state in before:
-            grown.subtract(state.get(section, {}))
-        return grown
-
-    totals, rounds = growth("totals"), growth("rounds")
+    totals: Counter[str] = Counter()
+    rounds: Counter[str] = Counter()
+    for start, end in zip(before, after, strict=False):
+        for name, grown in (("totals", totals), ("rounds", rounds)):
+            grown.update(end.get(name, {}))
+            grown.subtract(start.get(name, {}))
     accepted_drafts = divide(totals.get("accepted_tokens"), totals.get("drafted_rounds"))
     live = after[0].get("live") or {}
     return {
@@ -122,17 +114,13 @@ def speculation_metrics(before: list[dict[str, Any]], after: list[dict[str, Any]
     }
 
 
-def request_records(replies: Sequence[Reply]) -> list[dict[str, Any]]:
-    """Enough to pair each prompt with the baseline's, without saving anyone's text."""
-    return [
-        {"id": r.id, "error": r.error}
-        if r.error
-        else {
-            "id": r.id,
-            "tokens": r.tokens,
-            DECODE_RATE: divide(r.tokens - 1, r.decode_seconds),
-            "text_digest": digest(r.text),
-            **({"sampled": True} if r.is_sampled else {}),
-        }
-        for r in replies
-    ]
+def request_record(reply: Reply) -> dict[str, Any]:
+    """Enough to pair a prompt with the baseline's, without saving anyone's text."""
+    if reply.error:
+        return {"id": reply.id, "error": reply.error}
+    record = {
+        "id": reply.id,
+        "tokens": reply.tokens,
+        DECODE_RATE: divide(reply.tokens - 1, reply.decode_seconds),
+    }
+    return record | {"text_digest": digest(reply.text)} | ({"sampled": True} if reply.is_sampled else {})

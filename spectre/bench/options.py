@@ -1,8 +1,10 @@
 """The flags that say what to launch, shared by `spectre bench` and the experiments."""
 
 import argparse
+import contextlib
 import functools
 import math
+import re
 import shlex
 import tempfile
 from pathlib import Path
@@ -23,13 +25,10 @@ def positive_int(text: str) -> int:
 
 
 def non_negative(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
-    return value
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
 
 
 def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,15 +60,14 @@ def setup_from(args: argparse.Namespace, max_running_requests: int) -> Setup:
         gpus=() if passthrough.value_of(target_flags, "--device") == "cpu" else machine.visible_gpus(),
         cores=machine.usable_cores(),
         max_running_requests=max_running_requests,
-        port=args.port,
         target_flags=target_flags,
         draft_flags=split(args.draft_args),
         spectre_flags=split(args.spectre_args),
-        eagle3_model=args.eagle3_model,
-        llama_server=args.llama_server,
-        llama_target=args.llama_target,
-        llama_draft=args.llama_draft,
         llama_flags=tuple(shlex.split(args.llama_args)),
+        **{
+            n: getattr(args, n)
+            for n in ("port", "eagle3_model", "llama_server", "llama_target", "llama_draft")
+        },
     )
 
 
@@ -79,9 +77,7 @@ def fleet_from(args: argparse.Namespace, setup: Setup) -> LaunchedFleet:
 
 
 def _hide_secret(previous: str, word: str) -> str:
-    flag, attached, _ = word.partition("=")
-    if attached and flag in _SECRET_FLAGS:
-        return f"{flag}=hidden"
+    word = re.sub(f"(?s)^({'|'.join(_SECRET_FLAGS)})=.*", r"\1=hidden", word)
     return "hidden" if previous in _SECRET_FLAGS else word
 
 

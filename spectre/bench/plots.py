@@ -3,53 +3,31 @@
 import math
 from pathlib import Path
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from spectre.bench.compare import Row
-from spectre.bench.metrics import DECODE_RATE
 from spectre.settings import MODES
 
-BLUE, ORANGE, GREY = "#2a6fb0", "#d9822b", "#8c8c8c"
-
-
-def panels(count: int, height: float = 3.6) -> tuple[Figure, list[Axes]]:
-    columns = min(count, 2)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(5.8 * columns, height * rows), dpi=110, layout="constrained")
-    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-    for panel in axes:
-        panel.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def _colour(row: Row) -> str:
-    kind = row["system"].partition(":")[0]
-    return BLUE if kind in MODES else GREY if kind.startswith("plain") else ORANGE
-
-
-def _draw_bars(panel: Axes, rows: list[Row]) -> None:
-    reach = 0.0
-    # One reply of a few tokens can have any ratio, and must not squeeze the bars.
-    furthest = 1.5 * max(row.mean(DECODE_RATE) or 0.0 for row in rows)
-    for position, row in enumerate(rows):
-        rate = row.mean(DECODE_RATE) or 0.0
-        ratio = row.ratio_to(row.baseline)
-        low, high = (rate * ratio.low / ratio.mean, rate * ratio.high / ratio.mean) if ratio else (rate, rate)
-        high = min(high, furthest)
-        panel.barh(position, rate, color=_colour(row), height=0.7)
-        panel.plot([low, high], [position, position], color="black", linewidth=1)
-        label = f"  {rate:.1f}" + (f" ({ratio.mean:.2f}×)" if ratio else "")
-        panel.text(high, position, label, va="center", fontsize=9)
-        reach = max(reach, high)
-    panel.set_yticks(range(len(rows)), [row.label for row in rows])
-    panel.invert_yaxis()
-    panel.set(title=rows[0].case, xlabel="decode tokens/s (line: spread of the ratio)")
-    panel.set_xlim(0, 1.35 * reach or 1)
+_COLOURS = dict.fromkeys((*MODES, "lookup"), "#2a6fb0") | {"plain": "#8c8c8c"}
+_OTHERS = "#d9822b"
 
 
 def plot_throughput(cases: list[list[Row]], path: Path) -> None:
-    figure, axes = panels(len(cases), height=1.2 + 0.32 * max(map(len, cases)))
-    for panel, rows in zip(axes, cases, strict=True):
-        _draw_bars(panel, rows)
+    across, down, height = min(len(cases), 2), math.ceil(len(cases) / 2), 1.2 + 0.32 * max(map(len, cases))
+    figure = Figure(figsize=(5.8 * across, height * down), dpi=110, layout="constrained")
+    for number, rows in enumerate(cases, 1):
+        panel, rates = figure.add_subplot(down, across, number), [row.speed() or 0.0 for row in rows]
+        for position, (row, rate) in enumerate(zip(rows, rates, strict=True)):
+            gain = row.gain_over(row.baseline)
+            low, high = (gain.speeds[1] * gain.low, gain.speeds[1] * gain.high) if gain else (rate, rate)
+            high = min(high, 1.3 * max(rates))  # One reply of a few tokens can have any ratio.
+            colour = _COLOURS.get(row["system"].partition(":")[0].partition("-")[0], _OTHERS)
+            panel.barh(position, rate, color=colour, height=0.7)
+            panel.plot([low, high], [position, position], color="black", linewidth=1)
+            label = f"  {rate:.1f}" + (f" ({gain.mean:.2f}×)" if gain else "")
+            panel.text(high, position, label, va="center", fontsize=9)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.set_yticks(range(len(rows)), [row.label for row in rows])
+        panel.set(title=rows[0].case, xlabel="decode tokens/s (line: spread of the ratio)")
+        panel.set(xlim=(0, 1.75 * max(rates) or 1), ylim=(len(rows) - 0.5, -0.5))
     figure.savefig(path)

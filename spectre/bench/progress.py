@@ -43,6 +43,5 @@ class SweepProgress:
         now = time.monotonic()
         if self._bar.disable and (is_due or now - self._last_line >= LINE_SECONDS):
             self._last_line = now
-            self.say(
-                f"{self._done}/{self._total} {self._unit} after {now - self._began:.0f} s: {self._doing}"
-            )
+            done = f"{self._done}/{self._total} {self._unit}"
+            self.say(f"{done} after {now - self._began:.0f} s: {self._doing}")

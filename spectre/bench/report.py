@@ -9,19 +9,17 @@ from rich.table import Table
 from rich.text import Text
 
 from spectre.bench.compare import FEWEST_TRIALS, Row, group_by_case
-from spectre.bench.metrics import DECODE_RATE, ROUND_KINDS
+from spectre.bench.data.traces import MADE_UP, TRACE
+from spectre.bench.metrics import DECODE_RATE, ROUND_KINDS, TOTAL_RATE, USER_RATE, divide
 from spectre.bench.results import Results
 
 Column = tuple[str, Callable[[Row], object]]
 METHOD = (
     "Decode tok/s is the tokens after each request's first, over the time in which any request was past its "
-    "first. Ranges are over repeats, or over prompts where there is one repeat."
+    "first. A ratio is that of the speeds shown, each of which is all its tokens over all its time. "
+    f"Its confidence interval (CI) needs {FEWEST_TRIALS} trials. Ranges are over repeats or prompts."
 )
-TRIALS = (
-    "Systems that were up together took turns at the same prompts, a batch at a time, in alternating order. "
-    "Their ratio is the median over those trials, with a distribution-free confidence interval (CI). "
-    f"That needs {FEWEST_TRIALS} trials or more, from more prompts or repeats."
-)
+TRIALS = "Systems that were up together took turns at the same prompts, one batch a trial."
 APART = (
     "Systems that were measured apart were not up together, so their ratio includes any drift in the "
     "machine's speed. To have them take turns, run both yourself and give --base-url and --baseline-url."
@@ -35,8 +33,12 @@ class Grid:
     lines: list[list[str]]
 
 
+def _shown(value: float | None, form: str = ".2f", scale: float = 1) -> str | None:
+    return None if value is None else format(value * scale, form)
+
+
 def figure(metric: str, form: str = ".2f", scale: float = 1) -> Callable[[Row], str | None]:
-    return lambda row: None if (value := row.mean(metric)) is None else format(value * scale, form)
+    return lambda row: _shown(row.mean(metric), form, scale)
 
 
 def milliseconds(name: str) -> Callable[[Row], str | None]:
@@ -44,9 +46,18 @@ def milliseconds(name: str) -> Callable[[Row], str | None]:
     return lambda row: median(row) and f"{median(row)} / {tail(row)}"
 
 
-def _decode_rate(row: Row) -> str | None:
-    rates, mean = row.values(DECODE_RATE), figure(DECODE_RATE)(row)
-    return f"{mean} ({min(rates):.2f}–{max(rates):.2f})" if len(rates) > 1 else mean
+def _speeds(metric: str, name: str, ratio_name: str) -> list[Column]:
+    """A baseline that ran beside several systems has another speed beside each."""
+
+    def beside(row: Row) -> str | None:
+        gain, usual = row.gain_over(row.baseline, metric), (row.baseline or row).speed(metric)
+        return _shown(gain.speeds[1]) if gain and _shown(gain.speeds[1]) != _shown(usual) else None
+
+    return [
+        (name, lambda row: _shown(row.speed(metric))),
+        (f"baseline's {name} in its trials", beside),
+        (ratio_name, lambda row: row.gain_over(row.baseline, metric)),
+    ]
 
 
 def _round_shares(row: Row) -> str:
@@ -55,28 +66,14 @@ def _round_shares(row: Row) -> str:
 
 
 def same_output(row: Row, baseline: Row | None = None) -> str | None:
-    matching = row.matching_outputs(baseline)
-    return f"{matching[0]}/{matching[1]}" if matching else None
+    return f"{same[0]}/{same[1]}" if (same := row.matching_outputs(baseline)) else None
 
 
-def _failures(metric: str) -> Callable[[Row], int | None]:
-    return lambda row: int(sum(row.values(metric))) or None
-
-
-def _against_first_variant(row: Row) -> object:
-    return None if row.plain or row.first_variant is row else row.ratio_to(row.first_variant)
-
-
-SPEED: list[Column] = [
-    ("decode tok/s", _decode_rate),
-    ("vs plain", lambda row: row.ratio_to(row.plain)),
-    ("vs its first row", _against_first_variant),
-    ("end-to-end tok/s", figure("tokens_per_second")),
-    ("vs plain, end to end", lambda row: row.ratio_to(row.plain, "tokens_per_second")),
-    ("tok/s per device", figure("tokens_per_second_per_device")),
+TOTALS: list[Column] = [
+    ("tok/s per device", lambda row: _shown(divide(row.speed(TOTAL_RATE), row.mean("devices")))),
     ("revenue per device per 1,000 s", figure("revenue_per_device_per_1000s", ".4g")),
     ("same output", same_output),
-    ("failed", _failures("failed")),
+    ("failed", lambda row: int(sum(row.values("failed")))),
 ]
 DETAIL: list[Column] = [
     ("TTFT ms p50 / p99", milliseconds("ttft")),
@@ -90,15 +87,14 @@ LOCAL: list[Column] = [
     ("local requests", figure("native_requests", ".0f")),
     ("local TTFT ms p50 / p99", milliseconds("native_ttft")),
     ("local ms per token p50 / p99", milliseconds("native_tpot")),
-    ("local failed", _failures("native_failed")),
+    ("local failed", lambda row: int(sum(row.values("native_failed")))),
 ]
 
 
 def _title(row: Row) -> str:
-    title = f"{row.case}: {len(row['requests'])} prompts"
     skipped = [f"{count} skipped ({cause})" for cause, count in row["skipped_rows"].items() if count]
     shortened = [f"{row['shortened_rows']} shortened"] if row["shortened_rows"] else []
-    return ", ".join([title, *skipped, *shortened])
+    return ", ".join([f"{row.case}: {len(row['requests'])} prompts", *skipped, *shortened])
 
 
 def grid(title: str, rows: Sequence[Row], columns: Sequence[Column]) -> Grid:
@@ -110,17 +106,13 @@ def grid(title: str, rows: Sequence[Row], columns: Sequence[Column]) -> Grid:
 
 def grids(results: Results) -> Iterator[Grid]:
     for rows in group_by_case(results.cells):
-        for columns in (SPEED, DETAIL, LOCAL):
-            title = _title(rows[0]) if columns is SPEED else ""
-            table = grid(title, rows, [("system", lambda row: row.label), *columns])
-            if len(table.header) > 1:
+        against = "vs plain" if rows[0].plain else "vs its first row"
+        speeds = _speeds(DECODE_RATE, "decode tok/s", against)
+        speeds += _speeds(TOTAL_RATE, "end-to-end tok/s", f"{against}, end to end")
+        per_user = _speeds(USER_RATE, "tok/s a user", f"{against}, a user") if rows[0].load.rate else []
+        for title, columns in ((_title(rows[0]), speeds + TOTALS), ("", per_user + DETAIL), ("", LOCAL)):
+            if len((table := grid(title, rows, [("system", lambda row: row.label), *columns])).header) > 1:
                 yield table
-
-
-def _pairing_notes(results: Results) -> list[str]:
-    rows = [row for case in group_by_case(results.cells) for row in case]
-    ratios = [ratio for row in rows if (ratio := row.ratio_to(row.baseline))]
-    return [TRIALS] * any(r.trials for r in ratios) + [APART] * any(r.apart for r in ratios)
 
 
 def footnotes(results: Results) -> list[str]:
@@ -128,7 +120,11 @@ def footnotes(results: Results) -> list[str]:
     gpus = f"{len(hardware['gpus'])} × {hardware['gpus'][0]}, " if hardware["gpus"] else ""
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     machine = f"{gpus}{hardware['cores']} cores of {hardware['cpu']}, {hardware['memory_gb']} GB; {software}."
-    return [METHOD, *_pairing_notes(results), *results.document["notes"], f"Run from: {machine}"]
+    rows = [row for case in group_by_case(results.cells) for row in case]
+    gains = [gain for row in rows if (gain := row.gain_over(row.baseline))]
+    notes = [TRIALS] * any(g.trials and not g.apart for g in gains) + [APART] * any(g.apart for g in gains)
+    notes += [MADE_UP] * any(row["workload"] == TRACE for row in rows)
+    return [METHOD, *notes, *results.document["notes"], f"Run from: {machine}"]
 
 
 def print_grid(table: Grid, console: Console) -> None:

@@ -59,10 +59,9 @@ class Results:
             if changed := [key for key in setup if saved.get(key) != setup[key]]:
                 raise BenchError(f"cannot resume {path}: it was measured with another {', '.join(changed)}")
             return results
-        header = {"format_version": FORMAT_VERSION, "name": name}
         started = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        body = {"started": started, **describe_machine(), "setup": setup, "notes": notes, "cells": []}
-        return cls(path, header | body)
+        header = {"format_version": FORMAT_VERSION, "name": name, "started": started, **describe_machine()}
+        return cls(path, header | {"setup": setup, "notes": notes, "cells": []})
 
     @property
     def cells(self) -> list[dict[str, Any]]:

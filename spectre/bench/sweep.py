@@ -14,7 +14,7 @@ from spectre.bench.meter import Cell, Meter, Trial
 from spectre.bench.progress import SweepProgress
 from spectre.bench.results import Results
 from spectre.bench.systems import System
-from spectre.launch.servers import LaunchError, Server
+from spectre.launch.servers import LaunchError
 
 PairedRun = list[Cell]  # of one load and repeat, whose servers are up together. The first is the baseline.
 
@@ -56,9 +56,8 @@ def run_sweep(
     runs = unsaved(runs, results)
     with SweepProgress(console, sum(len(cell.workload.requests) for run in runs for cell in run)) as progress:
         sweep = _Sweep(fleet, meter, progress)
-        for run in runs:
-            if records := sweep.measure(run):
-                results.add_paired_run(records)
+        for records in filter(None, map(sweep.measure, runs)):
+            results.add_paired_run(records)
     return sweep.failures
 
 
@@ -77,15 +76,16 @@ class _Sweep:
         trials: dict[System, list[Trial]] = defaultdict(list)
         batches = run[0].batches()
         for number, batch in enumerate(batches, run[0].repeat * len(batches)):
-            for cell in self._unfailed(run[::-1] if number % 2 else run):
+            for cell in [c for c in (run[::-1] if number % 2 else run) if c.system not in self._failed]:
                 with self._attempt(cell), self._fleet.deploy(cell.system) as deployment:
                     trial = self._meter.run_trial(cell, deployment, batch, number, self._progress.count_reply)
                     trials[cell.system].append(trial)
         records = []
-        for cell in self._unfailed(run):
+        for cell in [cell for cell in run if cell.system not in self._failed]:
             with self._attempt(cell):
                 records.append(self._meter.record(cell, trials[cell.system]))
-                self._progress.say(f"{cell}: {_headline_of(records[-1])}")
+                if errors := [request["error"] for request in records[-1]["requests"] if "error" in request]:
+                    self._progress.say(f"{cell}: {len(errors)} failed, the first with {errors[0]}")
         return records
 
     def _make_ready(self, run: PairedRun) -> bool:
@@ -97,7 +97,8 @@ class _Sweep:
             return True
         self._warm, self._failed = [], set()
         try:
-            self._fleet.prepare(systems, self._show_starting)
+            show = self._progress.show
+            self._fleet.prepare(systems, lambda up: show("starting " + ", ".join(s.spec.name for s in up)))
         except LaunchError as error:
             self._unstartable.append(systems)
             self._progress.say(f"skipping the runs of {', '.join(each.label for each in systems)}: {error}")
@@ -108,9 +109,6 @@ class _Sweep:
         self._warm = cells
         return True
 
-    def _unfailed(self, cells: list[Cell]) -> list[Cell]:
-        return [cell for cell in cells if cell.system not in self._failed]
-
     @contextlib.contextmanager
     def _attempt(self, cell: Cell) -> Iterator[None]:
         self._progress.show(str(cell))
@@ -120,16 +118,3 @@ class _Sweep:
             self.failures += 1
             self._failed.add(cell.system)
             self._progress.say(f"{cell}: {error}")
-
-    def _show_starting(self, waiting: Sequence[Server]) -> None:
-        self._progress.show("starting " + ", ".join(server.spec.name for server in waiting))
-
-
-def _headline_of(record: dict[str, Any]) -> str:
-    figures = record["metrics"]
-    line = f"{figures['decode_tokens_per_second'] or 0:.2f} decode tok/s in {figures['seconds']:.0f} s"
-    if length := figures.get("accepted_length"):
-        line += f", accepted length {length:.2f}"
-    if errors := [request["error"] for request in record["requests"] if "error" in request]:
-        line += f"; {len(errors)} failed, the first with {errors[0]}"
-    return line

@@ -9,7 +9,7 @@ from spectre.launch.servers import ServerSpec, sglang_spec
 from spectre.settings import MODES, Settings
 
 LLAMA_KINDS = ("llama", "llama-draft", "llama-all", "llama-draft-all")
-KINDS = ("plain", *MODES, "plain-all", "plain-twin", "standalone", "eagle3", *LLAMA_KINDS)
+KINDS = ("plain", *MODES, "lookup", "plain-all", "plain-twin", "standalone", "eagle3", *LLAMA_KINDS)
 DEFAULT_WIDTH = 4
 AUTO_WIDTH = Settings("target").default_width
 LLAMA_CONTEXT_TOKENS = 8192
@@ -19,6 +19,7 @@ LLAMA_CONTEXT_TOKENS = 8192
 class System:
     """A kind ending in `-all` also gets the devices that a drafter would use.
 
+    `lookup` is a target with no drafter, which drafts from each request's own text.
     `plain-twin` is a second plain server, so its ratio to the first shows the measurement's own error.
     """
 
@@ -45,7 +46,7 @@ class System:
 
     @property
     def width(self) -> int:
-        return self.chosen_width or (AUTO_WIDTH if self.kind == "auto" else DEFAULT_WIDTH)
+        return self.chosen_width or (AUTO_WIDTH if self.kind in ("auto", "lookup") else DEFAULT_WIDTH)
 
     @property
     def variant(self) -> str:
@@ -90,7 +91,12 @@ class Setup:
         """The server that takes the requests, then its drafter if it has one."""
         target_place, draft_place = self.placements()
         if system.is_spectre:
-            return self._spectre_pair(system, target_place, draft_place)
+            link = ["--spectre-zmq-port", str(self.port + 9)]
+            flags, ports = ["--spectre-role", "draft", *link, *self.draft_flags], (self.port + 9,)
+            drafter = sglang_spec("drafter", self.draft, self.port + 1, draft_place, flags, other_ports=ports)
+            return self._target(system, target_place, link), drafter
+        if system.kind == "lookup":
+            return (self._target(system, target_place, ["--spectre-drafters", "none"]),)
         if system.kind.endswith("-all"):
             gpus = tuple(dict.fromkeys(target_place.gpus + draft_place.gpus))
             target_place = replace(target_place, gpus=gpus, cores=() if gpus else self.cores)
@@ -123,24 +129,15 @@ class Setup:
             *("--speculative-num-draft-tokens", str(system.width), *flags),
         ]
 
-    def _spectre_pair(
-        self, system: System, target_place: Placement, draft_place: Placement
-    ) -> tuple[ServerSpec, ...]:
+    def _target(self, system: System, place: Placement, link: list[str]) -> ServerSpec:
         # One server serves every narrower width on a CPU, but a GPU captures only half and full.
         reachable = system.width in (AUTO_WIDTH // 2, AUTO_WIDTH) if self.gpus else system.width <= AUTO_WIDTH
-        width = AUTO_WIDTH if reachable else system.width
-        link_port = self.port + 9
-        link = ["--spectre-zmq-port", str(link_port)]
+        width = AUTO_WIDTH if reachable and system.is_spectre else system.width
         flags = ["--speculative-algorithm", "SPECTRE", *link]
         # Giving even the default width would make it the cap on trees too.
         flags += ["--speculative-num-draft-tokens", str(width)] if system.chosen_width else []
         flags += [*self._common_flags(), *self.spectre_flags]
-        target = sglang_spec("target", self.target, self.port, target_place, flags)
-        flags = ["--spectre-role", "draft", *link, *self.draft_flags]
-        drafter = sglang_spec(
-            "drafter", self.draft, self.port + 1, draft_place, flags, other_ports=(link_port,)
-        )
-        return target, drafter
+        return sglang_spec("target" if system.is_spectre else "lookup", self.target, self.port, place, flags)
 
     def _llama_server(self, system: System, place: Placement) -> ServerSpec:
         if not (self.llama_server and self.llama_target and (self.llama_draft or not system.speculates)):

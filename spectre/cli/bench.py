@@ -7,6 +7,7 @@ import itertools
 import json
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,10 @@ from rich.console import Console
 
 from spectre.bench import data, options
 from spectre.bench.client import Load
-from spectre.bench.compare import group_by_case
+from spectre.bench.compare import Row, group_by_case
+from spectre.bench.data.loading import REPLAYS
+from spectre.bench.data.traces import MADE_UP, TRACE
+from spectre.bench.data.workload import own_rate
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.fleet import Deployment, Fleet, RunningFleet
 from spectre.bench.meter import Cell, Meter
@@ -26,6 +30,7 @@ from spectre.bench.report import print_report
 from spectre.bench.results import Results
 from spectre.bench.sweep import pair_cells, run_sweep
 from spectre.bench.systems import KINDS, System
+from spectre.bench.verdict import FASTER, judge, shortfalls, verdicts
 from spectre.cli.status_text import explain
 from spectre.launch import passthrough
 from spectre.repeated_flags import Gather
@@ -33,9 +38,9 @@ from spectre.target import causes
 
 DEFAULT_SYSTEMS = ["plain", "auto"]
 OWN_BASELINE = (
-    "Plain is the same target with every request opted out of drafts. Unlike a plain server, it still has "
+    "Plain is a target with every request opted out of drafts. Unlike a plain server, it still has "
     "SPECTRE's host work and smaller KV pool, and shares its batches with any other traffic. Each side had "
-    "its own cache_salt, so neither found the other's prompts cached."
+    "its own cache_salt, so neither found the other's prompts cached, unless a router dropped it."
 )
 Plan = tuple[Fleet, list[System], data.PromptLimit | None, dict[str, Any]]
 
@@ -51,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action=Gather,
         metavar="SYSTEM",
         help=f"what to launch, from {', '.join(KINDS)}. Add a width as in ordinary:6. "
-        f"An -all system also gets the drafter's devices, and plain-twin shows the noise "
+        f"A lookup target has no drafter, an -all system also gets the drafter's devices, "
+        "and plain-twin shows the noise "
         f"(default: {' '.join(DEFAULT_SYSTEMS)})",
     )
     options.add_launch_arguments(parser)
@@ -70,7 +76,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("load").add_argument
     add_list = functools.partial(add, nargs="+", action=Gather)
     add_list("--concurrency", type=positive_int, help="requests in flight (default: 1; all with a rate)")
-    add_list("--request-rate", type=non_negative, default=[0], help="Poisson arrivals a second")
+    add_list(
+        "--request-rate", type=non_negative, default=[0], help="arrivals a second: Poisson, or a trace's"
+    )
     add("--temperature", type=non_negative, help="(default: 0, or each replayed request's own)")
     add("--ignore-eos", action="store_true", help="always generate --max-tokens")
     add_list("--draft-qps", type=non_negative, default=[0], help="the drafter's own requests a second")
@@ -80,7 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prefix-cache",
         choices=("flush", "prime", "keep"),
         help="empty it before each trial, or fill it with the prompts "
-        "(default: flush; keep with --base-url or --dataset openai)",
+        "(default: flush; keep with --base-url, and for a replay)",
     )
 
     add = parser.add_argument_group("report").add_argument
@@ -109,10 +117,12 @@ def _plan_running(args: argparse.Namespace) -> Plan:
     target = Endpoint.discover(args.base_url, args.model)
     drafter = Endpoint.discover(args.draft_url) if args.draft_url else None
     baseline = Endpoint.discover(args.baseline_url, args.model) if args.baseline_url else None
-    is_own_baseline = baseline == target and bool(target.spectre_states())
-    if is_own_baseline:
+    # A router shows no state, and one target may go by two names.
+    states = baseline.spectre_states() if baseline else []
+    is_own_baseline = baseline == target or any(state.get("role") == "target" for state in states)
+    if baseline and is_own_baseline:
         salt = uuid.uuid4().hex
-        baseline = replace(target, opts_out=True, cache_salt=f"{salt}-plain:")
+        baseline = replace(baseline, opts_out=True, cache_salt=f"{salt}-plain:")
         target = replace(target, cache_salt=f"{salt}-drafted:")
     deployments = {}
     if baseline:
@@ -129,7 +139,7 @@ def _plan_launched(args: argparse.Namespace) -> Plan:
     if args.baseline_url or args.draft_url:
         raise BenchError("--baseline-url and --draft-url need --base-url")
     systems = list(dict.fromkeys(map(System.parse, args.systems or DEFAULT_SYSTEMS)))
-    unlimited = args.num_prompts if any(args.request_rate) else 1
+    unlimited = args.num_prompts if any(args.request_rate) or args.dataset == TRACE else 1
     setup = options.setup_from(args, max(args.concurrency or [unlimited]))
     context = args.context_length or passthrough.count_of(setup.target_flags, "--context-length", default=0)
     limit = prompt_limit(setup.target, context or None)
@@ -137,7 +147,10 @@ def _plan_launched(args: argparse.Namespace) -> Plan:
 
 
 def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workload) -> list[Cell]:
-    concurrencies = args.concurrency or [len(workload.requests) if any(args.request_rate) else 1]
+    rates = args.request_rate
+    if is_on_time := workload.requests[0].arrival is not None and not (args.concurrency or any(rates)):
+        rates = [own_rate(workload.requests)]
+    concurrencies = args.concurrency or [len(workload.requests) if any(rates) or is_on_time else 1]
     if max(concurrencies) > len(workload.requests):
         raise BenchError(
             f"concurrency {max(concurrencies)} needs at least as many prompts, and there are "
@@ -145,7 +158,7 @@ def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workl
         )
     cells = []
     for repeat, concurrency, rate, system in itertools.product(
-        range(args.repeats), dict.fromkeys(concurrencies), dict.fromkeys(args.request_rate), systems
+        range(args.repeats), dict.fromkeys(concurrencies), dict.fromkeys(rates), systems
     ):
         load = Load(concurrency, rate or None, args.temperature or 0.0, args.seed, args.ignore_eos)
         has_drafter = system.is_spectre or system.kind == "server"
@@ -155,20 +168,17 @@ def _cells(args: argparse.Namespace, systems: list[System], workload: data.Workl
 
 
 def _workload(args: argparse.Namespace, limit: data.PromptLimit | None) -> data.Workload:
-    return data.load_from_arguments(args, seed=args.seed, fit=limit).sampled_at(args.temperature)
+    return data.load_from_arguments(args, seed=args.seed, fit=limit, only_timed=True).sampled_at(
+        args.temperature
+    )
 
 
-def _print_diagnoses(results: Results, is_own_baseline: bool) -> None:
-    """For the runs slower than plain decoding or, with no baseline, those that the server is not helping."""
-    # The baseline's own requests opted out, which explains nothing.
-    ignored = causes.UNDRAFTED + "opted_out" if is_own_baseline else None
-    for row in (row for case in group_by_case(results.cells) for row in case if row["system"] != "plain"):
-        cause = next((found for found in row.runs[-1].get("diagnoses", ()) if found != ignored), None)
-        ratio = row.ratio_to(row.plain)
-        if cause and (ratio.mean < 1 if ratio else cause != causes.HELPING):
-            loss = f"{ratio.mean:.2f}× plain decoding. " if ratio else ""
-            why = "by its own timings, so measure more trials" if cause == causes.HELPING else explain(cause)
-            print(f"{row.case}, {row.label}: {loss}The server's diagnosis: {cause} ({why}).")
+def _diagnoses(cases: list[list[Row]]) -> Iterator[str]:
+    """Why a server says that it is not helping, unless it was found to be faster."""
+    for row in (row for rows in cases for row in rows if row["system"] != "plain"):
+        cause, judged = next(iter(row.runs[-1].get("diagnoses", ())), causes.HELPING), judge(row)
+        if cause != causes.HELPING and not (judged and judged[0] == FASTER):
+            yield f"{row.case}, {row.label}: The server's diagnosis: {cause} ({explain(cause)})."
 
 
 def run(args: argparse.Namespace) -> int:
@@ -182,19 +192,21 @@ def run(args: argparse.Namespace) -> int:
     fleet, systems, limit, setup = (_plan_running if args.base_url else _plan_launched)(args)
     cells = _cells(args, systems, _workload(args, limit))
     meter = Meter(
-        prefix_cache=args.prefix_cache or ("keep" if args.base_url or args.dataset == "openai" else "flush"),
+        prefix_cache=args.prefix_cache or ("keep" if args.base_url or args.dataset in REPLAYS else "flush"),
         warmup_tokens=int(args.warmup_tokens),
         prices=Prices(*args.price),
         draft_prices=Prices(*args.draft_price),
     )
     path = args.output or Path(time.strftime("spectre-bench-%Y%m%d-%H%M%S.json"))
-    is_own_baseline = bool(setup.get("baseline"))
-    notes = meter.notes() + [OWN_BASELINE] * is_own_baseline
+    notes = meter.notes() + [OWN_BASELINE] * bool(setup.get("baseline"))
     results = Results.open(path, "bench", setup | asdict(meter), notes, args.resume)
     progress = Console(stderr=True, highlight=False, soft_wrap=True)
+    runs = pair_cells(cells, fleet)
+    for warning in [MADE_UP] * (args.dataset == TRACE) + shortfalls(runs):
+        progress.print(warning, markup=False)
     try:
         with contextlib.closing(fleet):
-            failures = run_sweep(pair_cells(cells, fleet), fleet, meter, results, progress)
+            failures = run_sweep(runs, fleet, meter, results, progress)
     finally:
         if results.cells:
             # Imported late: matplotlib is slow to load, and most early exits never need it.
@@ -202,7 +214,7 @@ def run(args: argparse.Namespace) -> int:
 
             console = Console()
             print_report(results, console if console.is_terminal else Console(width=160))
-            _print_diagnoses(results, is_own_baseline)
-            plot_throughput(group_by_case(results.cells), path.with_suffix(".png"))
-            print(f"Saved {path} and {path.with_suffix('.png')}")
+            plot_throughput(cases := group_by_case(results.cells), path.with_suffix(".png"))
+            print(f"Saved {path} and {path.with_suffix('.png')}\n")
+            print(*_diagnoses(cases), *verdicts(cases), sep="\n")
     return 1 if failures or any(cell["metrics"]["failed"] for cell in results.cells) else 0

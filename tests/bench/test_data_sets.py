@@ -145,7 +145,7 @@ def test_longbench_takes_template_and_length_files(save, tmp_path):
     with pytest.raises(DataError, match="file lacks the task 'trec'"):
         from_command_line(*options, "--dataset-path", save([v1_row("trec")]))
     with pytest.raises(DataError, match=r"give dataset2prompt\.json"):
-        load("longbench", tmp_path, count=1, longbench_templates=lengths)
+        load("longbench", tmp_path, count=1, templates=lengths)
 
 
 def test_longbench_v2_templates(save, tmp_path):
@@ -156,12 +156,12 @@ def test_longbench_v2_templates(save, tmp_path):
 
     template = tmp_path / "0shot_cot.txt"
     template.write_bytes(b"\xef\xbb\xbf$DOC$\r\n$Q$ $C_B$")
-    (given,) = load("longbench-v2", rows, count=1, longbench_templates=template).requests
+    (given,) = load("longbench-v2", rows, count=1, templates=template).requests
     assert given == Request("x", [message("user", "a $Q$ text\nwhich one? option B")], 1024)
 
     template.write_text("$Q$ $COT$")
     with pytest.raises(DataError, match="earlier pass"):
-        load("longbench-v2", rows, count=1, longbench_templates=template)
+        load("longbench-v2", rows, count=1, templates=template)
 
 
 def test_the_seed_decides_the_sample_and_a_full_count_keeps_file_order(save):

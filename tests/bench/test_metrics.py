@@ -78,7 +78,7 @@ def cell(system, rate, prompt_rates, repeat=0, digests="xy", concurrency=1):
         "repeat": repeat,
         "metrics": {"decode_tokens_per_second": rate},
         "requests": [
-            {"decode_tokens_per_second": r, "text_digest": d}
+            {"decode_tokens_per_second": r, "text_digest": d, "tokens": 13}
             for r, d in zip(prompt_rates, digests, strict=True)
         ],
     }
@@ -94,7 +94,7 @@ def test_ratios_pair_prompts_then_repeats_and_never_cross_loads():
     assert str(auto.ratio_to(auto.plain)) == "2.50× (2.00–3.00)"
     assert (auto.matching_outputs(), plain.matching_outputs(), loaded.plain) == ((1, 2), None, None)
     (_, auto), _ = group_by_case([*cells, cell("plain", 4, [4, 4], 1), cell("auto", 6, [6, 6], 1)])
-    assert str(auto.ratio_to(auto.plain)) == "2.00× (1.50–2.50)"
+    assert str(auto.ratio_to(auto.plain)) == "2.05× (1.50–2.50)"
 
 
 def test_a_plain_run_under_the_same_conditions_is_the_baseline():

@@ -214,12 +214,15 @@ def test_only_the_first_trial_opens_with_a_local_request():
 def test_results_without_trials_print_ranges_over_repeats(tmp_path):
     def run(system, repeat, rate):
         identity = Cell(System(system), workload("a"), Load(), repeat=repeat).identity
-        figures = {"metrics": {"decode_tokens_per_second": rate}, "requests": [{"text_digest": "x"}]}
+        figures = {
+            "metrics": {"decode_tokens_per_second": rate},
+            "requests": [{"text_digest": "x", "tokens": 13}],
+        }
         return identity | figures | {"skipped_rows": {}, "shortened_rows": 0}
 
     cells = [run("plain", 0, 2), run("auto", 0, 5), run("plain", 1, 4), run("auto", 1, 6)]
     path = Path(tmp_path, "old.json")
     path.write_text(json.dumps(open_results(tmp_path).document | {"format_version": 1, "cells": cells}))
     (table,) = grids(Results.load(path))
-    assert table.lines[1] == ["auto", "5.50 (5.00–6.00)", "2.00× (1.50–2.50)", "2/2"]
+    assert table.lines[1] == ["auto", "5.45", "2.05× (1.50–2.50)", "2/2"]
     assert footnotes(Results.load(path))[:-1] == [METHOD]

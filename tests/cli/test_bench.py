@@ -83,6 +83,14 @@ def test_auto_keeps_what_it_learns_and_every_system_meets_a_live_baseline(launch
     assert "95% CI" in capsys.readouterr().out
 
 
+def test_lookup_launches_a_target_and_no_drafter(launches, output, capsys):
+    assert main(bench(output, *launches.flags, "--systems", "plain", "lookup", "--draft-qps", "0", "4")) == 0
+    starts = {start["role"]: " ".join(start["argv"]) for start in launches.events("start")}
+    assert starts.keys() == {None, "target"} and "--spectre-drafters none" in starts["target"]
+    assert [(c["system"], c["metrics"]["devices"]) for c in saved(output)] == [("plain", 1), ("lookup", 1)]
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Verdict: on the built-in prompts, lookup ")
+
+
 def test_a_baseline_that_is_not_kept_up_is_reported_as_apart(launches, output, capsys):
     assert main(bench(output, *launches.flags, "--one-at-a-time")) == 0
     assert [(cell["system"], len(cell["trials"])) for cell in saved(output)] == [("plain", 1), ("auto", 1)]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 
 import pytest
 
@@ -99,6 +100,7 @@ def test_flags_take_the_first_requests_and_replace_their_settings(bench, capsys)
         ({"custom_id": "a", "response": {"body": {}}}, "no 'messages' field"),
         ({"body": "{}"}, "'body' should be an object, but is text"),
         ({"messages": []}, "but is empty"),
+        ({"input": ["Hi"]}, "item 1 should be an object with a 'role' or a 'type'"),
         ({"messages": ["Hi"]}, "message 1 should be an object with a 'role'"),
         (COMPLETION | {"max_tokens": "4"}, "positive whole number, but is '4'"),
     ],
@@ -141,20 +143,13 @@ def test_a_target_is_its_own_baseline_through_the_opt_out_with_a_cache_for_each_
 
 class DiagnosedServer(MockServer):
     def state(self):
-        held_back = {"low acceptance": 0.4, "undrafted: opted_out": 0.5}
-        verdict = {"diagnosis": self.diagnosis, "last_minute": {"held_back": held_back}}
-        return {"spectre": super().state()["spectre"] | verdict}
+        return {"spectre": super().state()["spectre"] | {"diagnosis": self.diagnosis}}
 
 
 @pytest.mark.parametrize(
     ("baseline", "step_seconds", "diagnosis", "shown"),
     [
-        (
-            "plain",
-            0.1,
-            "drafter too slow",
-            "× plain decoding. The server's diagnosis: drafter too slow (drafts",
-        ),
+        ("plain", 0.05, "drafter too slow", "The server's diagnosis: drafter too slow ("),
         ("plain", 0.0, "drafter too slow", None),
         (None, 0.0, "no drafter", "server: The server's diagnosis: no drafter"),
         (None, 0.0, "helping", None),
@@ -167,19 +162,87 @@ def test_a_losing_run_prints_the_servers_diagnosis(bench, capsys, baseline, step
     ):
         target.diagnosis = diagnosis
         flags = ["--baseline-url", plain.url] if baseline else []
-        assert bench("--base-url", target.url, *flags, lines=[UNLIMITED | {"max_tokens": 10}]) == 0
+        assert bench("--base-url", target.url, *flags, lines=[UNLIMITED | {"max_tokens": 10}] * 6) == 0
     out = capsys.readouterr().out
     assert shown in out if shown else "diagnosis" not in out
 
 
-def test_the_baselines_own_opt_out_is_not_blamed(bench, capsys):
-    class Handicapped(Handler):
-        def stream(self, body):
-            self.server.step_seconds = 0.0 if "custom_params" in body else 0.05
-            super().stream(body)
+@pytest.mark.parametrize(("role", "host"), [(None, "127.0.0.1"), ("target", "localhost")])
+def test_a_target_behind_a_router_or_under_another_name_is_opted_out_too(bench, role, host):
+    with replaying(role=role) as target:
+        assert bench("--base-url", target.url, "--baseline-url", f"{host}:{target.server_port}") == 0
+    assert sum(body.get("custom_params", {}).get("spectre") == "baseline" for _, body in target.requests) == 3
 
-    with DiagnosedServer(role="target") as target:
-        target.RequestHandlerClass, target.diagnosis = Handicapped, "undrafted: opted_out"
-        flags = ["--base-url", target.url, "--baseline-url", target.url]
-        assert bench(*flags, lines=[UNLIMITED | {"max_tokens": 10}]) == 0
-    assert "diagnosis: low acceptance" in capsys.readouterr().out
+
+RESPONSE = {
+    "instructions": "Be brief. " * 30_000,  # The events repeat it, on one line.
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Rain?"}]},
+        {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "dry"},
+    ],
+    "tools": [{"type": "function", "name": "weather"}],
+    "max_output_tokens": 20,
+    "temperature": 0,
+}
+
+
+class ResponsesHandler(Handler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, body))
+        self.send_response(200)
+        self.end_headers()
+        self.event({"type": "response.created", "response": body | {"usage": None, "error": None}})
+        self.event({"type": "response.output_text.delta", "delta": "a"})
+        self.event(
+            {"type": "response.function_call_arguments.delta", "delta": self.server.word * ("tools" in body)}
+        )
+        if body["input"] == "fail":
+            self.event({"type": "response.failed", "response": {"error": {"message": "out of memory"}}})
+        else:
+            usage = {"input_tokens": 10, "output_tokens": 4}
+            self.event({"type": "response.incomplete", "response": body | {"usage": usage}})
+
+
+def test_responses_are_replayed_bare_or_from_a_batch_file(bench, tmp_path, capsys):
+    short = {"input": "Hi", "temperature": 0}
+    lines = [RESPONSE, {"custom_id": "b", "url": "/v1/responses", "body": short | {"background": True}}]
+    lines += [{"input": "fail"}, short | {"previous_response_id": "resp_1"}, {"input": "x", "dimensions": 8}]
+    with MockServer() as target, MockServer(word="other") as plain:
+        target.RequestHandlerClass = plain.RequestHandlerClass = ResponsesHandler
+        assert bench("--base-url", target.url, "--baseline-url", plain.url, lines=lines) == 1
+    ours = {"model": "mock", "stream": True}
+    assert target.requests == [("/v1/responses", body | ours) for body in (RESPONSE, short, lines[2])]
+    figures = json.loads((tmp_path / "out.json").read_text())["cells"][1]["metrics"]
+    assert (figures["tokens"], figures["prompt_tokens"], figures["failed"]) == (8, 20, 1)
+    out, err = capsys.readouterr()
+    assert "1 skipped (needs what a server has stored), 1 skipped (not a completion request)" in out
+    assert "1/3" in out.split() and "the first with out of memory" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "load", "least_seconds"),
+    [([], "3, 5 req/s", 0.4), (["--request-rate", 2.5], "3, 2.5 req/s", 0.8), (["--concurrency", 1], "1", 0)],
+)
+def test_a_trace_arrives_on_its_own_times_and_its_text_is_owned_up_to(
+    bench, capsys, flags, load, least_seconds
+):
+    arrivals = []
+
+    class Timed(ReplayHandler):
+        def do_POST(self):
+            arrivals.append(time.monotonic())
+            super().do_POST()
+
+    lines = [{"timestamp": 9000 + ms, "input_length": 5, "output_length": 4} for ms in (0, 400, 400)]
+    with MockServer() as target, replaying() as plain:
+        target.RequestHandlerClass = Timed
+        urls = ["--base-url", target.url, "--baseline-url", plain.url]
+        assert bench("--dataset", "mooncake", *urls, *flags, lines=lines) == 0
+    assert arrivals[1] - arrivals[0] >= 0.8 * least_seconds
+    out, err = capsys.readouterr()
+    assert "not those of its users" in " ".join(out.split()) and "not those of its users" in err
+    assert err.index("Too few") < err.index("requests after")
+    verdict = "Verdict: on a trace's made-up text, server cannot be told from plain decoding"
+    assert out.splitlines()[-1].startswith(f"{verdict} at concurrency {load} (")

@@ -2,7 +2,6 @@
 
 from spectre.bench.data.workload import Request, user_message
 
-_MAX_TOKENS = 256
 _PROMPTS = {
     "explain": "Explain to a curious teenager why most coasts get two high tides a day rather than one.",
     "story": "Write a short story about a night-bus driver who finds a cello left on the back seat.",
@@ -46,7 +45,4 @@ _PROMPTS = {
     "poem": "Write a four-stanza poem about a market square being set up before dawn.",
     "chinese": "请给第一次养猫的人写一份入门指南，包括饮食、卫生和看兽医三个方面。",
 }
-
-
-def builtin_requests() -> list[Request]:
-    return [Request(name, user_message(prompt), _MAX_TOKENS) for name, prompt in _PROMPTS.items()]
+BUILT_IN = [Request(name, user_message(prompt), 256) for name, prompt in _PROMPTS.items()]

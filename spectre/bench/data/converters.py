@@ -1,11 +1,13 @@
 """Turns the rows of each data set, LongBench aside, into requests."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from spectre.bench.data.row import Row, kind_of
-from spectre.bench.data.workload import LIMIT_FIELDS, Messages, Request, Skip, user_message
+from spectre.bench.data.traces import TRACE, trace_request
+from spectre.bench.data.workload import Messages, Request, Skip, user_message
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -13,22 +15,15 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
 }
 _TOOL_ROLES = ("tool", "function", "function_call", "observation")
+_OTHER_ROUTE = Skip("not a completion request")
 _BYTES_PER_TOKEN = 4
-_SHAREGPT_MIN_TOKENS = 16
-_SHAREGPT_MAX_TOKENS = 1024
-_SHAREGPT_UNANSWERED_TOKENS = 256
-_MRCR_MIN_TOKENS = 64
-_MRCR_UNANSWERED_TOKENS = 1024
-_GSM8K_INSTRUCTION = "\n\nWork through the problem, then write the final number on a line of its own."
-_MATH500_INSTRUCTION = "\n\nShow your working, then give the result inside \\boxed{}."
+_END_WITH_NUMBER = "\n\nWork through the problem, then write the final number on a line of its own."
+_SHOW_WORKING = "\n\nShow your working, then give the result inside \\boxed{}."
 
 
-def gsm8k_request(row: Row) -> Request | Skip:
-    return _question_request(row.identifier("id"), row.text("question"), _GSM8K_INSTRUCTION, 512)
-
-
-def math500_request(row: Row) -> Request | Skip:
-    return _question_request(row.identifier("unique_id"), row.text("problem"), _MATH500_INSTRUCTION, 1024)
+def _question(identifier: str, question: str, instruction: str, limit: int) -> Request | Skip:
+    request = Request(identifier, user_message(question + instruction), limit)
+    return request if question.strip() else Skip("empty prompt")
 
 
 def spec_bench_request(row: Row) -> Request | Skip:
@@ -36,13 +31,7 @@ def spec_bench_request(row: Row) -> Request | Skip:
     turns = row.required("turns")
     if not isinstance(turns, list) or not all(isinstance(turn, str) for turn in turns):
         raise row.error("'turns' should be a list of strings")
-    return _question_request(row.identifier("question_id"), turns[0] if turns else "", "", 1024)
-
-
-def _question_request(identifier: str, question: str, instruction: str, max_tokens: int) -> Request | Skip:
-    if not question.strip():
-        return Skip("empty prompt")
-    return Request(identifier, user_message(question + instruction), max_tokens)
+    return _question(row.identifier("question_id"), turns[0] if turns else "", "", 1024)
 
 
 def sharegpt_request(row: Row) -> Request | Skip:
@@ -56,9 +45,7 @@ def sharegpt_request(row: Row) -> Request | Skip:
         return Skip("no user turn")
     system = [turn for turn in turns[:first] if turn["role"] == "system"][:1]
     reply = next((turn["content"] for turn in turns[first:] if turn["role"] == "assistant"), None)
-    max_tokens = _SHAREGPT_UNANSWERED_TOKENS
-    if reply is not None:
-        max_tokens = min(max(_estimate_tokens(reply), _SHAREGPT_MIN_TOKENS), _SHAREGPT_MAX_TOKENS)
+    max_tokens = 256 if reply is None else min(max(_estimate_tokens(reply), 16), 1024)
     return Request(row.identifier("id", "conversation_id"), [*system, turns[first]], max_tokens)
 
 
@@ -71,9 +58,9 @@ def mrcr_request(row: Row) -> Request | Skip:
     if not any(turn["role"] == "user" and turn["content"] for turn in turns):
         return Skip("no user turn")
     if row.optional("answer") is None:
-        return Request("", turns, _MRCR_UNANSWERED_TOKENS)
+        return Request("", turns, 1024)
     # Half as much again, so that a rough estimate does not cut a correct copy short.
-    return Request("", turns, max(_estimate_tokens(row.text("answer")) * 3 // 2, _MRCR_MIN_TOKENS))
+    return Request("", turns, max(_estimate_tokens(row.text("answer")) * 3 // 2, 64))
 
 
 def _estimate_tokens(text: str) -> int:
@@ -120,39 +107,52 @@ def openai_request(row: Row) -> Request | Skip:
     """Replays a request body, bare or from a batch file."""
     identifier = row.identifier("custom_id")
     if (body := row.optional("body")) is not None:
-        url = str(row.optional("url") or "/completions")
-        if not url.partition("?")[0].endswith("/completions"):
-            return Skip("not a completion request")
+        url = str(row.optional("url") or "/completions").partition("?")[0]
+        if not url.endswith(("/completions", "/responses")):
+            return _OTHER_ROUTE
         if not isinstance(body, dict):
             raise row.error(f"'body' should be an object, but is {kind_of(body)}")
         row = replace(row, fields=body)
-    prompt = row.required("messages", "prompt")
+    prompt = row.required("messages", "prompt", "input")
+    continues = row.optional("input") is not None and row.optional("previous_response_id", "conversation")
+    if continues or isinstance(row.optional("prompt"), dict):
+        return Skip("needs what a server has stored")
     if row.optional("messages") is not None:
-        _check_messages(row, prompt)
-        prompt = [message.get("content") for message in prompt]
-    return Request(identifier, user_message(_text_of(prompt)), _limit(row), row.fields)
+        _check_list(row, "messages", "message", "role")
+    elif row.optional("prompt") is None:
+        if row.optional("encoding_format", "dimensions"):
+            return _OTHER_ROUTE
+        if not isinstance(prompt, str):
+            _check_list(row, "input", "item", "role", "type")
+    limit = row.limit("output_tokens", "max_output_tokens", "max_completion_tokens", "max_tokens")
+    body = {name: value for name, value in row.fields.items() if name not in ("output_tokens", "background")}
+    return Request(identifier, user_message(_text_of([row.optional("instructions"), prompt])), limit, body)
 
 
-def _check_messages(row: Row, messages: Any) -> None:
-    if not isinstance(messages, list) or not messages:
-        found = "empty" if messages == [] else kind_of(messages)
-        raise row.error(f"'messages' should be a list of messages, but is {found}")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or "role" not in message:
-            raise row.error(f"message {number} should be an object with a 'role'")
-
-
-def _limit(row: Row) -> int | None:
-    limit = row.optional(*LIMIT_FIELDS)
-    if limit is not None and not (type(limit) in (int, float) and limit >= 1 and limit % 1 == 0):
-        raise row.error(f"its output limit should be a positive whole number, but is {limit!r}")
-    return limit and int(limit)
+def _check_list(row: Row, name: str, noun: str, *keys: str) -> None:
+    if not isinstance(entries := row.fields[name], list) or not entries:
+        found = "empty" if entries == [] else kind_of(entries)
+        raise row.error(f"{name!r} should be a list of {noun}s, but is {found}")
+    for number, entry in enumerate(entries, 1):
+        if not isinstance(entry, dict) or entry.keys().isdisjoint(keys):
+            raise row.error(f"{noun} {number} should be an object with a {' or a '.join(map(repr, keys))}")
 
 
 def _text_of(value: Any) -> str:
     """Images and token ids have none."""
+    if isinstance(value, dict):
+        value = [value.get(name) for name in ("text", "content", "output")]
     if isinstance(value, list):
         return "".join(map(_text_of, value))
-    if isinstance(value, dict):
-        return _text_of(value.get("text"))
     return value if isinstance(value, str) else ""
+
+
+CONVERTERS: dict[str, Callable[[Row], Request | Skip]] = {
+    "sharegpt": sharegpt_request,
+    "mrcr": mrcr_request,
+    "gsm8k": lambda row: _question(row.identifier("id"), row.text("question"), _END_WITH_NUMBER, 512),
+    "math500": lambda row: _question(row.identifier("unique_id"), row.text("problem"), _SHOW_WORKING, 1024),
+    "spec-bench": spec_bench_request,
+    "openai": openai_request,
+    TRACE: trace_request,
+}

@@ -4,7 +4,6 @@ import codecs
 import gzip
 import io
 import json
-import os
 import re
 import zipfile
 import zlib
@@ -48,11 +47,7 @@ def _is_data_file(name: PurePath) -> bool:
 
 
 def _data_files(folder: Path) -> list[Path]:
-    files: list[Path] = []
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        files += [Path(parent, name) for name in names]
-    files = [file for file in files if _is_data_file(file.relative_to(folder))]
+    files = [f for f in folder.rglob("*") if _is_data_file(f.relative_to(folder)) and not f.is_dir()]
     if not files:
         raise DataError(f"{folder}: {_NO_DATA_FILES}")
     # An archive unpacked in place would otherwise give every row twice.
@@ -69,9 +64,7 @@ def _stream_rows(stream: IO[bytes], file: str, wants_file: FileFilter) -> Iterat
         yield from _zip_rows(stream, file, wants_file)
     elif head.startswith(b"\x1f\x8b"):
         try:
-            yield from _stream_rows(
-                cast(IO[bytes], gzip.GzipFile(fileobj=stream, mode="rb")), file, wants_file
-            )
+            yield from _stream_rows(cast(IO[bytes], gzip.open(stream)), file, wants_file)  # noqa: SIM115
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise DataError(f"{file}: unreadable gzip file ({error}); download it again") from None
     else:
@@ -166,9 +159,7 @@ def _json_rows(stream: IO[bytes], file: str, encoding: str) -> Iterator[Row]:
                 continue
             raise invalid(re.sub("( starting)? at$", "", error.msg.lower())) from None
         if not isinstance(fields, dict):
-            raise DataError(
-                f"{file}, {place()}: expected an object, found {kind_of(fields)}; fix or remove it"
-            )
+            raise DataError(f"{file}, {place()}: expected an object, found {kind_of(fields)}; remove it")
         yield Row(fields, file, place())
         at, line, number = end, line + text.count("\n", at, end), number + 1
     if open_arrays > 0:

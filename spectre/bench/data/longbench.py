@@ -8,7 +8,7 @@ from typing import Any
 
 from spectre.bench.data.files import read_rows, reject_placeholder
 from spectre.bench.data.row import Row
-from spectre.bench.data.workload import DataError, Request, Skip, user_message
+from spectre.bench.data.workload import DataError, Messages, Request, Skip, user_message
 
 _QUESTION = "{context}\n\n---\nUsing the material above, reply briefly to this.\n{input}"
 _QUESTION_ZH = "{context}\n\n---\n请依据上面的材料，简要作答。\n{input}"
@@ -21,30 +21,22 @@ _LOCATE = "{context}\n\n---\nName the numbered paragraph above that this text de
 _LOCATE_ZH = "{context}\n\n---\n下面这段话概括了上文的哪一段？请写出段落编号。\n{input}"
 _CODE = "Write the line that comes next in this code.\n\n{context}"
 
-# Our template and the official output cap of each task.
-_TASKS = {
-    "2wikimqa": (_QUESTION, 32),
-    "dureader": (_QUESTION_ZH, 128),
-    "gov_report": (_SUMMARY, 512),
-    "hotpotqa": (_QUESTION, 32),
-    "lcc": (_CODE, 64),
-    "lsht": (_EXAMPLES_ZH, 64),
-    "multi_news": (_SUMMARY, 512),
-    "multifieldqa_en": (_QUESTION, 64),
-    "multifieldqa_zh": (_QUESTION_ZH, 64),
-    "musique": (_QUESTION, 32),
-    "narrativeqa": (_QUESTION, 128),
-    "passage_count": (_COUNT, 32),
-    "passage_retrieval_en": (_LOCATE, 32),
-    "passage_retrieval_zh": (_LOCATE_ZH, 32),
-    "qasper": (_QUESTION, 128),
-    "qmsum": (_QUESTION, 512),
-    "repobench-p": (_CODE + "{input}", 64),
-    "samsum": (_EXAMPLES, 128),
-    "trec": (_EXAMPLES, 64),
-    "triviaqa": (_EXAMPLES, 32),
-    "vcsum": (_SUMMARY_ZH, 512),
+# Each task's official output cap, under our template for it.
+_CAPS = {
+    _QUESTION: {"2wikimqa": 32, "hotpotqa": 32, "musique": 32, "multifieldqa_en": 64}
+    | {"narrativeqa": 128, "qasper": 128, "qmsum": 512},
+    _QUESTION_ZH: {"dureader": 128, "multifieldqa_zh": 64},
+    _SUMMARY: {"gov_report": 512, "multi_news": 512},
+    _SUMMARY_ZH: {"vcsum": 512},
+    _EXAMPLES: {"samsum": 128, "trec": 64, "triviaqa": 32},
+    _EXAMPLES_ZH: {"lsht": 64},
+    _COUNT: {"passage_count": 32},
+    _LOCATE: {"passage_retrieval_en": 32},
+    _LOCATE_ZH: {"passage_retrieval_zh": 32},
+    _CODE: {"lcc": 64},
+    _CODE + "{input}": {"repobench-p": 64},
 }
+_TASKS = {task: (template, cap) for template, caps in _CAPS.items() for task, cap in caps.items()}
 _UNLISTED_TASK_TOKENS = 128
 _EMPTY = Skip("empty context")
 
@@ -53,70 +45,62 @@ _V2_TEMPLATE = (
     "A. $C_A$\nB. $C_B$\nC. $C_C$\nD. $C_D$\n\nStart with the letter of your choice, then say why."
 )
 _V2_SLOTS = {"$DOC$": "context", "$Q$": "question", **{f"$C_{c}$": f"choice_{c}" for c in "ABCD"}}
-_V2_TOKENS = 128
-_V2_REASONING_TOKENS = 1024
+
+# The file that each option takes, and what it must hold for a task.
+_TABLES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "templates": ("dataset2prompt.json", lambda text: isinstance(text, str) and "{context}" in text),
+    "lengths": ("dataset2maxlen.json", lambda count: type(count) is int and count > 0),
+}
+Converted = Iterator[tuple[Row, Request | Skip]]
 
 
-def longbench_requests(
-    path: Path, tasks: Sequence[str], templates: Path | None, lengths: Path | None
-) -> Iterator[Request | Skip]:
+def longbench_requests(path: Path, task: Sequence[str] = (), **tables: Path) -> Converted:
     """Of every task, if none is named."""
-    template_of = templates and _read_table(
-        templates,
-        "templates",
-        "dataset2prompt.json",
-        lambda text: isinstance(text, str) and "{context}" in text,
-    )
-    length_of = lengths and _read_table(
-        lengths, "lengths", "dataset2maxlen.json", lambda count: type(count) is int and count > 0
-    )
+    given = {kind: _read_table(file, kind) for kind, file in tables.items()}
     seen: set[str] = set()
 
-    def wants(task: str) -> bool:
-        seen.add(task)
-        return not tasks or task in tasks
+    def wants(name: str) -> bool:
+        seen.add(name)
+        return not task or name in task
 
-    def wants_file(name: str) -> bool:
-        return _base_task(task := _file_task(name)) not in _TASKS or wants(task)
+    def entry(kind: str, row: Row, name: str, ours: Any) -> Any:
+        if kind in given and not (ours := given[kind].get(name) or given[kind].get(_base_task(name))):
+            raise row.error(f"the --longbench-{kind} file lacks the task {name!r}", "add it there")
+        return ours
 
-    for row in read_rows(path, wants_file):
-        if not wants(task := _row_task(row)):
+    for row in read_rows(path, lambda f: _base_task(_file_task(f)) not in _TASKS or wants(_file_task(f))):
+        if not wants(name := _row_task(row)):
             continue
         context = row.text("context")
-        template, max_tokens = _TASKS.get(_base_task(task), (None, _UNLISTED_TASK_TOKENS))
-        template = template or (_QUESTION if row.text("input").strip() else _SUMMARY)
-        template = template_of(row, task) if template_of else template
-        max_tokens = length_of(row, task) if length_of else max_tokens
-        prompt = _fill(
-            template, {"{context}": context, "{input}": row.text("input") if "{input}" in template else ""}
-        )
-        yield Request(row.identifier("_id"), user_message(prompt), max_tokens) if context.strip() else _EMPTY
-    if missing := set(tasks) - seen:
+        ours, cap = _TASKS.get(_base_task(name), (None, _UNLISTED_TASK_TOKENS))
+        ours = ours or (_QUESTION if row.text("input").strip() else _SUMMARY)
+        template = entry("templates", row, name, ours)
+        slots = {"{context}": context, "{input}": row.text("input") if "{input}" in template else ""}
+        request = Request(row.identifier("_id"), _fill(template, slots), entry("lengths", row, name, cap))
+        yield row, request if context.strip() else _EMPTY
+    if missing := set(task) - seen:
         raise DataError(
             f"{path}: no rows of the task {', '.join(sorted(missing))}; "
             f"give --longbench-task one of {', '.join(sorted(seen)) or 'its tasks'}"
         )
 
 
-def longbench_v2_requests(path: Path, official: Path | None) -> Iterator[Request | Skip]:
-    template = _read_text(official, "templates", "0shot.txt") if official else _V2_TEMPLATE
+def longbench_v2_requests(path: Path, templates: Path | None = None) -> Converted:
+    template = _read_text(templates, "templates", "0shot.txt") if templates else _V2_TEMPLATE
     if "$COT$" in template:
-        raise DataError(
-            f"{official}: $COT$ needs the reply of an earlier pass; give 0shot.txt or 0shot_cot.txt"
-        )
+        raise DataError(f"{templates}: $COT$ needs an earlier pass; give 0shot.txt or 0shot_cot.txt")
     if "$Q$" not in template:
-        raise DataError(f"{official}: no $Q$ slot; give one of LongBench-v2's prompts, such as 0shot.txt")
+        raise DataError(f"{templates}: no $Q$ slot; give one of LongBench-v2's prompts, such as 0shot.txt")
     # Only its name marks the official reasoning template.
-    max_tokens = _V2_REASONING_TOKENS if official and official.stem.endswith("_cot") else _V2_TOKENS
+    cap = 1024 if templates and templates.stem.endswith("_cot") else 128
     for row in read_rows(path):
         slots = {slot: row.text(field).strip() for slot, field in _V2_SLOTS.items()}
-        request = Request(row.identifier("_id"), user_message(_fill(template, slots)), max_tokens)
-        yield request if slots["$DOC$"] else _EMPTY
+        yield row, Request(row.identifier("_id"), _fill(template, slots), cap) if slots["$DOC$"] else _EMPTY
 
 
-def _fill(template: str, slots: dict[str, str]) -> str:
+def _fill(template: str, slots: dict[str, str]) -> Messages:
     """Fills all slots in one pass, since a document may itself contain a slot's name."""
-    return re.sub("|".join(map(re.escape, slots)), lambda slot: slots[slot.group()], template)
+    return user_message(re.sub("|".join(map(re.escape, slots)), lambda slot: slots[slot.group()], template))
 
 
 def _base_task(task: str) -> str:
@@ -134,25 +118,15 @@ def _row_task(row: Row) -> str:
     return named if stated in ("", _base_task(named)) else stated
 
 
-def _read_table(
-    path: Path, kind: str, official_name: str, is_valid: Callable[[Any], bool]
-) -> Callable[[Row, str], Any]:
-    """From a row and its task, the file's entry."""
+def _read_table(path: Path, kind: str) -> dict[str, Any]:
+    official, is_valid = _TABLES[kind]
     try:
-        table = json.loads(_read_text(path, kind, official_name))
+        table = json.loads(_read_text(path, kind, official))
     except json.JSONDecodeError as error:
-        raise DataError(
-            f"{path}, line {error.lineno}: invalid JSON ({error.msg}); give {official_name}"
-        ) from None
+        raise DataError(f"{path}, line {error.lineno}: invalid JSON ({error.msg}); give {official}") from None
     if not (isinstance(table, dict) and all(map(is_valid, table.values()))):
-        raise DataError(f"{path}: it does not map tasks to {kind}; give {official_name}")
-
-    def entry(row: Row, task: str) -> Any:
-        if not (found := table.get(task) or table.get(_base_task(task))):
-            raise row.error(f"the --longbench-{kind} file lacks the task {task!r}", "add it there")
-        return found
-
-    return entry
+        raise DataError(f"{path}: it does not map tasks to {kind}; give {official}")
+    return table
 
 
 def _read_text(path: Path, kind: str, official_name: str) -> str:

@@ -45,6 +45,16 @@ class Row:
             return str(value)
         raise self.error(f"{names[0]!r} should be text, but is {kind_of(value)}")
 
+    def count(self, *names: str) -> int:
+        value = self.required(*names)
+        if not (type(value) in (int, float) and value >= 0 and value % 1 == 0):
+            name = next(name for name in names if self.fields.get(name) is value)
+            raise self.error(f"{name!r} should be a positive whole number, but is {value!r}")
+        return int(value)
+
+    def limit(self, *names: str, default: int | None = None) -> int | None:
+        return default if self.optional(*names) is None else self.count(*names)
+
     def identifier(self, *names: str) -> str:
         """The row's own id, or an empty string if it has none."""
         value = self.optional(*names)

@@ -5,8 +5,9 @@ import random
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from spectre.bench.data.workload import PromptLimit, Request, Skip, Workload, user_message
 
@@ -18,8 +19,7 @@ _MAX_CHARS_PER_TOKEN = 8
 _SHORTEST_CUT_CHARS = 64  # A prompt cut to less has lost its question too.
 
 
-@dataclass(frozen=True, order=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     """The rows with the highest draws are chosen. A row's draw depends only on seed and position."""
 
     draw: float
@@ -49,9 +49,8 @@ class Selection:
             if isinstance(row, Skip):
                 skipped[row.reason] += 1
                 continue
-            row = replace(
-                row, id=row.id or f"{name}-{position}", max_tokens=self.max_tokens or row.max_tokens
-            )
+            limit = self.max_tokens or row.max_tokens
+            row = replace(row, id=row.id or f"{name}-{position}", max_tokens=limit)
             most_chars, reason = self._most_chars(row)
             if _chars(row) > most_chars and not self.shortens:
                 skipped[reason] += 1
@@ -76,10 +75,8 @@ class Selection:
         chosen.sort(key=lambda candidate: -candidate.draw if is_sample else candidate.position)
         # By tokens last, so that rows which drop out of the sample cost no tokenizing.
         requests = [self._cut_by_tokens(candidate.request) for candidate in chosen]
-        shortened = sum(
-            _chars(cut) < whole.original_chars for cut, whole in zip(requests, chosen, strict=True)
-        )
-        return Workload(name, _with_unique_ids(requests), dict(skipped), shortened)
+        shortened = sum(_chars(cut) < was.original_chars for cut, was in zip(requests, chosen, strict=True))
+        return Workload(name, list(_with_unique_ids(requests)), dict(skipped), shortened)
 
     def _most_chars(self, request: Request) -> tuple[int, str]:
         """The tighter of the two limits that need no tokenizer, and its name."""
@@ -88,9 +85,8 @@ class Selection:
 
     def _can_fit(self, request: Request) -> bool:
         least = _cut_middle(request, _SHORTEST_CUT_CHARS) if self.shortens else request
-        return not self.fit or (
-            _chars(least) > 0 and self.fit.count_tokens(least.messages) <= self.fit.room(least)
-        )
+        fit = self.fit
+        return not fit or (_chars(least) > 0 and fit.count_tokens(least.messages) <= fit.room(least))
 
     def _cut_by_tokens(self, request: Request) -> Request:
         """Cuts in proportion to the excess, so that a long prompt is tokenized only a few times."""
@@ -120,14 +116,9 @@ def _replace_lone_surrogates(request: Request) -> Request:
     return replace(request, id=_LONE_SURROGATE.sub("\ufffd", request.id), messages=messages)
 
 
-def _with_unique_ids(requests: list[Request]) -> list[Request]:
-    """Results are matched across systems by id, and merged files repeat ids."""
-    unique: dict[str, Request] = {}
+def _with_unique_ids(requests: list[Request]) -> Iterator[Request]:
+    """Merged files repeat them."""
     copies: Counter[str] = Counter()
     for request in requests:
-        identifier = request.id
-        while identifier in unique:
-            copies[request.id] += 1
-            identifier = f"{request.id}#{copies[request.id] + 1}"
-        unique[identifier] = replace(request, id=identifier)
-    return list(unique.values())
+        copies[request.id] += 1
+        yield replace(request, id=f"{request.id}#{copies[request.id]}") if copies[request.id] > 1 else request
