@@ -196,7 +196,6 @@ FLAGS: Rows = {
     "enable_unified_memory": Refused("--enable-unified-memory"),
     "enable_hisparse": Refused("--enable-hisparse"),
     "SGLANG_RUST_SERVER": Refused("SGLANG_RUST_SERVER"),
-    "enable_lora lora_paths": Refused("LoRA (--enable-lora, --lora-paths)", roles=_DRAFT),
     "disaggregation_mode": (
         Refused("PD disaggregation (--disaggregation-mode)", lambda mode: mode != "null", _DRAFT),
         Refused(
@@ -206,8 +205,9 @@ FLAGS: Rows = {
             "{feature} verifies no drafts; give the target role to the decode server only",
         ),
     ),
-    "tp_size": Refused("tensor parallelism (--tp-size)", _is_several, _DRAFT),
-    "dp_size": Refused("data parallelism (--dp-size); run several drafters instead", _is_several, _DRAFT),
+    # The ranks then pad each batch by a count that they agree on as they schedule it.
+    "moe_a2a_backend": Refused("--moe-a2a-backend", lambda name: name not in (None, "none"), _DRAFT),
+    "moe_dense_tp_size": Refused("--moe-dense-tp-size", roles=_DRAFT),
     "radix_cache_backend enable_flexkv": Refused(
         "a custom prefix cache (--radix-cache-backend, --enable-flexkv)", roles=_DRAFT
     ),
@@ -238,7 +238,7 @@ FLAGS: Rows = {
     speculative_num_steps speculative_num_draft_tokens speculative_attention_mode attention_backend
     decode_attention_backend prefill_attention_backend enable_lean_attention triton_attention_*
     cuda_graph_* disable_*cuda_graph* *torch_compile*
-    disable_overlap_schedule enable_single_batch_overlap moe_a2a_backend ep_size lora.* forward_hooks
+    disable_overlap_schedule enable_single_batch_overlap tp_size dp_size ep_size lora.* forward_hooks
     """: DRAFTED,
     # Sampling, and what a reply holds
     """

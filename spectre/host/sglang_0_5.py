@@ -230,6 +230,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AROUND,
                 "draft.window_pool:build_kv_pool",
             ),
+            "lora.lora_manager.LoRAManager.prepare_lora_batch": (AROUND, "draft.adapters:route_rows"),
             f"{_SCHEDULER}._should_defer_prefill": (AFTER, "lifecycle:hold_prefill"),
             "model_executor.model_runner.ModelRunner.forward": (AROUND, "lifecycle:carry_step"),
             f"{_SCHEDULER}.maybe_sleep_on_idle": (AROUND, "lifecycle:sleep_unless_busy"),

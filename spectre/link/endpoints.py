@@ -12,11 +12,11 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from spectre.link.transport import LinkError
+from spectre.link.transport import MAX_PEERS, LinkError
 from spectre.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,11 @@ def is_loopback(host: str) -> bool:
     return ip is not None and ipaddress.ip_address(ip).is_loopback
 
 
+def replica_ports(settings: Settings, replicas: int) -> range:
+    """Where each replica of a drafter listens."""
+    return range(settings.zmq_port, settings.zmq_port + replicas)
+
+
 def bind_endpoints(host: str, port: int) -> list[str]:
     """TCP comes first, so that a port in use fails before a live drafter's IPC socket is replaced."""
     if not 0 < port < 65536:
@@ -59,7 +64,7 @@ def bind_endpoints(host: str, port: int) -> list[str]:
         raise LinkError(
             f"SPECTRE cannot resolve {host!r}; set --spectre-zmq-addr to an address of this machine"
         )
-    endpoints = [f"tcp://{_display(ip, port)}"]
+    endpoints = [f"tcp://{display(ip, port)}"]
     if is_loopback(ip):
         path = _ipc_path(ip, port)
         if _hold_private(path.parent):
@@ -87,6 +92,7 @@ class Directory:
         self._resolve = resolve
         self._interval = interval
         self._answers: dict[Address, list[str]] = {}
+        self._replicas: dict[str, Sequence[int]] = {}  # by a named drafter's "host:port"
         self._writing = threading.Lock()  # Never held during a look-up.
         self._publish()
         self._closed, self._changed = threading.Event(), threading.Event()
@@ -94,7 +100,7 @@ class Directory:
 
     def current(self) -> dict[str, str]:
         """Map each drafter's "host:port" to the endpoint to connect to. Never blocks."""
-        return dict(self._entries)
+        return dict(self._entries[0])
 
     def unresolved(self) -> list[str]:
         """The "name:port" of each name that has not resolved yet."""
@@ -107,7 +113,7 @@ class Directory:
 
     def named(self) -> list[str]:
         """Each "host:port" as it was given."""
-        return [_display(host.strip("[]"), port) for host, port in self._addresses]
+        return [display(host, port) for host, port in self._addresses]
 
     def has(self, address: Address) -> bool:
         return _identity(address) in map(_identity, self._addresses)
@@ -116,7 +122,27 @@ class Directory:
         """The "name:port" that has resolved to this address, if one has."""
         ip, port = _identity(address)
         names = (name for name in self._addresses if name[1] == port and ip in self._answers.get(name, ()))
-        return next((_display(*name) for name in names), None)
+        return next((display(*name) for name in names), None)
+
+    def follow_replicas(self, replicas: Mapping[str, Sequence[int]]) -> None:
+        """Takes the ports that some entries list. Those of a named one hold until it lists others."""
+        if any(ports != self._replicas.get(entry, ()) for entry, ports in replicas.items()):
+            with self._writing:
+                self._replicas = {**self._replicas, **replicas}
+            self._publish()
+
+    def with_listers(self) -> tuple[dict[str, str], dict[str, int]]:
+        """`current`, and for each entry that is there only as a replica, the port of its lister."""
+        return self._entries
+
+    def lister_of(self, address: Address, removed: Sequence[Address]) -> str | None:
+        """The drafter, as it was given, that would still bring this address in as a replica."""
+        (ip, port), gone = _identity(address), set(map(_identity, removed))
+        named = self._named()
+        for given in (given for given in self._addresses if _identity(given) not in gone):
+            if ip in self._ips_of(given) and port in self._replicas.get(named.get((ip, given[1]), ""), ()):
+                return display(*given)
+        return None
 
     def change(self, added: Sequence[Address], removed: Sequence[Address]) -> None:
         """Never blocks: a new name is looked up in the background."""
@@ -143,36 +169,54 @@ class Directory:
                         self._answers[name] = ips
                     self._publish()
             if self.same_user:
-                states = {display: _stranger_at(*address) for address, display in self._displays().items()}
-                self.strangers = {display: state for display, state in states.items() if state}
+                states = {name: _stranger_at(*address) for address, name in self._displays().items()}
+                self.strangers = {name: state for name, state in states.items() if state}
             if not self._closed.is_set():
                 self._changed.wait(self._interval)
 
     def _publish(self) -> None:
         # Replaced whole, so that readers need no lock.
         with self._writing:
-            self._entries, self._unresolved = self._list_entries(), self._list_unresolved()
+            named = self._named()
+            self._replicas = {name: self._replicas[name] for name in named.values() if name in self._replicas}
+            listers = {display(*address): port for address, port in self._listed(named).items()}
+            self._entries, self._unresolved = (self._list_entries(), listers), self._list_unresolved()
 
     def _list_unresolved(self) -> list[str]:
         return [
-            _display(host, port)
+            display(host, port)
             for host, port in self._addresses
             if _literal_ip(host) is None and (host, port) not in self._answers
         ]
 
     def _list_entries(self) -> dict[str, str]:
         endpoint_of = _own_endpoint if self.same_user else _connect_endpoint
-        return {display: endpoint_of(*address) for address, display in self._displays().items()}
+        return {name: endpoint_of(*address) for address, name in self._displays().items()}
 
     def _displays(self) -> dict[Address, str]:
+        named = self._named()
+        return named | {address: display(*address) for address in self._listed(named)}
+
+    def _named(self) -> dict[Address, str]:
         # Keyed by address, so that a drafter named twice is one entry.
-        displays: dict[Address, str] = {}
+        named: dict[Address, str] = {}
         for host, port in self._addresses:
-            if literal := _literal_ip(host):
-                displays.setdefault((literal, port), _display(host.strip("[]"), port))
-            for ip in self._answers.get((host, port), ()):
-                displays.setdefault((ip, port), _display(ip, port))
-        return displays
+            for ip in self._ips_of((host, port)):
+                named.setdefault((ip, port), display(host if _literal_ip(host) else ip, port))
+        return named
+
+    def _listed(self, named: dict[Address, str]) -> dict[Address, int]:
+        """Each replica that is not named itself, and its lister's port. None takes a named one's place."""
+        listed: dict[Address, int] = {}
+        for (ip, port), name in named.items():
+            for other in self._replicas.get(name, ()):
+                if (ip, other) not in named and len(named) + len(listed) < MAX_PEERS:
+                    listed.setdefault((ip, other), port)
+        return listed
+
+    def _ips_of(self, given: Address) -> Sequence[str]:
+        literal = _literal_ip(given[0])
+        return [literal] if literal else self._answers.get(given, ())
 
 
 def _literal_ip(host: str) -> str | None:
@@ -200,14 +244,15 @@ def _look_up(resolve: Resolver, host: str, port: int) -> list[str]:
     return sorted(ips, key=lambda ip: (":" in ip, ip))
 
 
-def _display(host: str, port: int) -> str:
+def display(host: str, port: int) -> str:
+    host = host.strip("[]")
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _connect_endpoint(ip: str, port: int) -> str:
     if is_loopback(ip) and _has_listener(endpoint := _own_endpoint(ip, port)):
         return endpoint
-    return f"tcp://{_display(ip, port)}"
+    return f"tcp://{display(ip, port)}"
 
 
 def _own_endpoint(ip: str, port: int) -> str:

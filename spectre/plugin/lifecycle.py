@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import zmq
@@ -23,6 +24,7 @@ from spectre.plugin.control import admin_key
 from spectre.plugin.control.applying import apply
 from spectre.plugin.control.envelope import holds_order
 from spectre.plugin.draft.role import DraftRole
+from spectre.plugin.draft.worker import DraftWorker
 from spectre.plugin.flags import settings_of
 from spectre.plugin.metrics import Metrics
 from spectre.plugin.target.graph_budget import log_reserve
@@ -41,10 +43,18 @@ _PREFIX = "spectre_"
 class _Process:
     """A scheduler has its process to itself, and some hooks are given nothing that leads back to it."""
 
-    role: TargetRole | DraftRole | None = None
+    role: TargetRole | DraftRole | None = None  # on rank 0
+    draft_worker: DraftWorker | None = None  # on every rank
     metrics: Metrics | None = None
     next_housekeeping = 0.0
     tasks: list[asyncio.Task[Any]] = []  # noqa: RUF012
+
+
+@contextlib.contextmanager
+def _in_step() -> Iterator[None]:
+    """For each hook in which a drafter's role may touch its KV, if only to recover from an error."""
+    with _Process.draft_worker.ranks.in_step() if _Process.draft_worker else contextlib.nullcontext():
+        yield
 
 
 def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs: Any) -> None:
@@ -57,6 +67,10 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         scheduler.max_req_len = min(scheduler.max_req_len, room)
         allow_prefill_only()
         self_check = SKIPPED if settings.no_self_check else check_verifies(scheduler, tokenizer)
+    else:
+        worker = _Process.draft_worker = DraftWorker(
+            scheduler, settings, max(tokenizer.get_vocab().values()) + 1
+        )
     if get_parallel().tp_rank != 0:
         return
     vocabulary = Vocabulary.of_tokenizer(tokenizer)
@@ -65,7 +79,7 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         role = scheduler.draft_worker.role = TargetRole(scheduler, settings, vocabulary, self_check)
         log_reserve(scheduler)
     else:
-        role = DraftRole(scheduler, settings, vocabulary, max(tokenizer.get_vocab().values()) + 1)
+        role = DraftRole(scheduler, settings, vocabulary, worker)
     for feature in role.switched_off:
         logger.warning("SPECTRE switched off %s", feature)
     if scheduler.idle_sleeper is not None:
@@ -75,11 +89,14 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
     _Process.role = role
 
 
+@_in_step()
 def take_turn(_scheduler: Any, running_batch: Any, last_batch: Any, *args: Any, **kwargs: Any) -> None:
     if (role := _Process.role) is not None:
         with role.contained:
             role.take_turn(running_batch, last_batch)
-        housekeep()
+        _housekeep()
+    elif (worker := _Process.draft_worker) is not None:
+        worker.needs.update(running_batch, last_batch)
 
 
 def take_decode_turn(scheduler: Any, running_batch: Any) -> None:
@@ -91,17 +108,31 @@ def carry_step(
     original: Callable[..., Any], runner: Any, forward_batch: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Our own forwards come by here too, and are those with nothing to sample."""
-    if isinstance(role := _Process.role, DraftRole) and forward_batch.sampling_info is not None:
-        return role.mixer.forward(lambda chosen: original(runner, chosen, *args, **kwargs), forward_batch)
-    return original(runner, forward_batch, *args, **kwargs)
+    if (worker := _Process.draft_worker) is None:
+        return original(runner, forward_batch, *args, **kwargs)
+
+    def run(chosen: Any) -> Any:
+        with worker.ranks.forward():
+            return original(runner, chosen, *args, **kwargs)
+
+    return (
+        run(forward_batch)
+        if forward_batch.sampling_info is None
+        else worker.mixer.forward(run, forward_batch)
+    )
 
 
 def hold_prefill(is_deferred: bool, *args: Any, **kwargs: Any) -> bool:
-    return is_deferred or (isinstance(_Process.role, DraftRole) and _Process.role.holds_prefill)
+    return is_deferred or (_Process.draft_worker is not None and _Process.draft_worker.mixer.holds_prefill)
 
 
+@_in_step()
 def housekeep(*args: Any, **kwargs: Any) -> None:
     """A paused scheduler takes no turns, and a drafter must still hear of the requests that it retracted."""
+    _housekeep()
+
+
+def _housekeep() -> None:
     role, now = _Process.role, time.monotonic()
     if role is not None and now >= _Process.next_housekeeping:
         _Process.next_housekeeping = now + _HOUSEKEEPING_SECONDS
@@ -111,6 +142,7 @@ def housekeep(*args: Any, **kwargs: Any) -> None:
                 _Process.metrics.export(role.status())
 
 
+@_in_step()
 def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
     admin_key.hide(output.internal_state)
     if (role := _Process.role) is not None:
@@ -122,6 +154,7 @@ def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
             }
 
 
+@_in_step()
 def retune(original: Callable[..., Any], scheduler: Any, request: Any) -> Any:
     """Takes an operator's orders, and the private settings that spare benchmarks and tests a restart."""
     if holds_order(request.server_args):
@@ -153,6 +186,7 @@ def close_offloaded(_manager: Any, req: Any) -> None:
     close_request(req)
 
 
+@_in_step()
 def forget_flushed(flushed: bool, *args: Any, **kwargs: Any) -> None:
     if flushed and isinstance(_Process.role, DraftRole):
         with _Process.role.contained:
@@ -170,8 +204,7 @@ def renew_scopes(flushed: bool, *args: Any, **kwargs: Any) -> None:
 def forget_old_weights(*args: Any, **kwargs: Any) -> None:
     """An update need not flush, and a prefix in steady use would then keep its stale KV for good."""
     if isinstance(_Process.role, DraftRole):
-        with _Process.role.contained:
-            _Process.role.service.drop_everything()
+        _Process.role.has_stale_kv = True
 
 
 def sleep_unless_busy(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -181,13 +214,13 @@ def sleep_unless_busy(original: Callable[..., None], *args: Any, **kwargs: Any) 
 
 def add_records(records: dict[str, Any], *args: Any, **kwargs: Any) -> None:
     """SGLang's leak checks count these as held."""
-    if isinstance(_Process.role, DraftRole):
-        records.update(_Process.role.engine.records)
+    if _Process.draft_worker is not None:
+        records.update(_Process.draft_worker.rows.records)
 
 
 def add_block_slots(held: int, *args: Any, **kwargs: Any) -> int:
     """A record counts only with a row, and shared blocks have none."""
-    return held + _Process.role.block_slots if isinstance(_Process.role, DraftRole) else held
+    return held + _Process.draft_worker.block_slots if _Process.draft_worker else held
 
 
 def announce_leaving(_result: None, handler: Any, *args: Any, **kwargs: Any) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from spectre.host import envs, model_config_of, resolving_view
 from spectre.host.features import REFUSALS
-from spectre.link.endpoints import is_loopback, is_same_user_only, require_private_folder
+from spectre.link.endpoints import is_loopback, is_same_user_only, replica_ports, require_private_folder
 from spectre.link.keys import KeyFileError, load_drafter_keys, load_target_keys
+from spectre.link.protocol import MAX_REPLICAS
 from spectre.link.transport import LinkError
 from spectre.plugin.unchecked_key import check_admin_key
 from spectre.settings import CONSENT_HEADER, MAX_WIDTH, Settings, SettingsError
@@ -48,7 +49,8 @@ def check_resolved(server_args: Any, settings: Settings) -> None:
         kinds["a model that must keep its sliding window's KV apart"] = model.is_hybrid_swa
         # Its pool is sized as if every layer were a full one.
         kinds["a model whose sliding-window layers hold more KV a token than its full ones"] = (
-            math.prod(window_shape(model)) > model.get_total_num_kv_heads() * model.head_dim
+            math.prod(window_shape(model, args.tp_size))
+            > model.get_num_kv_heads(args.tp_size) * model.head_dim
         )
     for kind, applies in kinds.items():
         if applies:
@@ -91,11 +93,11 @@ def needs_one_length(model: Any, is_recurrent: bool, has_adapters: Any) -> bool:
     return bool(is_recurrent or model.model_is_mrope or has_adapters)
 
 
-def window_shape(model: Any) -> tuple[int, int]:
-    """The KV heads of a sliding-window layer, and their size."""
+def window_shape(model: Any, ranks: int) -> tuple[int, int]:
+    """The KV heads that each rank has of a sliding-window layer, and their size."""
     if not model.is_hybrid_swa_compress:
-        return model.get_total_num_kv_heads(), model.head_dim
-    return model.hf_text_config.swa_num_key_value_heads, model.swa_head_dim
+        return model.get_num_kv_heads(ranks), model.head_dim
+    return max(1, model.hf_text_config.swa_num_key_value_heads // ranks), model.swa_head_dim
 
 
 def backend_of(flags: Any, phase: str) -> str:
@@ -123,8 +125,13 @@ def check_http_port(args: Any) -> None:
     if args.node_rank == 0:
         _check_port(args.host, args.port, "--port")
     settings = args._spectre
-    if settings.role == "draft" and settings.zmq_port == args.port:
-        raise SettingsError(f"--port and --spectre-zmq-port are both {args.port}; change one")
+    if settings.role == "draft" and args.port in (ports := replica_ports(settings, args.dp_size)):
+        raise SettingsError(
+            f"--port and --spectre-zmq-port are both {args.port}; change one"
+            if len(ports) == 1
+            else f"--port {args.port} is among the replicas' link ports, {ports[0]} to {ports[-1]}; "
+            "change it or --spectre-zmq-port"
+        )
 
 
 def _check_features(args: Any, settings: Settings) -> None:
@@ -162,8 +169,16 @@ def _check_link(args: Any, settings: Settings) -> None:
             require_private_folder(host, port)
     except (KeyFileError, LinkError) as error:
         raise SettingsError(str(error)) from None
-    if is_draft:
-        _check_port(settings.zmq_addr, settings.zmq_port, "--spectre-zmq-port")
+    if is_draft and args.node_rank == 0:
+        _check_link_ports(settings.zmq_addr, replica_ports(settings, args.dp_size))
+
+
+def _check_link_ports(host: str, ports: range) -> None:
+    if len(ports) > MAX_REPLICAS + 1:
+        raise SettingsError(f"a drafter can have {MAX_REPLICAS + 1} replicas; lower --dp-size")
+    several = f", from which the replicas take {len(ports)} ports in a row" if len(ports) > 1 else ""
+    for port in ports:
+        _check_port(host, port, f"--spectre-zmq-port{several}")
 
 
 def _check_port(host: str, port: int, flag: str) -> None:

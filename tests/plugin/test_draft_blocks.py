@@ -14,9 +14,11 @@ from spectre.plugin import lifecycle
 from spectre.plugin.draft.local_needs import LocalNeeds
 from spectre.plugin.draft.role import DraftRole
 from spectre.plugin.draft.rows import DraftRows
+from spectre.plugin.draft.worker import DraftWorker
 from spectre.settings import Settings
 from spectre.sim.drafter import DrafterNode, SimulatedEngine
 from tests.doubles.memory_fleet import OTHER, SCOPE, ScriptedTarget, World, prompt_of
+from tests.doubles.ranks import one_rank
 from tests.doubles.related_asks import RelatedAsks, assert_right_kv
 from tests.plugin.test_draft_rows import PAGES, assert_adds_up, cache_prompts, real_pools, slots_of
 
@@ -28,7 +30,6 @@ class TokenEngine(SimulatedEngine):
         super().__init__(node)
         self._table, self.pool = server.req_to_token_pool.req_to_token, pool
         self._keys = server.token_to_kv_pool_allocator.get_kvcache().k_buffer[0][:, 0, 0]
-        self.records = pool.records
 
     def context(self, row, length):
         return self._keys[self._table[row, :length]].int().tolist()
@@ -56,9 +57,11 @@ class Rig:
         self.node = DrafterNode(World(), lambda node: TokenEngine(node, server, self.rows), limits)
         self.service, self.cache = self.node.service, self.node.service.cache
         self.role = role = DraftRole.__new__(DraftRole)
-        role._scheduler, role._needs, role._rows = server, self.needs, self.rows
-        role.service, role.engine, role.contained = self.service, self.node.engine, mock.MagicMock()
-        role.mixer = mock.Mock()
+        self.worker = worker = DraftWorker.__new__(DraftWorker)
+        worker.needs, worker.rows, worker.all_engines = self.needs, self.rows, self.node.engine
+        worker.ranks, worker.mixer, worker.all_mixers = one_rank(), mock.Mock(), mock.Mock()
+        role._scheduler, role._worker, role.has_stale_kv = server, worker, False
+        role.service, role.contained = self.service, mock.MagicMock()
         role.contained.__exit__.return_value = False
         server.weight_updater = SimpleNamespace(offload_tags=set())
         self.target = ScriptedTarget(self.node)
@@ -75,7 +78,7 @@ class Rig:
         self.role.take_turn(SimpleNamespace(reqs=list(running)), None)
 
     def hooked(self):
-        return mock.patch.object(lifecycle._Process, "role", self.role)
+        return mock.patch.multiple(lifecycle._Process, role=self.role, draft_worker=self.worker)
 
     def assert_whole(self):
         """By our own count, and by the sums that SGLang's checks make."""
@@ -218,6 +221,7 @@ def test_a_flush_or_new_weights_leave_nothing_to_reuse(flushed):
             lifecycle.forget_flushed(True)
         else:
             lifecycle.forget_old_weights(None)
+            rig.take_turn()
     assert rig.allocator.available_size() == 1024
     rig.leave_idle(1, 2)
     assert (rig.cache.reused_tokens, rig.cache.idle_tokens) == (0, 384)

@@ -15,6 +15,7 @@ from rigs.servers import free_port
 from spectre.host.features import REFUSALS
 from spectre.host.release import VERSION
 from spectre.link import keys
+from tests.doubles.replicas import free_ports
 
 ROOT = Path(__file__).parents[2]
 TARGET, DRAFT = "--speculative-algorithm SPECTRE", "--spectre-role draft"
@@ -77,8 +78,11 @@ def launch(models):
         (f"{DRAFT} --disaggregation-mode decode", "disaggregation"),
         (f"{TARGET} --attention-backend torch_native", "cannot verify"),
         (f"{TARGET} --is-embedding", "does not generate text"),
-        (f"{DRAFT} --lora-paths a=b", "LoRA"),
-        (f"{DRAFT} --tp-size 2", "tensor parallelism"),
+        (f"{DRAFT} --tp-size 2 --attn-dp-size 2", "DP attention"),
+        (f"{DRAFT} --tp-size 2 --moe-a2a-backend deepep", "--moe-a2a-backend"),
+        (f"{DRAFT} --tp-size 2 --moe-dense-tp-size 1", "--moe-dense-tp-size"),
+        (f"{DRAFT} --dp-size 65", "64 replicas"),
+        (f"{DRAFT} --dp-size 2 --spectre-zmq-port 65535", "2 ports in a row"),
         (f"{DRAFT} --speculative-algorithm NGRAM", "NGRAM"),
         (f"{DRAFT} --spectre-max-draft-priority-steps -1", "--spectre-max-draft-priority-steps"),
         (f"{DRAFT} --spectre-draft-priority --spectre-no-draft-priority", "contradicts"),
@@ -119,6 +123,19 @@ def test_what_the_flags_imply(launch):
 def test_a_port_in_use(launch, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match=f"in use.*{flag}"):
         launch(f"{DRAFT} {flag} {taken.getsockname()[1]}")
+
+
+def test_each_replica_needs_a_link_port_of_its_own(launch):
+    first = free_ports(3)
+    flags = f"{DRAFT} --dp-size 3 --spectre-zmq-port {first}"
+    with (
+        socket.create_server(("127.0.0.1", first + 2)),
+        pytest.raises(SystemExit, match=f"{first + 2} is in use"),
+    ):
+        launch(flags)
+    with pytest.raises(SystemExit, match=f"among the replicas' link ports, {first} to {first + 2}"):
+        launch(f"{flags} --port {first + 1}")
+    assert launch(flags).dp_size == 3
 
 
 def test_a_hook_that_did_not_take_names_the_supported_version(launch, monkeypatch):

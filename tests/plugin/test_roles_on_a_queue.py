@@ -15,6 +15,7 @@ from spectre.link.vocabulary import Vocabulary
 from spectre.settings import Settings
 from spectre.target.sources.lookup import Lookup
 from tests.doubles.queued_device import QueuedDevice
+from tests.doubles.ranks import one_rank
 
 PREFILL, VERIFY, STEP, HOST = 0.2, 0.025, 0.002, 0.0005
 
@@ -214,8 +215,9 @@ def drafter(device):
     scheduler = mock.Mock(page_size=1, device_module=device, forward_stream_ctx=contextlib.nullcontext())
     scheduler.req_to_token_pool.req_to_token = (100 * torch.arange(4)[:, None] + torch.arange(64)).int()
     scheduler.tp_worker.forward_batch_generation = forward
+    scheduler.tp_worker.model_runner.lora_manager = None
     seen.engine, seen.scheduler = (
-        DraftEngine(scheduler, mock.Mock(sampling=mock.Mock(by_row={}), is_recurrent=False), 99),
+        DraftEngine(scheduler, mock.Mock(sampling=mock.Mock(by_row={}), is_recurrent=False), 99, one_rank()),
         scheduler,
     )
     return seen
@@ -322,7 +324,7 @@ def users(drafter, device):
         mock.patch.object(mixer.ForwardBatch, "init_new", lambda batch, *_, **__: batch),
     ):
         seen = SimpleNamespace(decode=decode, update=update, sizes=[], most_rows=99)
-        seen.mixer = mixer.BatchMixer(drafter.scheduler, drafter.engine, step_rows=10)
+        seen.mixer = mixer.BatchMixer(drafter.scheduler, drafter.engine, step_rows=10, ranks=one_rank())
         yield seen
 
 

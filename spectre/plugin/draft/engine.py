@@ -14,9 +14,12 @@ from spectre.draft.engine import Chunk, Feeds, Step
 from spectre.draft.tuning import TOP_TOKENS
 from spectre.host import ForwardMode, ScheduleBatch
 from spectre.plugin.batches import batch_on
+from spectre.plugin.draft.ranks import Ranks
 from spectre.plugin.draft.rows import DraftRows
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 from spectre.plugin.uploads import Uploads, aligned_rows
+
+_Ranking = tuple[torch.Tensor, torch.Tensor] | Exception  # tokens and their probabilities, or why not
 
 
 def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,37 +33,37 @@ def rank_tokens(logits: torch.Tensor, token_count: int, top: int) -> tuple[torch
 class DraftEngine:
     """A step's top tokens stay on the device, so the next one can be launched before they are read."""
 
-    def __init__(self, scheduler: Any, pool: DraftRows, token_count: int) -> None:
+    def __init__(self, scheduler: Any, pool: DraftRows, token_count: int, ranks: Ranks) -> None:
         self.pool = pool
         self.token_count = token_count
         self._scheduler = scheduler
+        self._ranks = ranks
         self._table = scheduler.req_to_token_pool.req_to_token
         self._uploads = Uploads(self._table.device)
         self._device_module = scheduler.device_module
         self.lag = int(has_queue(scheduler.device_module))
         self._last_tokens = self._table.new_zeros((1, 1), dtype=torch.int64)
-        # For each step in flight, the copies of its results and the ends of its time
-        self._unread: deque[tuple[torch.Tensor, torch.Tensor, Stamp, Stamp]] = deque()
+        # For each step in flight, its results and the ends of its time. Only rank 0 has and reads results.
+        self._unread: deque[tuple[_Ranking | None, Stamp, Stamp]] = deque(maxlen=None if ranks.leads else 1)
         self._step_batch = self.new_batch(ForwardMode.DECODE)
         self.eager_steps = 0  # that replayed no graph
-
-    @property
-    def records(self) -> dict[str, Any]:
-        """What SGLang's leak checks must count as held."""
-        return self.pool.records
 
     def launch(self, feeds: Feeds, top: int, chunks: Sequence[Chunk] = ()) -> None:
         with self.on_forward_stream():
             if self._unread:  # FlashInfer would overwrite a plan that the device has yet to read.
-                self._unread[-1][2].synchronize()
+                self._unread[-1][1].synchronize()
             # A gap after the step before is the host's, and counts. A wait behind a local batch does not.
-            start = self._unread[-1][3] if self._unread else stamp(self._device_module)
+            start = self._unread[-1][2] if self._unread else stamp(self._device_module)
             result = self._launch(self.step_batch(feeds, chunks))
             self.eager_steps += not result.can_run_cuda_graph
             self.rank(result.logits_output.next_token_logits, feeds, top, start)
 
     def read(self) -> Step:
-        tokens, probabilities, start, end = self._unread.popleft()
+        ranking, start, end = self._unread.popleft()
+        if isinstance(ranking, Exception):
+            raise ranking
+        assert ranking is not None
+        tokens, probabilities = ranking
         end.synchronize()
         return Step(tokens.tolist(), probabilities.numpy(), seconds_between(start, end))
 
@@ -84,9 +87,11 @@ class DraftEngine:
         table[4] = places * self._last_tokens.shape[1] + ranks
         on_host, on_device = torch.from_numpy(table[:, :count]), self._uploads.to_device(table)[:, :count]
         batch.req_pool_indices, columns, inputs, batch.seq_lens, sources = on_device.unbind()
-        batch.input_ids = (
-            torch.where(inputs < 0, self._last_tokens.take(sources), inputs) if min(tokens) < 0 else inputs
-        )
+        if min(tokens) < 0:
+            if self._ranks.leads:
+                inputs = torch.where(inputs < 0, self._last_tokens.take(sources), inputs)
+            self._ranks.hand_out(inputs)
+        batch.input_ids = inputs
         batch.out_cache_loc = self._table[batch.req_pool_indices, columns].to(torch.int64)
         batch.req_pool_indices_cpu, batch.multimodal_inputs = on_host[0], [None] * count
         batch.orig_seq_lens, batch.seq_lens_cpu = batch.seq_lens, on_host[3]
@@ -96,15 +101,24 @@ class DraftEngine:
 
     def rank(self, logits: torch.Tensor, feeds: Feeds, top: int, start: Stamp) -> Stamp:
         """At once, since the next replay of a graph overwrites them. Returns the step's end."""
-        logits, sampling = logits[: len(feeds.rows)], self.pool.sampling
-        if sampling.by_row:
-            owners = {row: owner for row, owner, _, _ in feeds.forks}
-            sampling.apply(logits, [owners.get(row, row) for row in feeds.rows], feeds.rows, feeds.positions)
+        ranking = self._choose(logits[: len(feeds.rows)], feeds, top) if self._ranks.leads else None
         self.pool.forks.keep()
-        probabilities, self._last_tokens = rank_tokens(logits, self.token_count, top)
-        copies = self._last_tokens.to("cpu", non_blocking=True), probabilities.to("cpu", non_blocking=True)
-        self._unread.append((*copies, start, end := stamp(self._device_module)))
+        self._unread.append((ranking, start, end := stamp(self._device_module)))
         return end
+
+    def _choose(self, logits: torch.Tensor, feeds: Feeds, top: int) -> _Ranking:
+        """An error waits for `read`, since no other rank has it and the forward that they shared is good."""
+        try:
+            if (sampling := self.pool.sampling).by_row:
+                owners = {row: owner for row, owner, _, _ in feeds.forks}
+                sampling.apply(
+                    logits, [owners.get(row, row) for row in feeds.rows], feeds.rows, feeds.positions
+                )
+            probabilities, self._last_tokens = rank_tokens(logits, self.token_count, top)
+            return self._last_tokens.to("cpu", non_blocking=True), probabilities.to("cpu", non_blocking=True)
+        except Exception as error:
+            self._last_tokens = self._last_tokens.new_zeros((len(logits), top))
+            return error
 
     def prefill(self, chunks: list[Chunk]) -> float:
         with self.on_forward_stream():

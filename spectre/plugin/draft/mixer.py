@@ -12,7 +12,9 @@ import torch
 
 from spectre.draft.engine import Chunk, Feeds, Timing
 from spectre.host import CaptureHiddenMode, ForwardBatch, ForwardMode, get_exec
+from spectre.plugin.draft import adapters
 from spectre.plugin.draft.engine import DraftEngine
+from spectre.plugin.draft.ranks import Ranks
 from spectre.plugin.stopwatch import Stamp, has_queue, seconds_between, stamp
 
 
@@ -22,10 +24,12 @@ class BatchMixer:
     Nothing here waits for the device, so the overlap scheduler keeps its lead.
     """
 
-    def __init__(self, scheduler: Any, engine: DraftEngine, step_rows: int) -> None:
+    def __init__(self, scheduler: Any, engine: DraftEngine, step_rows: int, ranks: Ranks) -> None:
         self._scheduler = scheduler
         self._engine = engine
         self._step_rows = step_rows
+        self._ranks = ranks
+        self._adapters = scheduler.tp_worker.model_runner.lora_manager
         self._merged = engine.new_batch(ForwardMode.DECODE)
         features = get_exec().features
         # These record every row of a forward for its requests.
@@ -41,7 +45,7 @@ class BatchMixer:
         # Mixed chunks share their budget with the decoding requests, which could leave a prompt none.
         self._full_chunk = None if scheduler.is_mixed_chunk else scheduler.chunked_prefill_size
         self.spare_tokens = 0
-        self.decodes = self.prefills = self.is_mid_prompt = False
+        self.decodes = self.prefills = self.is_mid_prompt = self.holds_prefill = False
 
     def update(self, running_batch: Any, last_batch: Any) -> None:
         """Foresees the next batch. It raises what `forward` caught, since only now can we recover."""
@@ -75,6 +79,10 @@ class BatchMixer:
             unit = math.lcm(scheduler.page_size, scheduler.truncation_align_size or 1)
             scheduler.chunked_prefill_size = min(full, max(unit, tokens // unit * unit)) if tokens else full
 
+    def hold_prefill(self, holds: bool) -> None:
+        """Whether the next batch must be a decode, though a prefill waits."""
+        self.holds_prefill = holds
+
     @property
     def is_waiting(self) -> bool:
         return self._step is not None
@@ -94,13 +102,21 @@ class BatchMixer:
         """Stands in for the model runner's forward of a local batch, on its stream."""
         step, device, prompt_tokens = self._step, self._scheduler.device_module, 0
         if forward_batch.forward_mode.is_decode():
-            count, self._was_plain = forward_batch.batch_size, _is_plain(forward_batch)
+            count, has_room = (
+                forward_batch.batch_size,
+                adapters.has_room_for_base(self._adapters, forward_batch),
+            )
+            self._was_plain = has_room and _is_plain(forward_batch)
             self._extra_rows = count - len(forward_batch.rids)
             rows = len(step[0].rows) + sum(len(chunk[2]) for chunk in step[2]) if step else 0
             if step and self._was_plain and count + rows <= self._step_rows:
                 self._step = None
                 try:
-                    return self._run_mixed(run, forward_batch, *step)
+                    with (
+                        self._ranks.failing_together(),
+                        adapters.after_rows_of(self._adapters, forward_batch),
+                    ):
+                        return self._run_mixed(run, forward_batch, *step)
                 except Exception as error:
                     # A decode writes the same KV each time that it runs, so the batch can run again alone.
                     self._failure = error

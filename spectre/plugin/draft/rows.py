@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import pad
 
 from spectre.draft import tuning
-from spectre.draft.engine import own_slots
+from spectre.draft.engine import Guide, own_slots
 from spectre.host import EvictParams, ReqKvInfo
 from spectre.link.protocol import Sampling
 from spectre.plugin.draft.blocks import BlockSlots
@@ -83,6 +83,9 @@ class DraftRows:
     def set_sampling(self, row: int, sampling: Sampling) -> None:
         self.sampling.add(row, sampling)
 
+    def set_guide(self, number: int, guide: Guide | None) -> None:
+        self.sampling.set_guide(number, guide)
+
     def grow_row(self, row: int, length: int) -> bool:
         promised = self._growing.get(row, 0)
         count = length - self.record_of(row).kv_allocated_len - promised
@@ -150,12 +153,15 @@ class DraftRows:
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
         """Each free copies SGLang's whole free list, and an eviction may rank its cache: so one of each."""
-        self._in_batch = True
+        self.defer_changes(True)
         try:
             yield
         finally:
-            self._in_batch = False
-            self._settle()
+            self.defer_changes(False)
+
+    def defer_changes(self, defers: bool) -> None:
+        self._in_batch = defers
+        self._settle()
 
     def forget_rows(self) -> None:
         """After a flush has reset the pools, freeing would hand the same slots back twice."""

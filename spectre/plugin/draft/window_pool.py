@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spectre.host import SWAKVPool, get_exec, get_hybrid_layer_ids
+from spectre.host import SWAKVPool, get_exec, get_hybrid_layer_ids, get_parallel
 from spectre.plugin.validation import window_shape
 
 
@@ -16,13 +16,14 @@ def build_kv_pool(
 ) -> Any:
     """SGLang's single pool has one shape. So take its pair of pools, with the same slots in both."""
     model, size = builder.model_config, max_total_num_tokens
-    heads, dim = window_shape(model)
-    if (heads, dim) == (model.get_total_num_kv_heads(), model.head_dim):
+    ranks = get_parallel().tp_size
+    heads, dim = window_shape(model, ranks)
+    if (heads, dim) == (model.get_num_kv_heads(ranks), model.head_dim):
         return original(builder, max_total_num_tokens=size, **given)
     sliding, full = get_hybrid_layer_ids(model.hf_config.architectures, model.hf_text_config)
     pool = SWAKVPool(
         *(size, size, builder.pool_page_size, builder.kv_cache_dtype),
-        *(model.get_total_num_kv_heads(), model.head_dim, sliding, full, builder.device),
+        *(model.get_num_kv_heads(ranks), model.head_dim, sliding, full, builder.device),
         swa_head_num=heads,
         swa_head_dim=dim,
         swa_v_head_dim=model.swa_v_head_dim,
