@@ -9,6 +9,7 @@ from spectre.draft import tuning
 from spectre.draft.cache import DraftCache, Holding, Sequence
 from spectre.draft.job import Job
 from spectre.draft.prefill_queue import PrefillQueue
+from spectre.draft.translator import Translator
 from spectre.link.protocol import Ask, Notice
 
 
@@ -19,6 +20,7 @@ class Target:
     last_heard: float
     greeted: bool = False
     complaint: str | None = None
+    translator: Translator | None = None  # if it has another tokenizer
     round: int = 0
     flushes: int = 0
     # Written by admission

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from spectre.draft.branches import Branches
 from spectre.draft.engine import Chunk, Limits, Pool
 from spectre.draft.prefixes import Block, Index, Prefixes
+from spectre.draft.splits import Splits
 from spectre.draft.tree import Node
 
 
@@ -31,6 +32,7 @@ class Sequence:
     blocks: list[Block] = field(default_factory=list)
     root: Node | None = None  # as of the last ask with a depth
     cells: list[int] = field(default_factory=list)
+    splits: Splits | None = None  # Its translator writes these, if its target has another tokenizer.
 
 
 @dataclass(eq=False)

@@ -6,21 +6,27 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from spectre.draft import tuning
 from spectre.draft.admission import Admission, Target
 from spectre.draft.batch import Batch
-from spectre.draft.cache import DraftCache
-from spectre.draft.engine import Engine, Limits, Mixer
+from spectre.draft.cache import DraftCache, Sequence
+from spectre.draft.engine import Engine, Guide, Limits, Mixer
 from spectre.draft.inbox import Inbox
 from spectre.draft.recurrent import RecurrentCache
 from spectre.draft.scheduler import DraftScheduler
+from spectre.draft.translator import Translator
 from spectre.link import protocol
 from spectre.link.events import Event, Link
-from spectre.link.protocol import MAX_BUSY_SECONDS, Ask, Hello, Notice, Reply, Welcome
+from spectre.link.protocol import MAX_BUSY_SECONDS, Ask, Hello, Notice, Page, Reply, Welcome
+from spectre.link.translation import LEAST_SHARE, Speller, Translation
 from spectre.link.vocabulary import Vocabulary
-from spectre.settings import Settings
+from spectre.settings import RELEASE, Settings
 
 logger = logging.getLogger(__name__)
+
+_ANY_ID = 2**31 - 1  # A translation checks a target's ids instead of the decoder.
 
 
 @dataclass
@@ -49,9 +55,9 @@ class Service:
         self._link = link
         self._inbox = Inbox(link)
         self._clock = clock
-        self._vocabulary, self._added = vocabulary, vocabulary.added_for_wire()
+        self._tokenizer, self._speller = vocabulary.whole, Speller(vocabulary, vocab_size)
         self._vocab_size = vocab_size
-        self._decoder = protocol.Decoder(vocab_size)
+        self._decoder, self._foreign_decoder = protocol.Decoder(vocab_size), protocol.Decoder(_ANY_ID)
         self.targets: dict[int, Target] = {}
         targets = self.targets.values()
         self.cache = (RecurrentCache if limits.is_recurrent else DraftCache)(engine.pool, limits)
@@ -218,6 +224,7 @@ class Service:
         for peer in self._inbox.take_departed():
             if target := self.targets.get(peer):
                 self._drop(target)
+                self._set_translator(target, None)
                 del self.targets[peer]
                 if target.greeted:
                     logger.info("SPECTRE target %d disconnected", peer)
@@ -230,7 +237,7 @@ class Service:
         if (target := self.targets.get(event.peer)) is None:
             target = self.targets[event.peer] = Target(event.peer, event.arrived)
         try:
-            message = self._decoder.decode(event.payload)
+            message = (self._foreign_decoder if target.translator else self._decoder).decode(event.payload)
         except protocol.RemoteError as error:
             self.faults.bad_messages += 1
             if isinstance(error, protocol.VersionError) and not target.greeted and target.complaint is None:
@@ -240,16 +247,24 @@ class Service:
         target.last_heard = event.arrived
         if isinstance(message, Hello):
             self._take_hello(target, message)
+        elif isinstance(message, Page) and target.translator:
+            self._take_page(target, target.translator.translation, message)
         elif isinstance(message, Ask) and target.greeted:
             self._take_ask(target, message)
         else:
             self.faults.bad_messages += 1
 
     def _take_hello(self, target: Target, hello: Hello) -> None:
-        own = self._vocabulary
-        translates = hello.tokenizer != own.whole and own.shares_base(hello.base)
-        if hello.tokenizer != own.whole and not translates:
-            self._complain(target, "its tokenizer differs from this model's; pair models of the same family")
+        if hello.tokenizer != (target.translator.tokenizer if target.translator else self._tokenizer):
+            self._drop(target)
+            self._set_translator(target, None if hello.tokenizer == self._tokenizer else hello)
+            target.greeted = False
+        translation = target.translator and target.translator.translation
+        if translation and translation.wants is not None:
+            target.complaint = None
+        elif translation and not translation.shares_enough:
+            shares = f"they share {translation.share:.1%} of their tokens, and need {LEAST_SHARE:.0%}"
+            self._complain(target, f"its tokenizer differs too much from this model's: {shares}")
         else:
             if not target.greeted:
                 logger.info("SPECTRE target %d connected", target.peer)
@@ -259,7 +274,26 @@ class Service:
                 if hello.flushes > target.flushes:
                     target.flushes = hello.flushes
                     self.cache.flush(target.held)
-        self._welcome(target, with_added=translates and hello.known != own.whole)
+        self._welcome(target)
+
+    def _set_translator(self, target: Target, hello: Hello | None) -> None:
+        if target.translator and target.translator.translation.shares_enough:
+            self.cache.pool.set_guide(target.peer, None)
+        target.translator = None
+        if hello:
+            translation = Translation(self._speller, hello.tokens)
+            target.translator = Translator(hello.tokenizer, translation, target.peer, self.cache, target.held)
+
+    def _take_page(self, target: Target, translation: Translation, page: Page) -> None:
+        """One that is out of turn will be sent again."""
+        if page.first == translation.wants:
+            translation.add(page.tokens)
+            if translation.shares_enough:
+                self.cache.pool.set_guide(target.peer, Guide(translation.heads, translation.target_ids))
+                share = 100 * translation.share
+                logger.info(
+                    "SPECTRE target %d has another tokenizer, with %.0f%% in common", target.peer, share
+                )
 
     def _take_ask(self, target: Target, ask: Ask) -> None:
         if ask.round <= target.round or self._is_away:
@@ -269,19 +303,38 @@ class Service:
         if ask.depth:
             self._end_job(target)
         with self.cache.pool.batch():
-            starts, notice = self.admission.admit(target, ask)
+            ask, starts, notice = self._admit(target, ask)
         self.faults.refused_sequences += len(notice.refused)
-        if notice.prefilling or notice.missing or notice.refused or notice.reserved:
+        if notice.prefilling or notice.missing or notice.refused or notice.reserved or notice.overlong:
             self._send(target, notice)
         if ask.depth:
             self.scheduler.start_job(target, ask, starts)
 
-    def _welcome(self, target: Target, with_added: bool = False) -> None:
-        room = self.cache.limits.length, self.cache.occupancy, self.scheduler.valve.native_load
-        base, added = (self._vocabulary.base, self._added) if with_added else (None, {})
-        tokenizer, step_rows = self._vocabulary.whole, self.cache.limits.step_rows
-        rest = self._is_away, base, added, step_rows, self.replicas
-        self._send(target, Welcome(tokenizer, self._vocab_size, *room, *rest))
+    def _admit(self, target: Target, ask: Ask) -> tuple[Ask, dict[Sequence, int], Notice]:
+        """Also returns the ask, in this model's tokens."""
+        if (translator := target.translator) is None:
+            return ask, *self.admission.admit(target, ask)
+        translated = translator.inward(ask)
+        starts, notice = self.admission.admit(target, translated.ask)
+        return translated.ask, starts, translator.settle(translated, notice)
+
+    def _welcome(self, target: Target) -> None:
+        limits, translator = self.cache.limits, target.translator
+        welcome = Welcome(
+            self._tokenizer,
+            self._vocab_size,
+            limits.length,
+            self.cache.occupancy,
+            self.scheduler.valve.native_load,
+            self._is_away,
+            limits.step_rows,
+            self.replicas,
+            translator.translation.wants if translator else None,
+            RELEASE,
+        )
+        if translator and target.greeted:
+            welcome = replace(welcome, tokenizer=translator.tokenizer, vocab_size=_ANY_ID)
+        self._send(target, welcome)
 
     def _complain(self, target: Target, complaint: str) -> None:
         if complaint != target.complaint:
@@ -293,5 +346,7 @@ class Service:
             self._send(target, message)
 
     def _send(self, target: Target, message: protocol.Message) -> None:
-        self.faults.superseded_asks += isinstance(message, Reply) and message.superseded
+        if isinstance(message, Reply):
+            self.faults.superseded_asks += message.superseded
+            message = target.translator.outward(message) if target.translator else message
         self._link.send(target.peer, protocol.encode(message))

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Annotated, Any, Union
 
 import msgspec
 from msgspec import Meta
 
-from spectre.settings import MAX_BATCH_SIZE, MAX_TREE_WIDTH, MAX_WIDTH
+from spectre.settings import MAX_BATCH_SIZE, MAX_TREE_WIDTH, MAX_WIDTH, RELEASE
 
 VERSION = 2
 MAX_FRAME_BYTES = 2 * 2**20
 MAX_REPLICAS = 63
-MAX_ADDED_TOKENS = 8192
-MAX_ADDED_BYTES = 128  # of one added token's text
+MAX_VOCABULARY = 2**20  # tokens, of a target whose drafter has another tokenizer
+MAX_TOKEN_BYTES = 256
+PAGE_TOKENS = 256  # A drafter takes in a page in a millisecond or two.
 MAX_FEED_TOKENS = 65536  # A longer prompt travels in pieces, one a round.
+# A drafter holds the drafts under test and a look-ahead beyond the committed tokens.
+DRAFT_HEADROOM = 3 * MAX_WIDTH
 MAX_ROWS = 256  # that an ask wants in a draft step
 MAX_BRANCHES = 1024  # drafts in a reply, beyond one for each sequence
 MAX_TREES = 64  # under test at once
@@ -33,8 +36,8 @@ _Size = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=3600)]
 _Fingerprint = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
-_AddedText = Annotated[str, Meta(max_length=MAX_ADDED_BYTES)]
-_AddedId = Annotated[int, Meta(ge=0, lt=2**31)]
+_Release = Annotated[str, Meta(pattern=r"\A[0-9][0-9a-z.+]{0,31}\Z")]
+_TokenCount = Annotated[int, Meta(ge=0, le=MAX_VOCABULARY)]
 _Scope = Annotated[bytes, Meta(min_length=SCOPE_BYTES, max_length=SCOPE_BYTES)]
 _Numbers = Annotated[list[_Number], Meta(max_length=MAX_BATCH_SIZE)]
 _Depth = Annotated[int, Meta(ge=0, le=MAX_WIDTH)]
@@ -56,6 +59,17 @@ class RemoteError(Exception):
 class VersionError(RemoteError):
     """The peer speaks another version of the protocol."""
 
+    def __init__(self, version: int, release: str | None) -> None:
+        peer = f"protocol version {version}" + (f" (SPECTRE {release})" if release else "")
+        super().__init__(f"{peer}, where this side speaks {VERSION} (SPECTRE {RELEASE})")
+        self.release = release
+
+
+class _AnyGreeting(msgspec.Struct):
+    """What the `Hello` and the `Welcome` of every later version keep."""
+
+    release: _Release | None = None
+
 
 class Sampling(msgspec.Struct, frozen=True, array_like=True):
     """How the target chooses a sequence's tokens. The penalties count those from `reply_start` on."""
@@ -76,26 +90,32 @@ class Hello(msgspec.Struct, frozen=True, tag="hello"):
     tokenizer: _Fingerprint
     round: _Number
     sequences: _Numbers
-    base: _Fingerprint | None = None  # It can translate for any drafter that has this base vocabulary.
-    known: _Fingerprint | None = None  # the drafter's tokenizer, once it has the added tokens of that
+    tokens: _TokenCount = 0  # in its vocabulary, which it will send to a drafter that wants it
     flushes: _Number = 0  # When this rises, the drafter frees the idle KV of this target's prompts.
+    release: _Release | None = None
+
+
+class Page(msgspec.Struct, frozen=True, tag="page"):
+    """Target to drafter: the bytes of its tokens, from that id on."""
+
+    first: _TokenCount
+    tokens: Annotated[list[Annotated[bytes, Meta(max_length=MAX_TOKEN_BYTES)]], Meta(max_length=PAGE_TOKENS)]
 
 
 class Welcome(msgspec.Struct, frozen=True, tag="welcome"):
     """Drafter to target: the answer to a Hello, and unasked when `leaving` changes."""
 
-    tokenizer: _Fingerprint
+    tokenizer: _Fingerprint  # the target's own, if the drafter has that or can translate it
     vocab_size: _Size
     max_length: _Size
     occupancy: _Share = 0.0
     native_load: _Share = 0.0
     leaving: bool = False
-    # Only for a target that has this base and other added tokens, until it knows them.
-    base: _Fingerprint | None = None
-    added: Annotated[dict[_AddedText, _AddedId], Meta(max_length=MAX_ADDED_TOKENS)] = {}
     step_rows: _Size = MAX_ROWS  # It splits a larger step.
     # The link ports of the server's other replicas, on the same host.
     replicas: Annotated[list[Annotated[int, Meta(gt=0, lt=65536)]], Meta(max_length=MAX_REPLICAS)] = []
+    wants: _TokenCount | None = None  # the first of the target's tokens that it lacks the bytes of
+    release: _Release | None = None
 
 
 class Ask(msgspec.Struct, frozen=True, tag="ask", omit_defaults=True):
@@ -145,9 +165,11 @@ class Notice(msgspec.Struct, frozen=True, tag="notice"):
     missing: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
     reserved: _Numbers = []  # There is room: send the tokens.
     busy: Annotated[float, Meta(ge=0, le=MAX_BUSY_SECONDS)] = 0.0  # seconds in which it will answer nothing
+    # (sequence, the `max_length` for its text): with its tokens split it was too long, and was closed
+    overlong: Annotated[list[tuple[_Number, _Number]], Meta(max_length=MAX_BATCH_SIZE)] = []
 
 
-Message = Hello | Welcome | Ask | Reply | Notice
+Message = Hello | Page | Welcome | Ask | Reply | Notice
 
 _encoder = msgspec.msgpack.Encoder()
 
@@ -169,23 +191,30 @@ class Decoder:
             "Ask", [("entries", entries), ("branches", branches, [])], bases=(Ask,), tag="ask"
         )
         reply = msgspec.defstruct("Reply", [("drafts", drafts)], bases=(Reply,), tag="reply")
-        self._decoder = msgspec.msgpack.Decoder(Union[Hello, Welcome, Notice, ask, reply])  # noqa: UP007
+        self._decoder = msgspec.msgpack.Decoder(Union[Hello, Page, Welcome, Notice, ask, reply])  # noqa: UP007
 
     def decode(self, frame: bytes) -> Message:
         if not 1 < len(frame) <= MAX_FRAME_BYTES:
             raise RemoteError("a frame of impossible size")
         if frame[0] != VERSION:
-            raise VersionError(f"protocol version {frame[0]}, where this side speaks {VERSION}")
+            raise VersionError(frame[0], _release_in(frame))
         try:
             return self._decoder.decode(memoryview(frame)[1:])
         except (ValueError, RecursionError, msgspec.MsgspecError):
             raise RemoteError("a malformed frame") from None
 
 
+def _release_in(frame: bytes) -> str | None:
+    try:
+        return msgspec.msgpack.decode(memoryview(frame)[1:], type=_AnyGreeting).release
+    except (ValueError, RecursionError, msgspec.MsgspecError):
+        return None
+
+
 def _bounded(item: Any, length: int) -> Any:
     return Annotated[list[item], Meta(max_length=length)]
 
 
-def fingerprint(vocabulary: Mapping[str, int]) -> str:
+def fingerprint(tokens: Sequence[bytes]) -> str:
     """Identifies a tokenizer by its tokens and their ids, so padding of the embedding does not count."""
-    return hashlib.sha256(_encoder.encode(sorted(vocabulary.items()))).hexdigest()[:16]
+    return hashlib.sha256(_encoder.encode(tokens)).hexdigest()[:16]

@@ -10,7 +10,7 @@ import numpy as np
 from spectre.link.vocabulary import Vocabulary
 
 FILLER = 0  # stands for a token that the other side cannot spell, which costs at most wrong guesses
-LEAST_SHARE = 0.1  # Of the smaller vocabulary. Unrelated text models share about half of it or more.
+LEAST_SHARE = 0.1  # Of the smaller vocabulary. GPT-2 and XLM-R, for 100 languages, share a third.
 # These bound the work and the room that one token can take. A longer one keeps its end.
 MOST_PIECES, _LONGEST_SPLIT, _LONGEST_PIECE = 16, 64, 24
 
@@ -18,11 +18,13 @@ MOST_PIECES, _LONGEST_SPLIT, _LONGEST_PIECE = 16, 64, 24
 class Speller:
     """A drafter's tokens by their bytes. It is slow to make, and serves any number of translations."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.start, self.size = vocabulary.start, len(vocabulary.tokens)
-        self.ids = {text: token for token, text in reversed(list(enumerate(vocabulary.tokens))) if text}
+    def __init__(self, vocabulary: Vocabulary, vocab_size: int | None = None) -> None:
+        """It uses no token that is beyond the model's embedding."""
+        tokens, start = vocabulary.tokens[:vocab_size], vocabulary.start
+        self.size, self.start = len(tokens), start if (start or 0) < len(tokens) else None
+        self.ids = {text: token for token, text in reversed(list(enumerate(tokens))) if text}
         # The longest other token that each begins with. Item `size` stands for none.
-        self.prefixes = np.array([*map(self._prefix, range(self.size), vocabulary.tokens), self.size])
+        self.prefixes = np.array([*map(self._prefix, range(self.size), tokens), self.size])
 
     def spell(self, text: bytes) -> list[int]:
         """The longest token each time. A byte that begins none is left out."""

@@ -6,12 +6,10 @@ import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
-from spectre.link.protocol import MAX_ADDED_BYTES, MAX_ADDED_TOKENS, fingerprint
+from spectre.link.protocol import MAX_TOKEN_BYTES, fingerprint
 
-MAX_TOKEN_BYTES = 256
 # A byte-level vocabulary writes each byte as a visible character. SentencePiece has tokens such as <0x0A>.
 _VISIBLE, _STAND_INS = {*range(33, 127), *range(161, 173), *range(174, 256)}, itertools.count(256)
 _BYTES = {next(_STAND_INS): byte for byte in range(256) if byte not in _VISIBLE}
@@ -23,15 +21,13 @@ class Vocabulary:
     whole: str  # the fingerprint of all its tokens
     tokens: Sequence[bytes] = field(default=(), repr=False)  # by id, and empty for one that no text has
     start: int | None = None  # the token that it puts before every text
-    base: str | None = None
-    added: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tokens: Mapping[str, int], added: Any = (), start: int | None = None) -> Vocabulary:
-        """`tokens` are as a tokenizer writes them, and include the `added` ones."""
-        base = {text: token for text, token in tokens.items() if text not in added}
-        texts = _bytes_of(tokens, added)
-        return cls(fingerprint(tokens), texts, start, fingerprint(base) if base else None, dict(added))
+    def of(
+        cls, tokens: Mapping[Any, int], added: Collection[str] = (), start: int | None = None
+    ) -> Vocabulary:
+        """`tokens` are bytes, or as a tokenizer writes them, and include the `added` ones."""
+        return cls(fingerprint(texts := _bytes_of(tokens, added)), texts, start)
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> Vocabulary:
@@ -40,14 +36,6 @@ class Vocabulary:
         start = getattr(tokenizer, "bos_token_id", None)
         is_used = start is not None and tokenizer.encode("a")[:1] == [start]
         return cls.of(tokenizer.get_vocab(), added, start if is_used else None)
-
-    def shares_base(self, base: str | None) -> bool:
-        return base is not None and base == self.base
-
-    def added_for_wire(self) -> dict[str, int]:
-        """A token that is left out costs only wrong guesses."""
-        fitting = (item for item in self.added.items() if len(item[0].encode()) <= MAX_ADDED_BYTES)
-        return dict(islice(fitting, MAX_ADDED_TOKENS))
 
 
 def _bytes_of(tokens: Mapping[Any, int], added: Collection[str]) -> list[bytes]:

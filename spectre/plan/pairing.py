@@ -7,9 +7,8 @@ from tokenizers import Tokenizer
 
 from spectre.bench.endpoint import BenchError
 from spectre.bench.prompt_limit import model_file
-from spectre.link.vocabulary import Vocabulary
+from spectre.link.translation import FILLER
 from spectre.plan.server import Server
-from spectre.target.translation import FILLER
 
 _IDS_A_CALL = 2048  # A server decodes them on its event loop, so its users wait that long.
 _MOST_IDS = 2**20
@@ -40,10 +39,10 @@ def pair_up(target: Server, drafter: Server) -> Pairing:
     """By their files if this machine has both, and otherwise by what each server decodes."""
     files = [_from_file(server) for server in (target, drafter)]
     own, theirs = (files[0], files[1]) if files[0] and files[1] else map(_from_server, (target, drafter))
-    vocabularies = Vocabulary.of(*own), Vocabulary.of(*theirs)
-    if vocabularies[0].whole != vocabularies[1].whole and not vocabularies[0].shares_base(
-        vocabularies[1].base
-    ):
+    bases = [
+        {text: token for text, token in each.items() if text not in added} for each, added in (own, theirs)
+    ]
+    if bases[0] != bases[1]:
         raise BenchError(
             f"tokenizer mismatch: {target.name} and {drafter.name} have different base vocabularies, so one "
             "cannot draft for the other; choose a drafter from the target's family"

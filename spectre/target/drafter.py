@@ -9,7 +9,6 @@ from spectre.settings import MAX_BATCH_SIZE
 from spectre.target.affinity import Seen
 from spectre.target.causes import PREFILLING, TOO_SLOW, UNMEASURED
 from spectre.target.speed import Speed
-from spectre.target.translation import Translation
 from spectre.target.tuning import (
     DEADLINE_LATENCIES,
     MAX_DEADLINE_SECONDS,
@@ -30,6 +29,7 @@ class Placement(Window):
     turned_away: str | None = None  # why there was no room for it, until a drafter takes it
     needs_room: bool = False  # It was refused, so no token is sent until a drafter has reserved room for all.
     retry_round: int = 0
+    max_length: int = 0  # what its drafter can hold of it, which is less if that splits its tokens
     drafter: "Drafter | None" = None
     number: int = 0  # fresh each time that it is placed
     ready: bool = False
@@ -97,7 +97,8 @@ class Drafter:
         self.peer, self.address = peer, address
         self.connected, self.welcome, self.next_hello = False, NO_WELCOME, 0.0
         self.fault: str | None = None
-        self.translation: Translation | None = None  # if its added tokens are not the target's
+        self.peer_release: str | None = None
+        self.wanted = -1  # the latest of our tokens from which it wanted their bytes
         self.owes_welcome = False
         self.replica_of: int | None = None  # the port of the drafter that listed it, if nobody named it
         self.breaker, self.speed, self.is_shared = Breaker(), Speed(), False

@@ -6,17 +6,29 @@ from msgspec.structs import replace
 
 from spectre.link import protocol
 from spectre.link.events import Event, EventKind, Link
-from spectre.link.protocol import Ask, Hello, Notice, Reply, Welcome, encode
+from spectre.link.protocol import (
+    DRAFT_HEADROOM,
+    PAGE_TOKENS,
+    Ask,
+    Hello,
+    Notice,
+    Page,
+    Reply,
+    Welcome,
+    encode,
+)
+from spectre.link.translation import FILLER
 from spectre.link.vocabulary import Vocabulary
+from spectre.settings import RELEASE
 from spectre.target.causes import NO_DRAFTER
 from spectre.target.drafter import NO_WELCOME, Breaker, Drafter
-from spectre.target.placements import DRAFT_HEADROOM, SHORTEST_CONTEXT, Placements
+from spectre.target.placements import SHORTEST_CONTEXT, Placements
 from spectre.target.speed import Speed
 from spectre.target.state_log import StateLog
 from spectre.target.stats import Totals
-from spectre.target.translation import FILLER, Translation
 from spectre.target.tuning import CATCH_UP_ROWS, HELLO_SECONDS
 
+_PAGES_A_HELLO = 64  # which take the scheduler about a millisecond
 _FAULTS = {EventKind.REFUSED: "not authorised", EventKind.FOREIGN: "wrong port"}
 
 
@@ -25,9 +37,9 @@ class Fleet:
         self, link: Link, clock: Callable[[], float], vocabulary: Vocabulary, vocab_size: int
     ) -> None:
         self._link, self.clock, self.totals = link, clock, Totals()
-        self._vocabulary, self._vocab_size = vocabulary, vocab_size
+        self._tokenizer, self._vocab_size = vocabulary.whole, vocab_size
+        self._tokens = vocabulary.tokens[: min(vocab_size, protocol.MAX_VOCABULARY)]
         self._decoder = protocol.Decoder(vocab_size)
-        self._foreign_decoder = protocol.Decoder(2**31)  # A translation checks its ids instead.
         self._log = StateLog(clock)
         self._asks = self._flushes = 0
         self.placements, self._surveyed = Placements(), (0, 0)
@@ -51,13 +63,9 @@ class Fleet:
     def ask(self, drafter: Drafter, ask: Ask) -> int:
         """Completes and sends it, and returns its number."""
         entries, branches = ask.entries, ask.branches
-        if (size := drafter.welcome.vocab_size) < self._vocab_size or drafter.translation:
-
-            def theirs(tokens: list[int]) -> list[int]:
-                return _known(drafter.translation.outward(tokens) if drafter.translation else tokens, size)
-
-            entries = [(n, at, theirs(new), theirs(tested)) for n, at, new, tested in entries]
-            branches = [(n, theirs(tokens), parents) for n, tokens, parents in branches]
+        if (size := drafter.welcome.vocab_size) < self._vocab_size:
+            entries = [(n, at, _known(new, size), _known(tested, size)) for n, at, new, tested in entries]
+            branches = [(n, _known(tokens, size), parents) for n, tokens, parents in branches]
         self._asks += 1
         opened = drafter.find(entry[0] for entry in entries if not entry[1])
         scopes = [(placement.number, scope) for placement in opened if (scope := placement.request.scope)]
@@ -129,9 +137,10 @@ class Fleet:
         return min(resting or faults, default=NO_DRAFTER)
 
     def _greet(self, drafter: Drafter) -> None:
-        own, known = self._vocabulary, drafter.translation.tokenizer if drafter.translation else None
         drafter.owes_welcome = True
-        hello = Hello(own.whole, self._asks, [*drafter.sequences], own.base, known, self._flushes)
+        hello = Hello(
+            self._tokenizer, self._asks, [*drafter.sequences], len(self._tokens), self._flushes, RELEASE
+        )
         self._link.send(drafter.peer, encode(hello))
 
     def _handle(self, drafter: Drafter, event: Event) -> None:
@@ -141,19 +150,16 @@ class Fleet:
             drafter.seen.clear()
             drafter.connected, drafter.fault = event.kind == EventKind.UP, _FAULTS.get(event.kind)
             drafter.welcome, drafter.breaker, drafter.next_hello = NO_WELCOME, Breaker(), 0.0
-            drafter.translation = None
+            drafter.peer_release, drafter.wanted = None, -1
             return
-        decoder = self._foreign_decoder if drafter.translation else self._decoder
         try:
-            message = decoder.decode(event.payload)
+            message = self._decoder.decode(event.payload)
         except protocol.RemoteError as error:
             self.totals.bad_messages += 1
             if isinstance(error, protocol.VersionError) and drafter.welcome is NO_WELCOME:
-                drafter.fault = "version mismatch"
+                drafter.fault, drafter.peer_release = "version mismatch", error.release
             return
         if isinstance(message, Reply):
-            if drafter.translation:
-                message = drafter.translation.inward(message)
             if not drafter.record_reply(message, event.arrived):
                 self.totals.stale_replies += not message.superseded
                 # Too late to use, but it shows who is ready, in case that Notice was lost.
@@ -163,26 +169,31 @@ class Fleet:
                 drafter.expect_silence(event.arrived, message.busy)
             self.totals.refused_sequences += self.placements.take_notice(drafter, message)
         elif isinstance(message, Welcome):
-            drafter.translation, drafter.owes_welcome = self._translation_for(drafter, message), False
-            drafter.welcome, drafter.fault = message, self._fault_of(drafter, message)
-            drafter.breaker.record_probe_answer(self.clock())
+            self._take_welcome(drafter, message)
         else:
             self.totals.bad_messages += 1
 
-    def _translation_for(self, drafter: Drafter, welcome: Welcome) -> Translation | None:
-        if welcome.tokenizer == self._vocabulary.whole:
-            return None
-        if drafter.translation and drafter.translation.tokenizer == welcome.tokenizer:
-            return drafter.translation
-        # One for each Hello at most, or a flood of Welcomes would hold up the scheduler.
-        if drafter.owes_welcome and self._vocabulary.shares_base(welcome.base):
-            return Translation(self._vocabulary.added, self._vocab_size, welcome)
-        return None
+    def _take_welcome(self, drafter: Drafter, welcome: Welcome) -> None:
+        drafter.peer_release, was_owed, drafter.owes_welcome = welcome.release, drafter.owes_welcome, False
+        if welcome.wants is None:
+            drafter.welcome, drafter.fault = welcome, self._fault_of(drafter, welcome)
+            drafter.breaker.record_probe_answer(self.clock())
+            return
+        drafter.welcome, drafter.fault = NO_WELCOME, None
+        if was_owed:  # or a flood of Welcomes would hold up the scheduler
+            self._send_pages(drafter, welcome.wants)
+
+    def _send_pages(self, drafter: Drafter, wanted: int) -> None:
+        firsts = range(wanted, len(self._tokens), PAGE_TOKENS)[:_PAGES_A_HELLO]
+        for first in firsts:
+            self._link.send(drafter.peer, encode(Page(first, [*self._tokens[first : first + PAGE_TOKENS]])))
+        if firsts and wanted > drafter.wanted:  # While it makes progress, the next ones follow at once.
+            drafter.wanted, drafter.next_hello = wanted, 0.0
 
     def _fault_of(self, drafter: Drafter, welcome: Welcome) -> str | None:
         if drafter.replica_of is not None and drafter.replica_of not in welcome.replicas:
             return "not a replica"
-        if welcome.tokenizer != self._vocabulary.whole and not drafter.translation:
+        if welcome.tokenizer != self._tokenizer:
             return "tokenizer mismatch"
         return "context too short" if welcome.max_length < SHORTEST_CONTEXT else None
 

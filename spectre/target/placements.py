@@ -4,17 +4,14 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from spectre.link.protocol import MAX_FEED_TOKENS, Entry, Notice
+from spectre.link.protocol import DRAFT_HEADROOM, MAX_FEED_TOKENS, Entry, Notice
 from spectre.policy.context import NO_BUDGET, View, cut_of
 from spectre.policy.values import Draft
-from spectre.settings import MAX_WIDTH
 from spectre.target import causes, tuning
 from spectre.target.affinity import STRIDE_TOKENS, marks_of
 from spectre.target.drafter import Drafter, Placement
 from spectre.target.requests import Request
 
-# A drafter holds the drafts under test and a look-ahead beyond the committed tokens.
-DRAFT_HEADROOM = 3 * MAX_WIDTH
 SHORTEST_CONTEXT = DRAFT_HEADROOM + 16
 _SHORT_DELTA = 20  # A frame has room for this much of every request, beside MAX_FEED_TOKENS.
 LOAD_WEIGHT = 2  # A drafter's other work delays our steps, and its queue delays them again.
@@ -75,7 +72,8 @@ class Placements:
         self._open(placement, drafter)
         if placement.turned_away == causes.OVER_MAX_BATCH_SIZE:
             placement.turned_away = None
-        cut(placement, self._view.keep, drafter.welcome.max_length, self._budget)
+        placement.max_length = drafter.welcome.max_length
+        cut(placement, self._view.keep, placement.max_length, self._budget)
 
     def _cut_again(self, placement: Placement, drafter: Drafter) -> None:
         """It lacks drafts until its new view is prefilled, so it waits its turn if the drafter has room."""
@@ -83,7 +81,7 @@ class Placements:
         if may_wait and len(self._moving) >= MOVING_SHARE * len(self.of):
             return
         before = placement.skip and (placement.head, placement.skip)
-        cut(placement, self._view.keep, drafter.welcome.max_length, self._budget)
+        cut(placement, self._view.keep, placement.max_length, self._budget)
         if before != (placement.skip and (placement.head, placement.skip)):
             self._moving.append(placement)
             self.withdraw(placement)
@@ -134,6 +132,12 @@ class Placements:
                     # Under the old number, each ask that is still on its way would have it sent once more.
                     drafter.release(short)
                     self._open(short, drafter)
+        for number, length in notice.overlong:
+            if long := drafter.sequences.get(number):
+                long.max_length = max(min(long.max_length, length), SHORTEST_CONTEXT)
+                cut(long, self._view.keep, long.max_length, self._budget)
+                self.withdraw(long)
+                self._open(long, drafter)
         refused = drafter.find(dict.fromkeys(notice.refused))
         for placement in refused:
             placement.retry_round = self._rounds + RETRY_ROUNDS

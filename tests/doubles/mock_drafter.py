@@ -23,7 +23,6 @@ class MockDrafter:
         self._usual_vocab_size = vocab_size
         self.reset()
         self.sequences = {}
-        self.known = None  # as the latest hello said
         self._socket = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.bind(f"tcp://127.0.0.1:{port}")
         self._closed = False
@@ -37,7 +36,6 @@ class MockDrafter:
         self.error_rate = 0.0
         self.delay = lambda: 0.0
         self.tokenizer = None
-        self.added = None  # With these it claims the target's base vocabulary.
         self.tamper = lambda reply: [frame("reply", **reply)]
         self.asks = []
         self._next = {}
@@ -83,9 +81,6 @@ class MockDrafter:
                 del held[number]
             tokenizer = self.tokenizer or message["tokenizer"]
             welcome = {"tokenizer": tokenizer, "vocab_size": self.vocab_size, "max_length": 2**21}
-            self.known = message.get("known")
-            if self.added is not None and self.known != tokenizer:
-                welcome |= {"base": message["base"], "added": self.added}
             return [frame("welcome", **welcome)]
         message = {"depth": 0, "closed": [], "scopes": [], "sampling": [], "lengths": []} | message
         self.asks.append(message)

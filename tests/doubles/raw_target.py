@@ -11,16 +11,19 @@ _KINDS = ("frequency", "presence", "repetition")
 
 
 class RawTarget:
-    def __init__(self, port, base=None):
-        """With a `base`, it has added tokens of its own. Otherwise it has the drafter's tokenizer."""
+    def __init__(self, port, tokens=None):
+        """It has the drafter's tokenizer, unless it is given the bytes of its own `tokens`."""
         self._socket = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.rcvtimeo = 60_000
         self._socket.connect(f"tcp://127.0.0.1:{port}")
         self._round = 0
         # A drafter names its tokenizer even to a target that it refuses.
-        self.welcome = self.greet(tokenizer="0" * 16, base=base)
-        if base is None:
-            self.greet(tokenizer=self.welcome["tokenizer"])
+        welcome = self.greet(tokenizer="0" * 16, tokens=len(tokens or ()))
+        if tokens is None:
+            self.greet(tokenizer=welcome["tokenizer"])
+        while (first := welcome.get("wants")) is not None:
+            self._socket.send(frame("page", first=first, tokens=tokens[first : first + 256]))
+            welcome = self.greet(tokenizer="0" * 16, tokens=len(tokens))
 
     def __enter__(self):
         return self

@@ -7,7 +7,7 @@ import pytest
 from spectre.draft.batch import fair_shares
 from spectre.draft.tuning import SILENCE_SECONDS
 from spectre.link.protocol import Ask, Hello, Notice, Reply, Welcome
-from spectre.settings import Settings
+from spectre.settings import RELEASE, Settings
 from tests.doubles.memory_fleet import (
     TOKENIZER,
     VOCAB,
@@ -222,7 +222,9 @@ def test_a_hello_frees_what_it_does_not_list_and_learns_the_load():
     _, target = scripted(sequences=8)
     target.ask(new_entries([1, 2, 3]))
     target.hello([1, 3, 4])
-    assert target.answers()[0] == Welcome(TOKENIZER, VOCAB, 4096, occupancy=0.25, step_rows=64)
+    assert target.answers()[0] == Welcome(
+        TOKENIZER, VOCAB, 4096, occupancy=0.25, step_rows=64, release=RELEASE
+    )
     assert held(target) == [1, 3]
 
 

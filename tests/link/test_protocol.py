@@ -9,9 +9,9 @@ from msgspec import msgpack, structs
 
 from spectre.link import protocol
 from spectre.link.events import EventKind
-from spectre.link.protocol import Ask, Decoder, Hello, Notice, RemoteError, Reply, VersionError, Welcome
+from spectre.link.protocol import Ask, Decoder, Hello, Notice, Page, RemoteError, Reply, VersionError, Welcome
 from spectre.link.vocabulary import Vocabulary
-from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH
+from spectre.settings import MAX_BATCH_SIZE, MAX_WIDTH, RELEASE
 from tests.doubles.memory_fleet import SCOPE, World
 from tests.doubles.mock_drafter import frame
 from tests.doubles.toy_engine import VOCAB
@@ -19,8 +19,9 @@ from tests.doubles.toy_engine import VOCAB
 QUICK = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 DECODER = Decoder(VOCAB)
 EXAMPLES = [
-    Hello("0" * 16, 3, [1, 2], "1" * 16, "2" * 16, 1),
-    Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True, "1" * 16, {"<think>": 200}),
+    Hello("0" * 16, 3, [1, 2], 300, 1, "0.2.0"),
+    Page(256, [b"a", b"", b"\xff"]),
+    Welcome("0" * 16, VOCAB, 4096, 0.5, 0.25, True, 64, [30010], 256, "0.2.0"),
     Ask(
         7,
         [(1, 0, [5, 6, 7], [8])],
@@ -35,7 +36,7 @@ EXAMPLES = [
     Reply(
         7, [(1, 4, [1, 2, 3, 4])], [(1, 4, 0.01)], 2, chances=[bytes([255, 128, 1, 0])], parents=[bytes(4)]
     ),
-    Notice([1], [2], [3], [(4, 0)], [5], 2.5),
+    Notice([1], [2], [3], [(4, 0)], [5], 2.5, [(6, 700)]),
 ]
 
 
@@ -70,30 +71,35 @@ def test_chances_are_optional_and_a_bounded_number_of_bytes(chances):
 
 
 @pytest.mark.parametrize(
+    ("release", "named"), [("3.1.0rc1", "3.1.0rc1"), (None, None), ("1\nERROR forged", None), (7, None)]
+)
+def test_another_version_is_reported_with_both_releases(release, named):
+    with pytest.raises(VersionError) as caught:
+        DECODER.decode(b"\x03" + frame("greeting", release=release)[1:])
+    peer = f" (SPECTRE {named})" if named else ""
+    assert str(caught.value) == f"protocol version 3{peer}, where this side speaks 2 (SPECTRE {RELEASE})"
+    assert caught.value.release == named
+
+
+@pytest.mark.parametrize(
     "fields",
     [
-        {"base": "x" * 16},
-        {"added": [["<a>", 1]]},
-        {"added": {"<a>": -1}},
-        {"added": {"<a>": 2**31}},
-        {"added": {"a" * (protocol.MAX_ADDED_BYTES + 1): 1}},
-        {"added": {str(token): token for token in range(protocol.MAX_ADDED_TOKENS + 1)}},
+        {"first": -1},
+        {"first": protocol.MAX_VOCABULARY + 1},
+        {"tokens": [1]},
+        {"tokens": [bytes(protocol.MAX_TOKEN_BYTES + 1)]},
+        {"tokens": [b"a"] * (protocol.PAGE_TOKENS + 1)},
     ],
-    ids=["base", "list", "negative", "huge", "long", "many"],
+    ids=["negative", "huge", "number", "long", "many"],
 )
-def test_added_tokens_are_optional_and_bounded(fields):
-    welcome = {"tokenizer": "0" * 16, "vocab_size": 9, "max_length": 99}
-    assert DECODER.decode(frame("welcome", **welcome)).added == {}
+def test_a_page_of_tokens_is_bounded(fields):
+    page = {
+        "first": protocol.MAX_VOCABULARY,
+        "tokens": [bytes(protocol.MAX_TOKEN_BYTES)] * protocol.PAGE_TOKENS,
+    }
+    assert DECODER.decode(frame("page", **page)) == Page(**page)
     with pytest.raises(RemoteError):
-        DECODER.decode(frame("welcome", **welcome, **fields))
-
-
-def test_a_tokenizer_with_too_many_added_tokens_sends_those_that_fit_a_frame():
-    added = {"é" * protocol.MAX_ADDED_BYTES: 1}
-    added |= {f"{index:0{protocol.MAX_ADDED_BYTES}}": 2**30 + index for index in range(20_000)}
-    sent = Vocabulary.of({"a": 0} | added, added).added_for_wire()
-    assert len(sent) == protocol.MAX_ADDED_TOKENS and 1 not in sent.values()
-    assert DECODER.decode(protocol.encode(Welcome("0" * 16, 9, 99, added=sent))).added == sent
+        DECODER.decode(frame("page", **page | fields))
 
 
 @pytest.mark.parametrize(("sequences", "tokens"), [(MAX_BATCH_SIZE, MAX_WIDTH), (protocol.MAX_TREES, 64)])
@@ -177,6 +183,7 @@ def test_no_run_of_legal_asks_raises_in_a_drafter_or_leaks(script, has_queue):
 
 
 timings = st.lists(st.tuples(st.integers(1, 2**30), st.integers(1, 9), st.floats(5e-324, 3600)), max_size=2)
+pairs = st.lists(st.tuples(small, small), max_size=2)
 answers = (
     st.builds(
         Reply,
@@ -187,8 +194,14 @@ answers = (
         chances=st.lists(st.binary(max_size=8), max_size=4),
         parents=st.lists(columns, max_size=4),
     )
-    | st.builds(Notice, numbers, numbers, numbers, st.lists(st.tuples(small, small), max_size=2))
-    | st.builds(Welcome, st.just("0123456789abcdef"), st.integers(1, 200), st.integers(1, 200))
+    | st.builds(Notice, numbers, numbers, numbers, pairs, overlong=pairs)
+    | st.builds(
+        Welcome,
+        st.just("0123456789abcdef"),
+        st.integers(1, 200),
+        st.integers(1, 200),
+        wants=st.none() | st.integers(0, 9),
+    )
 )
 
 
@@ -206,6 +219,6 @@ def test_no_run_of_legal_answers_raises_in_a_target_or_changes_a_token(mode, scr
 
 
 def test_the_fingerprint_depends_on_tokens_and_ids_alone():
-    assert protocol.fingerprint({"a": 0, "b": 1}) == protocol.fingerprint({"b": 1, "a": 0})
-    assert protocol.fingerprint({"a": 0, "b": 1}) != protocol.fingerprint({"a": 1, "b": 0})
+    whole = Vocabulary.of({"a": 0, "b": 1}).whole
+    assert Vocabulary.of({"b": 1, "a": 0}).whole == whole != Vocabulary.of({"a": 1, "b": 0}).whole
     assert msgpack.decode(protocol.encode(EXAMPLES[0])[1:])["type"] == "hello"

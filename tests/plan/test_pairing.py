@@ -4,9 +4,9 @@ import pytest
 
 from rigs.tiny_models import VOCAB_SIZE, build_tiny_model
 from spectre.bench.endpoint import BenchError
+from spectre.link.translation import FILLER
 from spectre.plan.pairing import pair_up
 from spectre.plan.server import Server
-from spectre.target.translation import FILLER
 from tests.doubles.mock_plain_server import WORDS, MockPlainServer
 from tests.plan.rig import described
 

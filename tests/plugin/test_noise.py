@@ -8,6 +8,7 @@ import torch
 from scipy import stats
 
 from spectre.cpu import kernels
+from spectre.draft.engine import Guide, Guided
 from spectre.link.protocol import MAX_TEMPERATURE, Sampling
 from spectre.plugin import noise
 from spectre.plugin.draft.sampling import DraftSampling
@@ -68,8 +69,24 @@ def test_off_the_cpu_sglangs_kernel_is_used_and_nothing_is_read(monkeypatch):
     assert noise.exponential(rows, rows, 100, tokens).shape == (2, 5)
 
 
-def drafted(logits, samplings, positions):
+def test_off_the_cpu_each_row_gets_the_numbers_of_its_own_tokens(monkeypatch):
+    class Elsewhere(torch.Tensor):
+        device = SimpleNamespace(type="cuda")
+
+    def kernel(*inputs):
+        assert inputs[2].dim() == 1
+        return kernels.murmur_hash32(*(each.as_subclass(torch.Tensor) for each in inputs))
+
+    monkeypatch.setattr(noise, "host", SimpleNamespace(murmur_hash32=kernel))
+    keys, tokens = STEPS[:3], torch.tensor([[262_143, 0], [3, 9], [9, 5]])
+    got = noise.exponential(keys.as_subclass(Elsewhere), keys, 100, tokens)
+    assert torch.equal(got, noise.exponential(keys, keys, 100, tokens))
+
+
+def drafted(logits, samplings, positions, guides=()):
     drafter, rows = DraftSampling(torch.zeros(len(samplings), 8, dtype=torch.int32), 8), range(len(samplings))
+    for number, guide in enumerate(guides):
+        drafter.set_guide(number, guide)
     for row, sampling in enumerate(samplings):
         if sampling:
             drafter.add(row, sampling)
@@ -97,3 +114,24 @@ def test_only_rows_with_a_temperature_get_noise():
     assert torch.equal(got[::2], logits[::2])
     assert torch.equal(got[1::2], drafted(logits[1::2], [hot, hot], [3, 3]))
     assert got[1].max() > 50
+
+
+def test_a_token_that_the_target_lacks_gives_its_probability_to_its_head():
+    odds = torch.tensor([0.3, 0.25, 0.15, 0.2, 0.1]).repeat(3, 1)
+    guides = [Guide(np.array(heads), np.array(heads)) for heads in ([0, 1, 1, -1, 1], [0, 0, 2, 3, 4])]
+    samplings = [Guided(0, 0, 1, 0, guide=1), None, Guided(0, 0, 1, 0, guide=0)]
+    expected = [[0.55, 0, 0.15, 0.2, 0.1], odds[1].tolist(), [0.3, 0.5, 0, 0, 0]]
+    assert torch.allclose(
+        (drafted(odds.log() + 7, samplings, [3] * 3, guides) - 7).exp(), torch.tensor(expected)
+    )
+
+
+def test_noise_is_keyed_by_the_targets_ids():
+    torch.manual_seed(0)
+    logits, order = torch.randn(4, 200), torch.randperm(200)
+    hot = [Sampling(0, 0, 1, 0, 1.0, key, 30) for key in range(4)]
+    mixed = [hot[0], *(Guided(0, 0, 1, 0, 1.0, key, -2) for key in (1, 2)), hot[3]]
+    own, expected = logits.clone(), drafted(logits, hot, [5] * 4)
+    own[1:3], expected[1:3] = logits[1:3, order], expected[1:3, order]
+    got = drafted(own, mixed, [5, 37, 37, 5], [Guide(np.arange(200), order.numpy())])
+    assert torch.allclose(got, expected, atol=1e-5)

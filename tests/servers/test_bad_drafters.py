@@ -1,9 +1,8 @@
-"""A target whose drafter lies, floods, goes quiet or has another tokenizer."""
+"""A target whose drafter lies, floods, goes quiet or cannot translate its tokenizer."""
 
 import pytest
 
 from rigs.servers import eventually
-from rigs.tiny_models import SPECIAL_TOKENS
 from rigs.traffic import Traffic, prompt_of
 from spectre.cli import main
 from tests.doubles.mock_drafter import frame
@@ -104,7 +103,9 @@ def test_a_reply_that_repeats_itself_is_drafted_from_its_own_text(plain, target,
     assert copied() == [0, 0]
 
 
-def test_another_tokenizer_is_refused_logged_once_and_sent_nothing(plain, target, mock, capsys):
+def test_a_tokenizer_that_shares_too_little_is_refused_logged_once_and_sent_nothing(
+    plain, target, mock, capsys
+):
     mock.tokenizer = "f" * 16
     target.await_drafters(0)
     mock.asks.clear()
@@ -113,29 +114,6 @@ def test_another_tokenizer_is_refused_logged_once_and_sent_nothing(plain, target
     assert target.get("/health").ok
     assert target.log.count("its tokenizer differs") == 1
     assert not mock.seen()
-
-
-def test_a_drafter_with_other_added_tokens_drafts_across_them(plain, target, mock):
-    target.retune(mode="ordinary", width=4, lookup=0)
-    # The mock has tokens 0 and 1 beyond the target's embedding, lacks token 2, and has one of its own.
-    prompt, request = [2, 0, 1, 40, 41, 42], {"count": 60, "logit_bias": {"1": 100}}
-    expected = plain.tokens(prompt, **request)
-    assert expected == [1] * 60
-    mock.vocab_size, mock.added = 703, {SPECIAL_TOKENS[0]: 700, SPECIAL_TOKENS[1]: 701, "<its own>": 702}
-    mock.tamper = with_drafts(lambda number, at, tokens: [number, at, [701] * (len(tokens) - 1) + [702]])
-    mock.tokenizer = "e" * 16
-    try:
-        eventually(lambda: mock.known == mock.tokenizer)
-        bad = target.total("bad_messages")
-        mock.asks.clear()
-        with target.accepting_drafts():
-            assert target.tokens(prompt, **request) == expected
-        assert target.total("bad_messages") == bad
-        seen = mock.seen()
-        assert seen[: len(prompt)] == [0, 700, 701, 40, 41, 42] and set(seen[len(prompt) :]) == {701}
-    finally:
-        mock.reset()
-        eventually(lambda: mock.known is None)
 
 
 def test_status_names_a_server_without_a_role(plain, capsys):

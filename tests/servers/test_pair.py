@@ -10,15 +10,13 @@ import pytest
 from scipy.stats import chi2_contingency
 
 from rigs.servers import assert_whole, eventually, together
-from rigs.tiny_models import SPECIAL_TOKENS
 from rigs.traffic import Traffic, prompt_of, stream
 from spectre.bench.compare import group_by_case
 from spectre.bench.results import Results
 from spectre.cli import main
-from spectre.link.protocol import fingerprint
 from spectre.settings import MODES
 from tests.doubles.penalised import penalised_reply
-from tests.doubles.raw_target import RawTarget, assert_branches_continue_as_the_drafter_would
+from tests.doubles.raw_target import assert_branches_continue_as_the_drafter_would
 from tests.servers.merging import BEAMS, KINDS, assert_sharing_changes_nothing
 
 pytestmark = [pytest.mark.server, pytest.mark.main_job]
@@ -228,20 +226,6 @@ def test_a_pause_that_retracts_frees_the_drafters_kv_at_once(plain, target, draf
 
 def test_branches_have_the_kv_of_their_own_path(shared, drafter):
     assert_branches_continue_as_the_drafter_would(drafter, shared.link_port, lengths=(5, 31, 70))
-    assert_whole(drafter)
-
-
-def test_a_target_with_other_added_tokens_is_told_the_drafters_and_served(shared, models, drafter):
-    tokens = json.loads((models.draft / "tokenizer.json").read_text())["model"]["vocab"]
-    added = {text: tokens.pop(text) for text in SPECIAL_TOKENS}
-    base, whole = fingerprint(tokens), fingerprint(tokens | added)
-    prompt = [*added.values(), *prompt_of(1, 20)]
-    with RawTarget(shared.link_port, base) as target:
-        assert [target.welcome[key] for key in ("tokenizer", "base", "added")] == [whole, base, added]
-        assert not target.greet(tokenizer="0" * 16, base=base, known=whole)["added"]
-        target.prefill(0, prompt)
-        target.ask([[0, len(prompt), [], []]], depth=4)
-        assert target.receive("reply")["drafts"] == [[0, len(prompt), drafter.tokens(prompt, 4)]]
     assert_whole(drafter)
 
 
