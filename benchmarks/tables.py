@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from benchmarks import budgets, summaries
+from benchmarks import budgets, prediction, summaries
 from benchmarks.card import tables as card_tables
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.runner import RESULTS_FOLDER
@@ -17,7 +17,7 @@ from benchmarks.variants import CHECKOUT
 from spectre.bench.compare import Ratio, Row, group_by_case
 from spectre.bench.endpoint import BenchError
 from spectre.bench.metrics import USER_RATE
-from spectre.bench.report import Column, Grid, figure, grid, markdown, same_output
+from spectre.bench.report import Column, figure, grid, markdown, same_output
 from spectre.bench.results import Results
 from spectre.cli import OneLineParser, run_guarded
 
@@ -57,40 +57,13 @@ def against_checkout(results: Results) -> str:
     return f"\nAgainst the other checkout:\n\n{_comparison(pairs)}" if pairs else ""
 
 
-def predictions(path: Path) -> str:
-    results, lines = Results.load(path), []
-    rows = {
-        (case[-1]["workload"], case[-1]["load"]["concurrency"]): case[-1]
-        for case in group_by_case(results.cells)
-    }
-    for pair, plan in results.document["plans"].items():
-        for predicted in plan["predictions"]:
-            row, gain = rows.get((pair, users := predicted["concurrency"])), predicted["speedup"]
-            if row and row.plain is not row and (ratio := row.ratio_to(row.plain, USER_RATE)):
-                gains = f"{gain:.2f}×", interval(ratio), str(ratio.trials), f"{gain / ratio.mean - 1:+.0%}"
-                lengths = f"{predicted['accepted_length']:.2f}", figure("accepted_length")(row) or ""
-                lines.append([pair, str(users), *gains, *lengths])
-    header = [
-        "Pair",
-        "Users",
-        "Predicted",
-        "Measured",
-        "Trials",
-        "Error",
-        "Accepted length: predicted",
-        "Measured",
-    ]
-    verdicts = "\n".join(f"- {pair}: {plan['verdict']}" for pair, plan in results.document["plans"].items())
-    return "\n\n".join([markdown(Grid("", header, lines)), measured_on(results), verdicts])
-
-
 def _from_file(experiment: Experiment, path: Path) -> str:
     return table(experiment, Results.load(path))
 
 
 TABLES: dict[str, Callable[[Path], str]] = {
     **{experiment.name: partial(_from_file, experiment) for experiment in EXPERIMENTS},
-    "prediction": predictions,
+    prediction.NAME: prediction.tables,
     budgets.NAME: budgets.tables,
     card_tables.NAME: card_tables.tables,
     sweep_tables.NAME: sweep_tables.tables,
@@ -99,7 +72,7 @@ TABLES: dict[str, Callable[[Path], str]] = {
 
 def _for_pages(files: Mapping[str, Path]) -> dict[str, str]:
     """By the names of their places, those whose results are there."""
-    whole = files.keys() & {"prediction", budgets.NAME, sweep_tables.NAME}
+    whole = files.keys() & {prediction.NAME, budgets.NAME, sweep_tables.NAME}
     tables = {name: TABLES[name](files[name]) for name in whole}
     if any(experiment.name in files for experiment in EXPERIMENTS):
         tables["cpu"] = summaries.cpu(files)

@@ -1,146 +1,184 @@
-"""A pair's gain, from its transcripts and timings."""
+"""A pair's gain and its range, from its recordings and the two cost models."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache, cached_property
 from statistics import fmean
 
-from spectre.draft import tuning
-from spectre.draft.engine import Limits
-from spectre.plan.recording import draft_room, drafters_view
-from spectre.plan.replay import Replay
+from spectre.plan.recording import Recording
+from spectre.plan.replay import Replay, Served
 from spectre.plan.server import Server
-from spectre.plan.timing import Timings
-from spectre.settings import Settings
-from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS, HOST_TIME, Machine, compact, verify_cost
+from spectre.plan.timing import PASSES, seconds_of
+from spectre.policy.cost import CostModel, Shape
+from spectre.sim.machine import HOST_DOUBT, HOST_TIME, Machine, compact
 from spectre.sim.pair import LIMITS
-from spectre.sim.transcripts import Transcript, Transcripts
+from spectre.sim.transcripts import Transcripts
 
-_RECURRENT_WIDTH = 4
-CPU_TREES, CPU_TREE_BATCH = (2, 3, 4, 5, 6, 8, 12, 16), 4
-GPU_TREES, GPU_TREE_TOKENS = (16, 32, 64), 128
+_DEVIATIONS = 2  # to each end of a range, which should then hold 19 gains of 20
+_REPLY_SPREAD = 0.3  # Replies differ by about so much in their gain. That counts as one more of them.
 _TREE_LAYER_SECONDS = 16e-6  # On a card, each layer attends a second time for a tree.
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """Speed-ups are of decoding, against the target as it runs today."""
+
     concurrency: int
     batch: int  # the requests that one replica runs at once
     accepted_length: float
-    speedup: float  # of decoding
+    speedup: float
+    speedup_low: float
+    speedup_high: float
     speedup_per_device: float
     speedup_with_prefill: float
-    plain_tokens_per_second: float  # of one replica's decoding
     speedup_without_drafter: float  # from lookup alone
+    speedup_without_drafter_low: float
     speedup_in_trials: float  # as `spectre bench` measures it, with batches that drain
+    tokens_per_second_today: float  # of one replica's decoding
+    doubts: dict[str, float]  # how far each cause would take an end of the range, as a logarithm
 
 
 @dataclass(frozen=True)
 class Pair:
     target: Server
     drafter: Server
-    transcripts: Sequence[Transcript]
+    recordings: Sequence[Recording]
+    verifies: CostModel  # of the target's steps
+    drafts: CostModel
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(len(each.reply) for each in self.recordings)
 
     @property
     def acceptance(self) -> float:
-        return fmean(rank == 0 for transcript in self.transcripts for rank in transcript.ranks)
+        return fmean(rank == 0 for each in self.recordings for rank in each.ranks)
 
-    @property
-    def mean_tokens(self) -> float:
+    @cached_property
+    def accepted_length_today(self) -> float:
+        return (self.tokens - len(self.recordings)) / sum(each.steps for each in self.recordings)
+
+    @cached_property
+    def length(self) -> float:
         """Of a request at its end."""
-        return fmean(len(transcript.prompt) + len(transcript.reply) for transcript in self.transcripts)
+        return fmean(len(each.prompt) + len(each.reply) for each in self.recordings)
 
-    @property
-    def mean_draft_tokens(self) -> float:
+    @cached_property
+    def seen_length(self) -> float:
         """The same, as the drafter sees it."""
-        return fmean(len(self.view(transcript)) + len(transcript.reply) for transcript in self.transcripts)
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        if self.target.is_recurrent:
-            return tuple(w for w in CPU_WIDTHS if w <= _RECURRENT_WIDTH) if self.target.is_cpu else (1, 2, 4)
-        return CPU_WIDTHS if self.target.is_cpu else GPU_WIDTHS
-
-    @property
-    def draft_sequences(self) -> int:
-        settings, rows = Settings("draft"), int(self.drafter.most_running * tuning.ROW_SHARE)
-        if self.drafter.is_recurrent and (states := self.drafter.info.get("max_mamba_cache_size")):
-            rows = min(rows, int(states * settings.kv_share) // tuning.STATE_COPIES)
-        return min(settings.max_batch_size, max(1, rows))
-
-    @property
-    def draft_tokens(self) -> int:
-        return int(self.drafter.pool_tokens * Settings("draft").kv_share)
-
-    def tree_widths(self, batch: int) -> tuple[int, ...]:
-        if not self.target.verifies_trees:
-            return ()
-        if self.target.is_cpu:
-            return CPU_TREES if batch <= CPU_TREE_BATCH else ()
-        return tuple(width for width in GPU_TREES if batch * width <= GPU_TREE_TOKENS)
-
-    def view(self, transcript: Transcript) -> list[int]:
-        return drafters_view(transcript.prompt, len(transcript.reply), draft_room(self.drafter))
+        return fmean(len(each.seen) for each in self.recordings)
 
     def batch_at(self, concurrency: int) -> int:
-        fitting = max(1, int(self.target.pool_tokens / self.mean_tokens))
+        fitting = max(1, int(self.target.pool_tokens / self.length))
         return min(-(-concurrency // self.target.replicas), self.target.most_running, fitting)
 
+    def drafters_for(self, batch: int) -> int:
+        """The drafter's replicas that one of the target's keeps busy."""
+        return min(max(1, self.drafter.replicas // self.target.replicas), batch)
 
-def machine_of(pair: Pair, target: Timings, drafter: Timings, batch: int) -> Machine:
-    rows, contexts = drafter.row_curve(), drafter.context_curve()
-    # Rows beyond the batch are branches. The CPU's attention reads their shared prefix once.
-    readers = batch if pair.drafter.is_cpu else LIMITS.step_rows
+    def shape(self, batch: int, width: float, length: float = 0.0) -> Shape:
+        """Half way through the replies."""
+        context = (length or self.length) - self.tokens / len(self.recordings) / 2
+        return Shape(round(batch * width), batch, round(batch * max(context, 1)))
+
+    def step_today(self, batch: int) -> float:
+        return seconds_of(self.verifies, self.shape(batch, self.target.width))
+
+    def draft_step(self, batch: int, width: float = 1) -> float:
+        return seconds_of(self.drafts, self.shape(batch, width, self.seen_length))
+
+    def head_share(self, batch: int) -> float:
+        """The most of today's step that its own drafts take: each no more than our drafter's, or a verify."""
+        steps = self.target.draft_steps
+        return min(steps * self.draft_step(batch) / self.step_today(batch), steps / (steps + 1))
+
+
+def machine_of(pair: Pair, batch: int) -> Machine:
+    target, drafters, without_head = pair.target, pair.drafters_for(batch), 1 - pair.head_share(batch) / 2
+    slowdown = math.exp(pair.drafts.slowdown)  # The target is nearly always at work.
+
+    def step(rows: int) -> float:
+        # Rows beyond the batch are branches. The CPU's attention reads their shared prefix once.
+        readers = -(-(min(rows, batch) if pair.drafter.is_cpu else rows) // drafters)
+        return pair.draft_step(readers, max(1, rows / drafters / readers)) * slowdown
+
+    def prefill(tokens: int) -> float:
+        seen = math.ceil(tokens * pair.seen_length / pair.length / drafters)
+        return seconds_of(pair.drafts, Shape(seen, 1)) * slowdown
+
     machine = Machine(
-        verify=cache(verify_cost(target.row_curve(), target.context_curve())),
-        # The target is nearly always at work.
-        step=cache(lambda count: (rows(count) + contexts(min(count, readers))) * drafter.slowdown),
-        prefill=drafter.prefill,
-        widths=pair.widths,
+        verify=cache(lambda *size: seconds_of(pair.verifies, pair.shape(*size)) * without_head),
+        step=cache(step),
+        prefill=cache(prefill),
+        widths=target.widths,
         interruptible=pair.drafter.is_cpu,
-        is_ragged=pair.target.is_ragged,
+        is_ragged=target.is_ragged,
         host=HOST_TIME,
-        trees=cache(pair.tree_widths),
-        tree_seconds=0
-        if pair.target.is_cpu
-        else _TREE_LAYER_SECONDS * pair.target.config.get("num_hidden_layers", 0),
+        trees=cache(target.tree_widths),
+        tree_seconds=_TREE_LAYER_SECONDS * target.config.get("num_hidden_layers", 0) * (not target.is_cpu),
     )
-    return compact(machine) if machine.is_ragged and not pair.target.is_cpu else machine
+    return compact(machine) if machine.is_ragged and not target.is_cpu else machine
 
 
-def _limits(pair: Pair) -> Limits:
-    """A script's prompts cannot be cut, so the share of KV grows by what a cut would save."""
-    tokens = round(pair.draft_tokens * pair.mean_tokens / pair.mean_draft_tokens)
-    rows = min(pair.drafter.most_running, LIMITS.step_rows)
-    return LIMITS._replace(
-        sequences=pair.draft_sequences, tokens=tokens, step_rows=rows, is_recurrent=pair.drafter.is_recurrent
+def predict(pair: Pair, concurrency: int, on_round: Callable[[], None]) -> Prediction:
+    batch, script, drafter = pair.batch_at(concurrency), Transcripts(pair.recordings), pair.drafter
+    machine, drafters = machine_of(pair, batch), pair.drafters_for(batch)
+    limits = LIMITS._replace(
+        sequences=drafters * drafter.draft_sequences,
+        # A script's prompts cannot be cut, so the share of KV grows by what a cut saves.
+        tokens=round(drafters * drafter.draft_tokens * pair.length / pair.seen_length),
+        step_rows=min(drafters * drafter.most_running, LIMITS.step_rows),
+        is_recurrent=drafter.is_recurrent,
     )
 
+    def prefill(tokens: int) -> float:
+        return seconds_of(pair.verifies, Shape(tokens, 1))
 
-def predict(
-    pair: Pair, target: Timings, drafter: Timings, concurrency: int, on_round: Callable[[], None]
-) -> Prediction:
-    batch, script = pair.batch_at(concurrency), Transcripts(pair.transcripts)
-    machine = machine_of(pair, target, drafter, batch)
-    replay_on = partial(Replay, script, prefill=target.prefill, batch=batch, on_round=on_round)
-    replay = replay_on(machine, limits=_limits(pair))
-    served = replay.sustained()
-    if (stretch := 1 + (target.slowdown - 1) * served.drafter_duty) > 1:
-        slowed = replace(machine, verify=lambda *shape: machine.verify(*shape) * stretch)
-        replay = replay_on(slowed, limits=_limits(pair))
-        served = replay.sustained()
-    drafted, alone = served.seconds, replay_on(machine, limits=None).sustained().seconds
-    plain, decoded = machine.plain_step(batch) / batch, sum(len(each.reply) - 1 for each in pair.transcripts)
-    prefill = sum(target.prefill(len(each.prompt)) for each in pair.transcripts) / decoded
-    target_share = pair.target.devices / (pair.target.devices + pair.drafter.devices)
+    pace_today = cache(lambda batch: pair.step_today(batch) / pair.accepted_length_today)
+    replay = Replay(script, machine, limits, prefill, math.exp(pair.verifies.slowdown))
+    served = replay.sustained(batch, on_round)
+    alone = Replay(script, machine, None, prefill, 1.0).sustained(batch, on_round)
+    today, doubts = pace_today(batch), _doubts(pair, batch, served)
+    gain, (down, up) = today / served.pace, _ends(doubts)
+    prefills = batch * sum(prefill(len(each.prompt)) for each in pair.recordings) / pair.tokens
     return Prediction(
         concurrency=concurrency,
         batch=batch,
         accepted_length=served.accepted_length,
-        speedup=plain / drafted,
-        speedup_per_device=plain / drafted * target_share,
-        speedup_with_prefill=(plain + prefill) / (drafted + prefill),
-        plain_tokens_per_second=1 / plain,
-        speedup_without_drafter=plain / alone,
-        speedup_in_trials=replay.gain_in_trials(machine.plain_step),
+        speedup=gain,
+        speedup_low=gain * down,
+        speedup_high=gain * up,
+        speedup_per_device=gain * pair.target.devices / (pair.target.devices + drafters * drafter.devices),
+        speedup_with_prefill=(today + prefills) / (served.pace + prefills),
+        speedup_without_drafter=today / alone.pace,
+        speedup_without_drafter_low=today / alone.pace * _ends(_doubts(pair, batch, alone))[0],
+        speedup_in_trials=replay.gain_in_trials(batch, pace_today),
+        tokens_per_second_today=batch / today,
+        doubts=doubts,
     )
+
+
+def _doubts(pair: Pair, batch: int, served: Served) -> dict[str, float]:
+    replies = [(pair.recordings[index], pace) for index, pace in served.paces.items()]
+    ours, theirs = [pace * (len(r.reply) - 1) for r, pace in replies], [r.steps for r, _ in replies]
+    scatter = sum((a / fmean(ours) - b / fmean(theirs)) ** 2 for a, b in zip(ours, theirs, strict=True))
+    verify, seconds = pair.shape(batch, served.width), served.pace * served.accepted_length
+    deviations = {
+        "replies": math.sqrt(scatter + _REPLY_SPREAD**2) / len(replies),
+        "verifies": pair.verifies.doubt(
+            verify._replace(busy=served.duty), pair.shape(batch, pair.target.width)
+        ),
+        # A slower drafter lengthens a round by no more than its own work grows.
+        "drafter": served.duty * math.sqrt((pair.verifies.noise + pair.drafts.noise) / PASSES),
+        "host": HOST_DOUBT * HOST_TIME.of_round(batch) / seconds * min(served.width - 1, 1),
+    }
+    doubts = {cause: _DEVIATIONS * deviation for cause, deviation in deviations.items()}
+    return doubts | {"head": -math.log(1 - pair.head_share(batch) / 2)}
+
+
+def _ends(doubts: dict[str, float]) -> tuple[float, float]:
+    """The errors are independent. The head's share has bounds instead, and the range takes in both."""
+    spread = math.exp(math.hypot(*(doubt for cause, doubt in doubts.items() if cause != "head")))
+    without_head = math.exp(-doubts["head"])
+    return without_head / spread, spread * without_head / (2 * without_head - 1)

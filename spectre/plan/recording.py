@@ -1,8 +1,9 @@
 """Has the large model answer a workload, and the small one guess each token of those answers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
@@ -12,11 +13,9 @@ from spectre.bench.endpoint import BenchError, HttpError
 from spectre.bench.progress import SweepProgress
 from spectre.plan.pairing import Pairing
 from spectre.plan.server import Server
-from spectre.policy.context import cut_of
-from spectre.settings import Settings
+from spectre.policy.context import FIRST_BUDGET, cut_of
 from spectre.sim.script import TOP
 from spectre.sim.transcripts import Transcript
-from spectre.target.placements import DRAFT_HEADROOM
 
 SHORTEST_REPLY = 3  # A target drafts for none that is shorter.
 Call = tuple[str, dict[str, Any]]  # a path and a body
@@ -25,12 +24,13 @@ Call = tuple[str, dict[str, Any]]  # a path and a body
 class Answer(NamedTuple):
     prompt: list[int]
     reply: list[int]
+    steps: int  # that the target took to decode it
 
 
-def draft_room(drafter: Server) -> int:
-    """The tokens of one sequence that it would hold for a target."""
-    share = int(drafter.pool_tokens * Settings("draft").kv_share)
-    return min(drafter.context_tokens, share) - DRAFT_HEADROOM
+@dataclass(frozen=True)
+class Recording(Transcript):
+    steps: int
+    seen: list[int]  # the text as the drafter saw it, in its own ids
 
 
 def answer(
@@ -38,18 +38,19 @@ def answer(
 ) -> tuple[list[Answer], list[BenchError]]:
     """The answers that are long enough to be drafted for, and the server's refusals."""
     calls = [_answering(target, request, load) for request in requests]
-    outcomes = _post_all(target, calls, load.concurrency, progress)
+    outcomes, answers = _post_all(target, calls, load.concurrency, progress), []
     refusals = [outcome for outcome in outcomes if isinstance(outcome, BenchError)]
     if len(refusals) == len(outcomes):
         raise BenchError(f"{refusals[0]}; every request was refused, so mend or shorten them")
-    choices = [outcome["choices"][0] for outcome in outcomes if not isinstance(outcome, BenchError)]
-    if not all(choice.get("prompt_token_ids") for choice in choices):
-        raise target.error(f"SGLang {target.info.get('version')} returned no token ids; use 0.5.23 or later")
-    answers = [
-        Answer(choice["prompt_token_ids"], choice.get("response_token_ids") or choice.get("token_ids") or [])
-        for choice in choices
-    ]
-    if not (answers := [found for found in answers if len(found.reply) >= SHORTEST_REPLY]):
+    for outcome in (outcome for outcome in outcomes if not isinstance(outcome, BenchError)):
+        choice, drafts = outcome["choices"][0], (outcome.get("sglext") or {}).get("spec_tokens_details") or {}
+        if not choice.get("prompt_token_ids"):
+            raise target.error(
+                f"SGLang {target.info.get('version')} returned no token ids; use 0.5.23 or later"
+            )
+        if len(reply := choice.get("response_token_ids") or choice.get("token_ids") or []) >= SHORTEST_REPLY:
+            answers.append(Answer(choice["prompt_token_ids"], reply, target.steps_of(drafts, len(reply))))
+    if not answers:
         raise target.error(
             f"no reply has {SHORTEST_REPLY} tokens, so none would get drafts; use prompts with longer answers"
         )
@@ -58,26 +59,45 @@ def answer(
 
 def score(
     drafter: Server, pairing: Pairing, answers: Sequence[Answer], progress: SweepProgress
-) -> list[Transcript]:
+) -> list[Recording]:
     """One at a time, since each holds a whole distribution for every token of its reply."""
-    calls = [_scoring(drafter, pairing, found) for found in answers]
-    outcomes, transcripts = _post_all(drafter, calls, 1, progress), []
-    for (prompt, reply), outcome in zip(answers, outcomes, strict=True):
-        if isinstance(outcome, BenchError):
+    recordings = []
+    for prompt, reply, steps in answers:
+        pieces, ends = pairing.to_drafter(prompt + reply)
+        start, *ends = ends[len(prompt) - 1 :]
+        if (room := drafter.draft_room - (len(pieces) - start)) < 2:
+            raise drafter.error(too_short(drafter, len(pieces) - start))
+        # A target shows its drafter only the ends of a long prompt.
+        head, skip = cut_of(start, start, 1.0, min(room, FIRST_BUDGET))
+        body = {
+            "input_ids": (seen := pieces[:head] + pieces[head + skip :]),
+            "sampling_params": {"max_new_tokens": 1, "temperature": 0, **drafter.opt_out},
+            "return_logprob": True,
+            "top_logprobs_num": 4 * TOP if pairing.translation else TOP,
+            "logprob_start_len": start - skip - 1,
+        }
+        if isinstance(outcome := _post_all(drafter, [("/generate", body)], 1, progress)[0], BenchError):
             raise outcome
-        tops = outcome["meta_info"]["input_top_logprobs"][-len(reply) :]
-        guesses = [pairing.to_target([entry[1] for entry in top]) for top in tops]
-        chances = [[0.0 if entry[0] is None else math.exp(entry[0]) for entry in top] for top in tops]
-        transcripts.append(Transcript(prompt, reply, guesses, chances))
-    return transcripts
+        tops = outcome["meta_info"]["input_top_logprobs"]
+        ranked = [_ranked(pairing, tops[end - len(pieces)]) for end in (start, *ends[:-1])]
+        guesses, chances = ([list(each) for each in part] for part in zip(*ranked, strict=True))
+        recordings.append(Recording(prompt, reply, guesses, chances, steps, seen))
+    return recordings
 
 
-def drafters_view(prompt: list[int], reply_tokens: int, room: int) -> list[int]:
-    """The prompt, or only its ends, as a target cuts one for a drafter that is too short."""
-    if len(prompt) + reply_tokens <= room:
-        return prompt
-    head, skip = cut_of(len(prompt), len(prompt), 1.0, max(2, room - reply_tokens))
-    return prompt[:head] + prompt[head + skip :]
+def too_short(drafter: Server, reply: int) -> str:
+    return (
+        f"the drafter's context would hold {drafter.draft_room} tokens of a request, too few for a reply of "
+        f"{reply}; lower --max-tokens, or raise its --context-length and --max-total-tokens"
+    )
+
+
+def _ranked(pairing: Pairing, top: list[Any]) -> tuple[Any, ...]:
+    """The guesses and their chances. Several tokens may be one guess, so ids below 0 fill the list."""
+    chances = defaultdict(float, {-place: 0.0 for place in range(1, TOP)})
+    for (logprob, *_), token in zip(top, pairing.to_target([entry[1] for entry in top]), strict=True):
+        chances[token] += 0.0 if logprob is None else math.exp(logprob)
+    return tuple(zip(*sorted(chances.items(), key=lambda guess: -guess[1])[:TOP], strict=True))
 
 
 def _post_all(server: Server, calls: Sequence[Call], in_flight: int, progress: SweepProgress) -> list[Any]:
@@ -105,15 +125,5 @@ def _post_all(server: Server, calls: Sequence[Call], in_flight: int, progress: S
 def _answering(target: Server, request: Request, load: Load) -> Call:
     body = body_of(replace(target.endpoint, opts_out=bool(target.opt_out)), request, load)
     del body["stream_options"]  # A chat's token ids are not streamed.
-    return request.path, body | {"stream": False, "n": 1, "return_token_ids": True}
-
-
-def _scoring(drafter: Server, pairing: Pairing, found: Answer) -> Call:
-    prompt = drafters_view(found.prompt, len(found.reply), draft_room(drafter))
-    return "/generate", {
-        "input_ids": pairing.to_drafter(prompt + found.reply),
-        "sampling_params": {"max_new_tokens": 1, "temperature": 0, **drafter.opt_out},
-        "return_logprob": True,
-        "top_logprobs_num": TOP,
-        "logprob_start_len": len(prompt) - 1,
-    }
+    wanted = {"return_token_ids": True, "return_spec_tokens_details": bool(target.algorithm)}
+    return request.path, body | {"stream": False, "n": 1} | wanted

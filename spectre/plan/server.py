@@ -1,4 +1,4 @@
-"""What a running SGLang server says of itself."""
+"""What a running SGLang server says of itself, and what it would do in either role with default settings."""
 
 from __future__ import annotations
 
@@ -6,9 +6,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from spectre.bench.client import BASELINE
 from spectre.bench.endpoint import BenchError, Endpoint
 from spectre.bench.prompt_limit import model_file
+from spectre.draft import tuning
+from spectre.settings import Settings
+from spectre.sim.machine import CPU_WIDTHS, GPU_WIDTHS
+from spectre.target.placements import DRAFT_HEADROOM
 
+CPU_TREES, CPU_TREE_BATCH = (2, 3, 4, 5, 6, 8, 12, 16), 4
+GPU_TREES, GPU_TREE_TOKENS = (16, 32, 64), 128
 _COMPACT_BACKENDS = ("fa3", "fa4", "trtllm_mha")
 MASKING_BACKENDS = ("fa3", "flashinfer", "triton")
 # In a model's configuration, the signs of experts, latent attention or chunks, each of which rules out trees.
@@ -19,7 +26,7 @@ _GREETING_SECONDS = 10
 _CLEARLY_LARGER = 1.2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Server:
     flag: str  # that named it
     endpoint: Endpoint
@@ -42,72 +49,72 @@ class Server:
         info |= next(iter(info.get("internal_states") or ()), {})
         file = model_file(model.get("model_path") or "", "config.json")
         config = json.loads(file.read_bytes()) if file else {}
-        server = cls(flag, endpoint, model, info, config | (config.get("text_config") or {}))
-        server._check_decodes_plainly()
-        return server
+        faults = {
+            "serves no model that generates text": model.get("is_generation") is False,
+            "is one half of a disaggregated pair": info.get("disaggregation_mode") in ("prefill", "decode"),
+            "runs without a tokenizer": info.get("skip_tokenizer_init"),
+        }
+        for fault in filter(faults.get, faults):
+            raise BenchError(f"{flag}: {endpoint.url} {fault}; name a plain server of that model")
+        return cls(flag, endpoint, model, info, config | (config.get("text_config") or {}))
 
-    @property
-    def name(self) -> str:
-        return self.endpoint.model
-
-    @property
-    def tokenizer(self) -> str:
-        return self.model.get("tokenizer_path") or self.model["model_path"]
-
-    @property
-    def is_cpu(self) -> bool:
-        return self.info.get("device") == "cpu"
-
-    @property
-    def replicas(self) -> int:
-        """Under DP attention the ranks are parts of one."""
-        return 1 if self.info.get("enable_dp_attention") else self.info.get("dp_size") or 1
-
-    @property
-    def devices(self) -> int:
-        """Of one replica. A rank on a CPU counts as one, since SGLang does not report its cores."""
-        return (self.info.get("tp_size") or 1) * (self.info.get("pp_size") or 1)
-
-    @property
-    def pool_tokens(self) -> int:
-        return self.info["max_total_num_tokens"]
-
-    @property
-    def context_tokens(self) -> int:
-        return min(self.endpoint.context_tokens or self.pool_tokens, self.pool_tokens)
-
-    @property
-    def most_running(self) -> int:
-        """In one replica."""
-        return self.info.get("effective_max_running_requests_per_dp") or self.pool_tokens
-
-    @property
-    def is_recurrent(self) -> bool:
-        """SGLang says so only while it has a prefix cache."""
-        return bool(self.info.get("uses_mamba_radix_cache")) or self._kind.startswith(
-            ("qwen3_next", "qwen3_5")
+    def __post_init__(self) -> None:
+        info, kind = self.info, self.model.get("model_type") or ""
+        self.name, self.is_cpu = self.endpoint.model, info.get("device") == "cpu"
+        self.tokenizer: str = self.model.get("tokenizer_path") or self.model["model_path"]
+        # Under DP attention the ranks are parts of one replica, each with a pool of its own.
+        groups = max(
+            (info.get("enable_dp_attention") and info.get("dp_size")) or 1, info.get("attn_dp_size") or 1
+        )
+        self.replicas: int = 1 if info.get("enable_dp_attention") else info.get("dp_size") or 1
+        # Of one replica. A rank on a CPU counts as a device, since SGLang does not report its cores.
+        self.devices: int = (info.get("tp_size") or 1) * (info.get("pp_size") or 1)
+        pool: int = info["max_total_num_tokens"]
+        self.pool_tokens, self.context_tokens = groups * pool, min(self.endpoint.context_tokens or pool, pool)
+        self.most_running: int = groups * (info.get("effective_max_running_requests_per_dp") or pool)
+        # SGLang says so only while it has a prefix cache.
+        self.is_recurrent = bool(
+            info.get("uses_mamba_radix_cache") or kind.startswith(("qwen3_next", "qwen3_5"))
         )
 
-    @property
-    def is_ragged(self) -> bool:
-        """Whether it would verify a length for each request, as a target with default settings."""
-        return (self.is_cpu or self._has_graphs_on(_COMPACT_BACKENDS)) and not self._must_pad
+        # How it speculates today. A SPECTRE target does not, since our requests opt out.
+        algorithm = str(info.get("speculative_algorithm") or "").upper()
+        self.opt_out = {"custom_params": {"spectre": BASELINE}} if algorithm == "SPECTRE" else {}
+        self.algorithm = "" if self.opt_out else algorithm
+        self.width: int = (self.algorithm and info.get("speculative_num_draft_tokens")) or 1
+        self.draft_steps: int = (
+            0 if self.algorithm in ("", "NGRAM") else info.get("speculative_num_steps") or 1
+        )
 
-    @property
-    def verifies_trees(self) -> bool:
-        """Whether it would, as such a target. A model whose configuration is unknown is taken not to."""
+        # As a target
+        has_mrope = self.model.get("has_image_understanding") and kind.startswith(("qwen", "glm"))
+        self._must_pad = bool(self.is_recurrent or has_mrope or info.get("enable_lora") or groups > 1)
+        self.is_ragged = (self.is_cpu or self._has_graphs_on(_COMPACT_BACKENDS)) and not self._must_pad
+        recurrent_widths = (1, 2, 3, 4) if self.is_cpu else (1, 2, 4)
+        self.widths = recurrent_widths if self.is_recurrent else CPU_WIDTHS if self.is_cpu else GPU_WIDTHS
+
+        # As a drafter
+        settings, rows = Settings("draft"), int(self.most_running * tuning.ROW_SHARE)
+        if self.is_recurrent and (states := info.get("max_mamba_cache_size")):
+            rows = min(rows, int(states * settings.kv_share) // tuning.STATE_COPIES)
+        self.draft_sequences = min(settings.max_batch_size, max(1, rows))
+        self.draft_tokens = int(self.pool_tokens * settings.kv_share)
+        self.draft_room = min(self.context_tokens, self.draft_tokens) - DRAFT_HEADROOM  # for one sequence
+
+    def tree_widths(self, batch: int) -> tuple[int, ...]:
+        """A model whose configuration is unknown is taken to verify chains."""
         config = self.config
         has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
         if not config or has_window or any(map(config.get, _NO_TREES)) or self._must_pad:
-            return False
-        return self.is_cpu or (
-            self._has_graphs_on(MASKING_BACKENDS) and not self.info.get("enable_deterministic_inference")
-        )
+            return ()
+        if self.is_cpu:
+            return CPU_TREES if batch <= CPU_TREE_BATCH else ()
+        masks = self._has_graphs_on(MASKING_BACKENDS) and not self.info.get("enable_deterministic_inference")
+        return tuple(width for width in GPU_TREES if masks and batch * width <= GPU_TREE_TOKENS)
 
-    @property
-    def opt_out(self) -> dict[str, Any]:
-        """The sampling parameters with which a SPECTRE target decodes as a plain server does."""
-        return {"custom_params": {"spectre": False}} if self._algorithm == "SPECTRE" else {}
+    def steps_of(self, counts: dict[str, Any], tokens: int) -> int:
+        """That it took to decode a reply of so many tokens, by its own `counts` if it speculates."""
+        return (self.algorithm and counts.get("spec_verify_ct")) or tokens - 1
 
     def looks_larger_than(self, other: Server) -> bool:
         """By its weights. Other processes blur that figure on a CPU, so there it is by the KV of a token."""
@@ -121,33 +128,6 @@ class Server:
     def error(self, problem: object) -> BenchError:
         return BenchError(f"{self.flag}: {problem}")
 
-    @property
-    def _kind(self) -> str:
-        return self.model.get("model_type") or ""
-
-    @property
-    def _algorithm(self) -> str:
-        return str(self.info.get("speculative_algorithm") or "").upper()
-
-    @property
-    def _must_pad(self) -> bool:
-        has_multimodal_positions = self.model.get("has_image_understanding") and self._kind.startswith(
-            ("qwen", "glm")
-        )
-        return bool(self.is_recurrent or has_multimodal_positions or self.info.get("enable_lora"))
-
     def _has_graphs_on(self, backends: tuple[str, ...]) -> bool:
         backend = self.info.get("prefill_attention_backend") or self.info.get("attention_backend")
         return backend in backends and not self.info.get("disable_cuda_graph")
-
-    def _check_decodes_plainly(self) -> None:
-        faults = {
-            "serves no model that generates text": self.model.get("is_generation") is False,
-            f"already speculates with {self._algorithm}": self._algorithm not in ("", "SPECTRE"),
-            "is one half of a disaggregated pair": self.info.get("disaggregation_mode")
-            in ("prefill", "decode"),
-            "runs without a tokenizer": self.info.get("skip_tokenizer_init"),
-        }
-        for fault, applies in faults.items():
-            if applies:
-                raise self.error(f"{self.endpoint.url} {fault}; name a plain server of that model")

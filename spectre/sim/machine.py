@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 Curve = Callable[[int], float]  # from a size to seconds
 GPU_WIDTHS = (1, 4, 8)
@@ -30,7 +28,8 @@ class HostTime:
         return self.chain + self.row * rows
 
 
-HOST_TIME = HostTime(round=1.4e-3, request=4e-6, chain=0.9e-3, row=2e-6)  # from the emulated card
+HOST_TIME = HostTime(round=2.2e-3, request=8e-6, chain=1.2e-3, row=8e-6)  # from the emulated card
+HOST_DOUBT = 0.3  # The relative deviation of a round's, over that card's loads
 
 
 @dataclass(frozen=True)
@@ -71,14 +70,3 @@ def compact(padded: Machine) -> Machine:
         return padded.verify(batch, width)
 
     return replace(padded, verify=verify, widths=CPU_WIDTHS, is_ragged=True, token_buckets=tuple(graphs))
-
-
-def interpolated(seconds: Mapping[int, float]) -> Curve:
-    """For any size. Past the largest that was measured, the time grows in proportion."""
-    sizes, times = zip(*sorted(seconds.items()), strict=True)
-    return lambda size: float(np.interp(size, sizes, times)) * max(1, size / sizes[-1])
-
-
-def verify_cost(rows: Curve, contexts: Curve) -> Callable[[int, float], float]:
-    """A verify computes every row, but reads each sequence's context only once."""
-    return lambda batch, width: rows(round(batch * width)) + contexts(batch)

@@ -41,12 +41,15 @@ class Transcripts:
         ]
         self._texts = [transcript.prompt + transcript.reply for transcript in self.renamed]
 
+    def index_of(self, token: int) -> int:
+        return token // self._span
+
     def next_token(self, token: int, position: int) -> int:
-        return self._texts[token // self._span][position + 1]
+        return self._texts[self.index_of(token)][position + 1]
 
     def guesses(self, token: int, position: int, top: int) -> tuple[list[int], list[float]]:
         """Off the recorded text they are wrong, and as confident as on it."""
-        index = token // self._span
+        index = self.index_of(token)
         transcript, text = self.renamed[index], self._texts[index]
         step = position + 1 - len(transcript.prompt)
         if 0 <= step < len(transcript.reply) and text[position] == token:

@@ -8,14 +8,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from benchmarks import all as experiments
-from benchmarks import prediction, runner, tables
+from benchmarks import tables
 from benchmarks.experiments import EXPERIMENTS
 from rigs.tiny_datasets import write_datasets
-from spectre.bench.endpoint import Endpoint
-from spectre.bench.fleet import Deployment, RunningFleet
-from spectre.plan import replay, timing
 from tests.doubles.mock_launches import MockLaunches
-from tests.doubles.mock_plain_server import MockPlainServer, PlainHandler
 
 
 @pytest.fixture
@@ -92,24 +88,3 @@ def test_only_results_of_the_same_code_are_resumed(launches, results):
 def test_a_mistake_is_named_before_any_server_starts(launches, words, cause, capsys):
     assert experiments.main([*launches.flags, *words.split()]) == 1
     assert cause in capsys.readouterr().err and not launches.events("start")
-
-
-def test_both_pairs_are_planned_measured_and_tabulated(flags, monkeypatch, capsys):
-    monkeypatch.setattr(timing, "MOST_STEPS", timing.FEWEST_STEPS)
-    monkeypatch.setattr(timing, "PASSES", 1)
-    monkeypatch.setattr(replay, "_WARM_UP_ROUNDS", 4)
-    monkeypatch.setattr(replay, "_FEWEST_ROUNDS", 4)
-    reply = PlainHandler.reply
-    monkeypatch.setattr(
-        PlainHandler,
-        "reply",
-        lambda mock, body: mock.answer("") if "abort_all" in body else reply(mock, body),
-    )
-    with MockPlainServer() as plain, MockPlainServer() as target, MockPlainServer() as drafter:
-        pair = Deployment(Endpoint(target.url), Endpoint(drafter.url), 2)
-        fleet = RunningFleet({"plain": Deployment(Endpoint(plain.url), None, 1), "auto": pair})
-        monkeypatch.setattr(runner, "VariantFleet", lambda *arguments: fleet)
-        assert prediction.main([*flags, "--target", "large", "--draft", "small"]) == 0
-    rows = [line.split(" | ")[:2] for line in capsys.readouterr().out.splitlines() if " for " in line]
-    pairs = ("small for large, gsm8k", "small for small, sharegpt")
-    assert rows[:6] == [[f"| {pair}", users] for pair in pairs for users in ("1", "4", "16")]

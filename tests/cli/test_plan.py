@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from spectre.bench.client import BASELINE
 from spectre.cli import main
 from spectre.plan import replay, timing
 from tests.doubles.mock_launches import wait_until
@@ -16,6 +17,8 @@ from tests.doubles.mock_plain_server import MockPlainServer, PlainHandler
 from tests.doubles.mock_server import MockServer
 
 SMALL_RUN = ("--num-prompts", 4, "--max-tokens", 16, "--concurrency", 1)
+RELEASED_KEYS = {"concurrency", "accepted_length", "speedup", "speedup_per_device", "speedup_with_prefill"}
+RELEASED_KEYS |= {"speedup_without_drafter", "speedup_in_trials"}
 
 
 @pytest.fixture(autouse=True)
@@ -37,12 +40,11 @@ def test_json_with_a_key_and_progress_in_a_pipe(monkeypatch, capsys):
     out, err = capsys.readouterr()
     document = json.loads(out)
     assert (document["version"], document["acceptance"], document["scored_tokens"]) == (1, 0.75, 256)
-    assert [(each["concurrency"], each["speedup"] > 0) for each in document["predictions"]] == [
-        (1, True),
-        (2, True),
-    ]
+    assert [each["concurrency"] for each in document["predictions"]] == [1, 2]
+    for each in document["predictions"]:
+        assert each["speedup_low"] < each["speedup"] < each["speedup_high"] and set(each) > RELEASED_KEYS
     assert all(
-        line in err for line in ("at most 16 requests at once", "16/16 requests", "2/2 servers", "2/2 loads")
+        line in err for line in ("at most 16 requests at once", "16/16 requests", "6/6 passes", "2/2 loads")
     )
     assert "secret" not in out + err
 
@@ -61,7 +63,9 @@ def test_replayed_requests_are_sent_as_they_are_within_the_stated_bound(tmp_path
     assert (first["top_p"], first["n"], first["max_tokens"], endless["max_tokens"]) == (0.5, 1, 8, 128)
     timed = target.bodies("/generate")
     assert target.most_in_flight <= 16 and max(len(body["input_ids"]) for body in timed) <= 16
-    assert all(sent["custom_params"] == {"spectre": False} for sent in [first, timed[0]["sampling_params"]])
+    assert all(
+        sent["custom_params"] == {"spectre": BASELINE} for sent in [first, timed[0]["sampling_params"]]
+    )
     assert {path for path, _ in drafter.requests} == {"/detokenize", "/generate"}
     assert "Warning: 1 of 40 requests were left out" in capsys.readouterr().out
 
@@ -69,7 +73,7 @@ def test_replayed_requests_are_sent_as_they_are_within_the_stated_bound(tmp_path
 def test_the_table_the_warnings_and_the_verdict(capsys):
     with (
         MockPlainServer("large", added=("<eos>", "<think>"), enable_mixed_chunk=True) as target,
-        MockPlainServer("small", tp_size=2) as drafter,
+        MockPlainServer("small", tp_size=2, dp_size=2, enable_lora=True) as drafter,
     ):
         assert plan(target, drafter, *SMALL_RUN) == 0
     text = capsys.readouterr().out
@@ -77,11 +81,21 @@ def test_the_table_the_warnings_and_the_verdict(capsys):
         "guessed 75% of 64 tokens",
         "per device",
         "The target role refuses --enable-mixed-chunk; start large without it.",
-        "The draft role refuses --tp-size; start small without it.",
-        "added tokens, such as <think>",
     ):
         assert expected in text
+    assert text.count("Warning:") == 1
     assert text.splitlines()[-1].startswith(("Deploy once", "Do not deploy"))
+
+
+@pytest.mark.parametrize("accepted", [1, 5])
+def test_a_target_that_speculates_is_measured_as_it_runs(accepted, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_LARGEST_PREFILL", 0)
+    flags = {"speculative_algorithm": "NEXTN", "speculative_num_draft_tokens": 6, "speculative_num_steps": 5}
+    with MockPlainServer("large", **flags) as target, MockPlainServer("small") as drafter:
+        target.accepted, target.step_seconds = accepted, 0.01
+        assert plan(target, drafter, *SMALL_RUN) == 0
+    text = capsys.readouterr().out
+    assert f"a step of {accepted}.00 tokens with NEXTN" in text and "as fast as with NEXTN" in text
 
 
 def error_of(capsys, *arguments):
@@ -95,9 +109,9 @@ def error_of(capsys, *arguments):
 @pytest.mark.parametrize(
     ("target", "drafter", "flags", "expected"),
     [
-        ({}, {"word": "v"}, (), "tokenizer mismatch"),
+        ({"name": "large"}, {"word": "v"}, (), "tokenizer mismatch: large and mock share only 0%"),
         ({}, {"key": "other"}, (), "HTTP 401: set OPENAI_API_KEY"),
-        ({"speculative_algorithm": "EAGLE3"}, {}, (), "already speculates with EAGLE3"),
+        ({}, {"speculative_algorithm": "EAGLE3"}, (), "--draft-url: mock speculates with EAGLE3"),
         ({"disaggregation_mode": "decode"}, {}, (), "half of a disaggregated pair"),
         ({"context": 64}, {}, (), "--base-url: a context of 64 tokens is too short"),
         ({}, {"context": 160}, (), "too few for a reply of 128; lower --max-tokens"),

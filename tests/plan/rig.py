@@ -1,13 +1,14 @@
-"""Servers that are only described, and transcripts that are made up."""
+"""Servers that are only described, and recordings and timings that are made up."""
 
 import random
 
 from spectre.bench.endpoint import Endpoint
 from spectre.plan.prediction import Pair
+from spectre.plan.recording import Recording
 from spectre.plan.server import Server
-from spectre.plan.timing import Timings
+from spectre.plan.timing import fit
+from spectre.policy.cost import KNOTS, Shape
 from spectre.sim.script import TOP
-from spectre.sim.transcripts import Transcript
 
 
 def described(name="model", context=4096, model=None, config=None, **info):
@@ -21,10 +22,10 @@ def described(name="model", context=4096, model=None, config=None, **info):
     return Server("--url", endpoint, {"model_path": name, **(model or {})}, info, config or {})
 
 
-def transcripts(acceptance, copies=False, prompt_tokens=64):
+def recordings(acceptance, copies=False, prompt_tokens=64, count=4, steps=59):
     """No token repeats, unless the reply `copies` the prompt."""
     draws, made = random.Random(0), []
-    for _ in range(4):
+    for _ in range(count):
         prompt = list(range(prompt_tokens))
         reply = prompt[:60] if copies else list(range(10_000, 10_060))
         hits = [draws.random() < acceptance for _ in reply]
@@ -32,19 +33,24 @@ def transcripts(acceptance, copies=False, prompt_tokens=64):
             [token if hit else 20_000, *range(20_001, 20_000 + TOP)]
             for token, hit in zip(reply, hits, strict=True)
         ]
-        made.append(
-            Transcript(prompt, reply, guesses, [[0.9 if hit else 0.3, *[0.01] * (TOP - 1)] for hit in hits])
-        )
+        chances = [[0.9 if hit else 0.3, *[0.01] * (TOP - 1)] for hit in hits]
+        made.append(Recording(prompt, reply, guesses, chances, steps, prompt + reply))
     return made
 
 
-def pair_of(acceptance=0.8, target=None, drafter=None, **text):
-    return Pair(target or described("large"), drafter or described("small"), transcripts(acceptance, **text))
-
-
-def timings(step, free_rows=8):
+def costs(step, free_rows=8, slowdown=1, noise=0.0, width=1):
     """Of a device on which so many rows cost as much as one."""
-    seconds = {rows: step * max(1, rows / free_rows) for rows in (1, 2, 4, 8, 16, 32, 64)}
-    return Timings(
-        {n: seconds[n] for n in (1, 2, 4, 8, 16)}, {1: step}, {n: seconds[n] for n in (16, 32, 64)}
-    )
+    draws = random.Random(0)
+    shapes = [Shape(rows, min(max(rows // width, 1), 16)) for rows in KNOTS if rows <= 128]
+    shapes += [Shape(1, 1, 150), Shape(8, 8, 1200), Shape(8, 8), Shape(8, 8, busy=1.0)]
+    seconds = [step * max(1, shape.tokens / free_rows) * slowdown**shape.busy for shape in shapes]
+    pairs = list(zip(shapes, seconds, strict=True)) * 3
+    return fit([(shape, time * draws.lognormvariate(0, noise)) for shape, time in pairs])
+
+
+LARGE, SMALL = costs(0.2), costs(0.01)
+
+
+def pair_of(acceptance=0.8, target=None, drafter=None, verifies=LARGE, drafts=SMALL, **text):
+    servers = target or described("large"), drafter or described("small")
+    return Pair(*servers, recordings(acceptance, **text), verifies, drafts)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from spectre.plan import cautions, prediction, server
+from spectre.plan import cautions, server
 from spectre.plugin import validation
 from spectre.plugin.target import graph_budget, widths
 from spectre.settings import MAX_TREE_WIDTH, Settings, SettingsError
@@ -13,7 +13,8 @@ from tests.plan.rig import described
 
 class Flags(SimpleNamespace):
     def __getattr__(self, name):
-        return 1 if name.endswith("_size") else {"disaggregation_mode": "null"}.get(name)
+        usual = {"disaggregation_mode": "null", "moe_dense_tp_size": None}
+        return usual.get(name, 1 if name.endswith("_size") else None)
 
 
 @pytest.mark.parametrize("name", sorted({*cautions.REFUSED["target"], *cautions.REFUSED["draft"]}))
@@ -38,8 +39,8 @@ def test_attention_backends():
 def test_a_plan_knows_the_trees_that_a_target_offers():
     assert server.MASKING_BACKENDS == graph_budget.MASKING_BACKENDS
     on_gpu = tuple(graph_budget.captured_trees(MAX_TREE_WIDTH)), graph_budget.TREE_ROWS
-    assert on_gpu == (prediction.GPU_TREES, prediction.GPU_TREE_TOKENS)
+    assert on_gpu == (server.GPU_TREES, server.GPU_TREE_TOKENS)
     assert (widths._FREE_WIDTHS[1:], widths._FREE_TREE_BATCH) == (
-        prediction.CPU_TREES,
-        prediction.CPU_TREE_BATCH,
+        server.CPU_TREES,
+        server.CPU_TREE_BATCH,
     )

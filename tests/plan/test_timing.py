@@ -1,112 +1,101 @@
 """What the timer infers of a device whose true costs are known, on a virtual clock."""
 
-import itertools
 import math
+import random
 import threading
-from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 
-from spectre.plan import cautions, timing
-from spectre.plan.timing import Timer, Timings, step_seconds
-from spectre.sim.machine import verify_cost
+from benchmarks.simulation.cards import Cards
+from spectre.plan import timing
+from spectre.plan.timing import PASSES, Stream, Timer, fit, seconds_of
+from spectre.policy.cost import Shape
 from tests.plan.rig import described
 
 CONTEXT = 2000
-CONTEXTS = [[n] * length for n, length in enumerate([CONTEXT - 500, CONTEXT + 500] * 4)]
-
-
-def forward(rows, kv_tokens):
-    """A card that computes 160 rows while it reads its weights."""
-    return math.hypot(0.018, 0.00011 * rows) + 6e-8 * kv_tokens
+CONTEXTS = [[n] * length for n, length in enumerate([CONTEXT - 500, CONTEXT + 500] * 8)]
+CARD = Cards.load("h200", "qwen3-32b").target  # Its costs do not have the cost model's form.
 
 
 @pytest.fixture
-def sent(monkeypatch):
-    batches = []
+def device(monkeypatch):
+    device = SimpleNamespace(sent=[], shared=1, noise=lambda: 1.0)
+    threads = threading.active_count()
 
-    def stream_times(server, body):
-        prompts, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
-        batches.append(prompts)
-        first = 0.03 + forward(sum(map(len, prompts)), 0)
-        # One slow spell, as a busy server has.
-        step = forward(len(prompts), sum(map(len, prompts))) * (3 if len(batches) in (4, 5) else 1)
-        return [{1 + done: first + done * step for done in range(count)} for _ in prompts]
+    def stream(server, body):
+        prompts, steps = body["input_ids"], body["sampling_params"]["max_new_tokens"] - 1
+        if server.name == "other":
+            return [Stream(0.0, 1.0, steps)]
+        device.sent.append(prompts)
+        tokens = sum(map(len, prompts))
+        scale = device.noise() * (device.shared if threading.active_count() > threads else 1)
+        first = 0.03 + CARD.prefill(tokens, tokens / len(prompts)) * scale
+        step = CARD.forward(len(prompts), server.width, tokens / len(prompts)) * scale
+        return [Stream(first, first + steps * step, steps) for _ in prompts]
 
-    monkeypatch.setattr(timing, "stream_times", stream_times)
-    return batches
-
-
-@pytest.mark.parametrize(("batch", "width"), [(1, 1), (1, 8), (8, 4), (32, 1), (32, 8), (64, 8)])
-def test_a_verify_is_inferred_from_what_a_plain_server_shows(sent, batch, width):
-    server = described(max_total_num_tokens=10**6)
-    found = Timer(server, 16, lambda doing: None).measure(CONTEXTS, [1, 8, 32], 512)
-    verify = verify_cost(found.row_curve(), found.context_curve())
-    assert verify(batch, width) == pytest.approx(forward(batch * width, batch * CONTEXT), rel=0.03)
-    assert max(map(len, sent)) == 16
+    monkeypatch.setattr(timing, "stream", stream)
+    return device
 
 
-def test_a_timed_batch_fits_the_servers_rows_and_half_its_pool(sent):
-    server = described(max_total_num_tokens=10_000, effective_max_running_requests_per_dp=6)
-    found = Timer(server, 16, lambda doing: None).measure(CONTEXTS, [6], 48)
-    assert (max(found.rows), max(found.contexts)) == (6, 2)
-    assert max(sum(map(len, prompts)) for prompts in sent) <= 5000
+def timed(**info):
+    timer = Timer(described(**{"max_total_num_tokens": 10**6, **info}), 16, CONTEXTS)
+    for _ in range(PASSES):
+        timer.run_pass(Timer(described("other"), 16, CONTEXTS), lambda doing: None)
+    return fit(timer.timings)
+
+
+@pytest.mark.parametrize("info", [{}, {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 4}])
+def test_verifies_are_inferred_from_what_a_server_shows(device, info):
+    model = timed(**info)
+    for batch, width in (1, 1), (1, 8), (8, 4), (16, 1), (16, 8), (32, 8), (64, 8):
+        found = seconds_of(model, Shape(batch * width, batch, batch * CONTEXT))
+        assert found == pytest.approx(CARD.forward(batch, width, CONTEXT), rel=0.08), (batch, width)
+    assert max(map(len, device.sent)) == 16
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.2])
+def test_the_doubt_covers_the_error_that_noise_causes(device, noise):
+    verify, plain, draws, errors = (
+        Shape(128, 16, 16 * CONTEXT),
+        Shape(16, 16, 16 * CONTEXT),
+        random.Random(0),
+        [],
+    )
+    true, device.noise = (
+        CARD.forward(16, 8, CONTEXT) / CARD.forward(16, 1, CONTEXT),
+        lambda: draws.lognormvariate(0, noise),
+    )
+    for model in (timed() for _ in range(20)):
+        errors.append(
+            abs(math.log(model.seconds(verify) / model.seconds(plain) / true)) / model.doubt(verify, plain)
+        )
+    assert sum(error < 2 for error in errors) >= 17 and max(errors) > 0.5
+
+
+def test_a_timed_batch_fits_the_servers_rows_and_half_its_pool(device):
+    timed(max_total_num_tokens=10_000, effective_max_running_requests_per_dp=6)
+    assert max(map(len, device.sent)) == 6
+    assert 3000 < max(sum(map(len, prompts)) for prompts in device.sent) <= 5000
 
 
 @pytest.mark.parametrize("shared", [1, 1.5])
-def test_a_server_is_timed_again_while_the_other_works(shared, monkeypatch):
-    is_working = threading.Event()
-
-    def stream_times(server, body):
-        prompts, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
-        if server.name == "other":
-            is_working.set()
-        elif threading.active_count() > threads:
-            assert is_working.wait(10)
-        step = 0.02 * (shared if threading.active_count() > threads else 1)
-        return [{done: done * step for done in range(1, count + 1)} for _ in prompts]
-
-    monkeypatch.setattr(timing, "stream_times", stream_times)
-    threads, timers = threading.active_count(), [Timer(described(n), 16, len) for n in ("mine", "other")]
-    for timer in timers:
-        timer.measure(CONTEXTS, [1], 8)
-    is_working.clear()
-    assert timers[0].slowdown_beside(timers[1]) == pytest.approx(shared)
-    assert is_working.is_set() and threading.active_count() == threads
-
-
-def test_only_steps_of_the_whole_batch_are_timed():
-    early = {1: 0.0, 2: 0.1, 3: 0.2, 4: 1.2, 5: 1.5, 6: 1.8, 7: 2.1, 8: 2.4}
-    late = {1: 0.9, 2: 1.2, 3: 1.5, 4: 1.8, 5: 2.1, 6: 2.4, 7: 2.5, 8: 2.6}
-    assert step_seconds([early, late]) == pytest.approx(0.3)
-
-
-def test_a_stream_that_comes_in_one_lump_is_timed_whole(monkeypatch):
-    def stream_times(server, body):
-        count = body["sampling_params"]["max_new_tokens"]
-        return [{count: 0.5 + 0.01 * count}]
-
-    monkeypatch.setattr(timing, "stream_times", stream_times)
-    assert Timer(described(), 1, print).lone_step() == pytest.approx(0.01)
-
-
-def test_more_rows_never_cost_less():
-    rows = Timings({1: 0.24, 2: 0.2, 4: 0.22, 8: 0.3}, {}, {4: 0.2, 8: 0.3}).row_curve()
-    assert [rows(count) for count in (1, 2, 4, 8, 16)] == pytest.approx([0.22, 0.22, 0.22, 0.3, 0.6])
+def test_a_server_is_timed_again_while_the_other_works(device, shared):
+    device.shared, threads = shared, threading.active_count()
+    assert math.exp(timed().slowdown) == pytest.approx(shared, rel=0.04)
+    assert threading.active_count() == threads
 
 
 @pytest.mark.parametrize(
-    ("passes", "warnings"), [((1, 1.1, 1.05), 0), ((1.8, 1.9, 1), 1), ((1, 0.01, 1.1), 1)]
+    "streams",
+    [
+        lambda steps: [Stream(0.1, 0.5 + 0.01 * (steps - 2), steps), Stream(0.5, 0.5 + 0.01 * steps, steps)],
+        lambda steps: [Stream(0.2 + 0.01 * steps, 0.2 + 0.01 * steps, steps)],
+    ],
+    ids=["one request ran ahead", "the stream came in one lump"],
 )
-def test_slowed_passes_and_held_up_streams_are_left_out_and_warned_of(passes, warnings, monkeypatch):
-    speeds = defaultdict(lambda: itertools.cycle(passes))
-
-    def stream_times(server, body):
-        prompts, count = body["input_ids"], body["sampling_params"]["max_new_tokens"]
-        step = 0.02 * next(speeds[len(prompts), len(prompts[0])])
-        return [{done: done * step for done in range(1, count + 1)} for _ in prompts]
-
-    monkeypatch.setattr(timing, "stream_times", stream_times)
-    found = Timer(described(), 16, lambda doing: None).measure(CONTEXTS, [1], 8)
-    assert list(found.rows.values()) == pytest.approx([0.02] * 7)
-    assert len(list(cautions.about_timings(described(), found))) == warnings
+def test_only_steps_of_the_whole_batch_are_timed(streams, monkeypatch):
+    monkeypatch.setattr(
+        timing, "stream", lambda _, body: streams(body["sampling_params"]["max_new_tokens"] - 1)
+    )
+    assert Timer(described(), 2, CONTEXTS).lone_step() == pytest.approx(0.01)

@@ -30,7 +30,10 @@ def test_the_acceptance_is_that_of_the_drafters_own_choices(plain, drafter, tmp_
     assert 0 < sum(hits) < len(hits) == document["scored_tokens"]
     assert document["acceptance"] == pytest.approx(sum(hits) / len(hits))
     assert [each["concurrency"] for each in document["predictions"]] == [1, 2]
-    assert all(1 <= each["accepted_length"] <= 8 and each["speedup"] > 0 for each in document["predictions"])
+    assert all(1 <= each["accepted_length"] <= 8 for each in document["predictions"])
+    assert all(
+        each["speedup_low"] < each["speedup"] < each["speedup_high"] for each in document["predictions"]
+    )
     assert not any("refuses" in warning for warning in document["warnings"])
 
 
