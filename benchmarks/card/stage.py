@@ -147,5 +147,5 @@ def since(before: dict[str, Any], target: Any) -> dict[str, Any]:
         name: after["totals"][name] - before["totals"][name] for name in _TOTALS if name in after["totals"]
     }
     return {"totals": totals, "tree_rounds": after["tree_rounds"] - before["tree_rounds"]} | {
-        key: after[key] for key in ("live", "diagnosis", "eager_rounds") if key in after
+        key: after[key] for key in ("live", "last_minute", "diagnosis", "eager_rounds")
     }

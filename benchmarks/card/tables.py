@@ -47,6 +47,14 @@ def _round(cell: _Cell) -> list[str]:
     ]
 
 
+def _reported(cell: _Cell, plain: _Cell) -> list[str]:
+    """The gain in the first target's status after the fastest trial, and its error against that trial."""
+    if (gain := cell.get("last_minute", {}).get("gain")) is None:
+        return ["", ""]
+    measured = cell.get("each_target", [max(cell["tokens_per_second"])])[0] / _rate(plain)
+    return [f"{gain:.2f}×", f"{round(100 * (gain / measured - 1)):+d}%"]
+
+
 def _local_users(name: str, cell: _Cell, idle: _Cell | None) -> str:
     (p50, p99), (alone_p50, alone_p99) = (
         [cell[part][f"token_ms_p{rank}"] for rank in (50, 99)] for part in ("local", "local_alone")
@@ -86,7 +94,7 @@ def tables(path: Path, against: Path | None = None) -> str:
         for system, cell in cells.items():
             name = str(load) if system == "auto" else f"{load}, `{system}`"
             speeds.append([name, *_speeds(cell, plain, rival)])
-            rounds.append([name, *_round(cell)])
+            rounds.append([name, *_round(cell), *_reported(cell, plain)])
             if against:
                 other = others.get(load, {}).get(system)
                 speeds[-1].append(f"{_rate(cell) / _rate(other):.2f}×" if other else "")
@@ -110,7 +118,7 @@ def tables(path: Path, against: Path | None = None) -> str:
     )
     grids = (
         Grid("", ["Emulated", *speed_names, *rival_names], speeds),
-        Grid("", ["Emulated", *round_names, "Simulator's error"], rounds),
+        Grid("", ["Emulated", *round_names, "Simulator's error", "Gain in status", "Its error"], rounds),
     )
     costs = (
         Path(document["costs"]).name if "costs" in document else f"the data sheet of `{document['emulated']}`"

@@ -60,6 +60,7 @@ _LIVE_GAUGES = {
 # Keys of the status's `last_minute`, which are also their names. Each is NaN while it is not measured.
 _RECENT_GAUGES = {
     "gain": "Speed-up over plain decoding in the last minute, from the rounds that ran.",
+    "gain_with_prefill": "The same, with the time that requests spent in or behind prefills.",
     "accepted_length": "Tokens for each request in a round, in the last minute.",
     "drafted_token_share": "The share of the last minute's tokens whose request had drafts in that round.",
 }

@@ -2,13 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections import deque
 from itertools import count
-from statistics import fmean
 
 from spectre.policy import tuning
 from spectre.policy.acceptance import Acceptance
 from spectre.policy.allocate import VerifyCosts
+from spectre.policy.baseline import Baseline
 from spectre.policy.context import Context
 from spectre.policy.cost import CostModel, Shape
 from spectre.policy.planner import Drafters, Planner
@@ -51,7 +50,7 @@ class Policy(ABC):
         # Each wide round adds its urgency to the need for a plain step, which a gain is measured against.
         self._urgency: float | None = None
         self._need_of_plain, self._has_timed, self._is_certain = 0.0, False, False
-        self._plain_steps: deque[tuple[Shape, float]] = deque(maxlen=tuning.TIMED_PLAIN_STEPS)
+        self._baseline, self._is_timing = Baseline(), False
 
     @abstractmethod
     def choose_plan(self, drafters: Drafters | None) -> Plan:
@@ -114,10 +113,17 @@ class Policy(ABC):
         self.review(state)
         # A plain step forgoes its own drafts, and the look-ahead that it would have hidden.
         price = 2 * (1 - 1 / max(self.forecast.gain, tuning.WORTHWHILE_GAIN))
-        if self._need_of_plain >= tuning.PLAIN_PATIENCE and self.credit >= price * self._is_certain:
-            self._need_of_plain, self._has_timed, self.credit = 0.0, True, self.credit - price
-            return PLAIN
-        return self.current
+        if self._is_timing:
+            self._need_of_plain, self.credit = 0.0, self.credit - price / 2
+        elif self._need_of_plain >= tuning.PLAIN_PATIENCE and self.credit >= price * self._is_certain:
+            self._need_of_plain, self.credit = 0.0, self.credit - price
+            self._is_timing = True
+        return PLAIN if self._is_timing else self.current
+
+    def begin_plain_step(self, shape: Shape, drafter_seconds: float) -> None:
+        """If it is timed, another follows while it is cold or a look-ahead is still running beside it."""
+        is_disturbed = tuning.AT_REST * self.verify.seconds(shape) < drafter_seconds < math.inf
+        self._is_timing &= is_disturbed or not self._baseline.is_warm(shape.requests)
 
     def observe(self, outcome: Outcome) -> Price:
         self.credit = min(self.credit + tuning.EXPLORATION_RATE, tuning.EXPLORATION_BURST)
@@ -130,27 +136,38 @@ class Policy(ABC):
         seconds, mean = verify.seconds(shape), math.exp(verify.noise / 2)  # The model's times are medians.
         if not 1 / tuning.WORTHWHILE_GAIN < expected / seconds < tuning.WORTHWHILE_GAIN:
             self._planned_for = None
-        if is_wide := shape.tokens > shape.requests:
-            self._urgency = self._review_plain_cost(shape) if self._urgency is None else self._urgency
-            self._need_of_plain += self._urgency
-        elif outcome.plan.is_plain:
-            self._urgency = None
-        if not is_wide and not shape.is_synchronous:
-            self._plain_steps.append((shape, outcome.seconds))
-        plain = verify.seconds(shape.plain)
-        # The model may take dearer verifies for a slower machine, which would flatter the gain.
-        timed = [time / verify.seconds(step) for step, time in self._plain_steps] if is_wide else ()
-        baseline = plain * min(mean, fmean(timed or [mean]))
-        return Price(seconds * mean, plain * mean, baseline, self._is_certain or not is_wide)
+        is_plain_step = shape.tokens == shape.requests and shape.busy < tuning.AT_REST
+        baseline = self._observe_plain_cost(shape, outcome, is_plain_step)
+        return Price(seconds * mean, verify.seconds(shape.plain) * mean, baseline, is_plain_step)
 
-    def _review_plain_cost(self, wide: Shape) -> float:
+    def _observe_plain_cost(self, shape: Shape, outcome: Outcome, is_plain_step: bool) -> float | None:
+        """Returns the round's baseline, and adds to the need for a timed step."""
+        is_wide, is_timed = shape.tokens > shape.requests, outcome.plan.is_plain
+        if is_timed or (is_plain_step and not shape.is_synchronous):
+            self._baseline.add(shape, outcome.seconds, self.verify)
+        if is_timed:
+            self._urgency, self._has_timed = None, True
+        if is_plain_step:
+            return None
+        if self._urgency is None:
+            self._baseline.review(shape.plain, self.verify)
+        # The first rounds may have been plain, but they were also the coldest.
+        is_known = self._has_timed or not is_wide
+        baseline = self._baseline.seconds(shape.plain, self.verify) if is_known else None
+        if is_wide or (baseline is None and outcome.plan.width > 1):
+            if self._urgency is None:
+                self._urgency = self._review_plain_cost(shape, baseline is not None)
+            self._need_of_plain += self._urgency
+        return baseline
+
+    def _review_plain_cost(self, wide: Shape, has_baseline: bool) -> float:
         """Notes whether the gain over a plain step is known, and returns the urgency of timing one."""
         doubt, noise = self.verify.doubt(wide.plain, wide), math.sqrt(self.verify.noise)
-        self._is_certain = self._has_timed and doubt < 2 * max(tuning.PLAIN_DOUBT, noise)
+        self._is_certain = has_baseline and doubt < 2 * max(tuning.PLAIN_DOUBT, noise)
         # The nearer the gain is to 1, the more a plain step can change, and the less it costs.
         allowed = max(min(abs(self.forecast.gain - 1) / 4, tuning.PLAIN_DOUBT), noise / 2, tuning.LEAST_NOISE)
-        # The first rounds may have been plain, but they were also the coldest.
-        return min(max((doubt / allowed) ** 2 - 1, 0), 4) if self._has_timed else 4
+        urgency = max((doubt / allowed) ** 2 - 1, not self._baseline.is_settled)
+        return min(urgency, 4) if self._has_timed else 4
 
     def _observe_drafts(self, outcome: Outcome) -> None:
         guesses, acceptance = outcome.guesses, self.acceptance

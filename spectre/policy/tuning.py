@@ -32,4 +32,8 @@ DRAFTER_WORTH = 0.1  # A drafter's second, in the target's. It has users of its 
 GUESSES_A_PROMPT = 3  # that follow a prefill for probes, whatever the credit
 PLAIN_DOUBT = 0.07  # The gain over a plain step is less certain than this only until one is timed.
 PLAIN_PATIENCE = 16  # Rounds, at twice that variance. Most batch sizes soon pass.
-TIMED_PLAIN_STEPS = 2  # The latest ones bound the reported gain. One may be lucky, and more would be stale.
+
+# The baseline of the reported gain
+TIMED_PLAIN_STEPS = 5  # Their mean has under half the noise of one, and more would be stale.
+KEPT_PLAIN_STEPS = 24  # So a load that comes back soon need not be timed again.
+AT_REST = 0.1  # A drafter that works for a smaller share of a plain step has not slowed it much.

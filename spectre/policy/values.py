@@ -178,8 +178,8 @@ class Price(NamedTuple):
 
     seconds: float
     plain: float
-    baseline: float  # for the reported gain: no more than the latest plain steps really took
-    is_certain: bool
+    baseline: float | None  # For the reported gain: what such plain steps really took, if any were timed.
+    is_plain_step: bool  # The round was one itself, with the drafters at rest.
 
 
 class Forecast(NamedTuple):

@@ -84,6 +84,7 @@ class TargetNode(Node):
     def prefill(self, requests: list[Request], seconds: float) -> list[Request]:
         self.coordinator.introduce(requests)
         self.now += seconds
+        self.coordinator.count_prefill(seconds)
         self.coordinator.requests.start(requests, [self._token_after(request, []) for request in requests])
         self.running += requests
         return requests

@@ -1,5 +1,6 @@
 """The target's side of a round: `propose`, the host's verify, then `advance` and `count`."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Hashable
 
@@ -30,6 +31,7 @@ class Coordinator:
         self.remote = Remote(fleet, settings.max_batch_size)
         self.rounds = dict.fromkeys(("plain", "serial", "ordinary", "parallel"), 0)
         self.is_on, self._widest, self._trees = True, MAX_WIDTH, tuple[int, ...]()
+        self._launched = -math.inf  # when the last round was, if it was one of drafts
         self._expects_drafters = bool(settings.drafter_addresses)
         self.retune(settings, layout)
 
@@ -83,6 +85,12 @@ class Coordinator:
             self.remote.look_ahead(requests, drafts, self.policy.lookahead(shape))
         self.rounds[kind] += 1
         waited, drafter_seconds = self.remote.end_round(is_drafting=drafted > 0)
+        if plan.is_plain:
+            # Under overlap it starts when the last verify ends, and a look-ahead may be over by then.
+            queued = self._launched + self.policy.planned_seconds - self.fleet.clock()
+            drafter_seconds = max(drafter_seconds - max(queued, 0.0), 0.0)
+            self.policy.begin_plain_step(shape, drafter_seconds)
+        self._launched = self.fleet.clock() if is_drafting else -math.inf
         return Proposal(
             requests, drafts, width, shape, plan, batch, guesses, waited, drafter_seconds, is_tree
         )
@@ -116,6 +124,10 @@ class Coordinator:
         kept = result if delivered == result.counts else result_of(result.proposal, delivered, result.seconds)
         self.totals.observe(kept)
         self.recent.observe(result, kept, price, limit_of(self.policy, self.is_lookup_only))
+
+    def count_prefill(self, seconds: float) -> None:
+        """Every open request waits that long, with or without drafts."""
+        self.recent.count_prefill(seconds * sum([r.is_traffic for r in self.requests.by_key.values()]))
 
     def introduce(self, requests: list[Request]) -> None:
         """Their prefill is about to start. Drafters get the prompts only if the batch will want drafts."""

@@ -27,8 +27,11 @@ def _may_claim_gain(recent: Tally) -> bool:
     return is_evidence and recent.accepted > 0 and recent.is_priced
 
 
-def _gain(recent: Tally) -> float | None:
-    return recent.plain_seconds / recent.seconds if recent.is_priced and recent.seconds else None
+def _gain(recent: Tally, prefill_seconds: float = 0.0) -> float | None:
+    if not (recent.is_priced and recent.seconds):
+        return None
+    prefill = prefill_seconds * recent.priced / (recent.priced + recent.unpriced)
+    return (recent.plain_seconds + prefill) / (recent.seconds + prefill)
 
 
 def _held_back(recent: Tally, is_lookup_only: bool) -> dict[str, float]:
@@ -61,6 +64,7 @@ def _last_minute(recent: Tally, is_lookup_only: bool) -> dict[str, Any]:
     """A token had drafts if its request had any in the round that committed it."""
     return {
         "gain": _gain(recent),
+        "gain_with_prefill": _gain(recent, recent.prefill_seconds),
         "tokens": recent.tokens,
         "accepted_length": recent.tokens / recent.rounds if recent.rounds else None,
         "drafted_token_share": (recent.drafted + recent.accepted) / recent.tokens if recent.tokens else None,

@@ -70,6 +70,8 @@ class Tally:
     plain_seconds: float = 0.0  # that plain decoding would have needed for the same tokens
     served_seconds: float = 0.0
     served_plain_seconds: float = 0.0
+    stalls: list[tuple[float, float]] = field(default_factory=list)  # their parts of the two kinds of seconds
+    prefill_seconds: float = 0.0
 
     @property
     def is_priced(self) -> bool:
@@ -98,13 +100,21 @@ class Recent:
         oldest = self._clock() - WINDOW_SECONDS
         tallies, empty = [tally for started, tally in self._slices if started > oldest], Tally()
         names = [f.name for f in fields(Tally)]
-        return Tally(*(sum((getattr(t, name) for t in tallies), getattr(empty, name)) for name in names))
+        total = Tally(*(sum((getattr(t, name) for t in tallies), getattr(empty, name)) for name in names))
+        # One stall may be the machine's, and would have struck plain decoding too. More may well be ours.
+        stall, served_stall = max(total.stalls, default=(0.0, 0.0))
+        total.seconds -= stall
+        total.served_seconds -= served_stall
+        return total
 
     def clear(self) -> None:
         self._slices.clear()
 
     def count_skipped(self, reasons: Iterable[str]) -> None:
         self._present().held_back.update(causes.UNDRAFTED + reason for reason in reasons)
+
+    def count_prefill(self, seconds: float) -> None:
+        self._present().prefill_seconds += seconds
 
     def observe(self, result: VerifyResult, kept: VerifyResult, price: Price, limit: str) -> None:
         """`kept` is the result less its tokens past a stop, which tell only how well a drafter guesses."""
@@ -135,13 +145,17 @@ class Recent:
         tally.rounds += traffic - ended
         tally.drafted += drafted
         tally.accepted += accepted
-        if not price.is_certain:
+        seconds, plain = result.seconds, price.baseline
+        usual = min(seconds, tuning.STALL_RATIO * price.seconds)
+        if price.is_plain_step:
+            seconds = plain = usual
+        elif plain is None:
             tally.unpriced += traffic
             return
-        # The round's own time, short of a stall, which would have struck plain decoding too.
-        seconds = min(result.seconds, tuning.STALL_RATIO * price.seconds)
-        # At width 1 it is plain decoding's own step, with the same waste.
-        plain, gained = (price.baseline, accepted - ended) if proposal.width > 1 else (seconds, 0)
+        elif seconds > usual:
+            tally.stalls.append((traffic * (seconds - usual), batch.served * (seconds - usual)))
+        # Plain decoding wastes a step on a request that has ended, too.
+        gained = accepted - ended if proposal.width > 1 else 0
         tally.price(traffic, batch.served, gained, seconds + proposal.waited + result.exposed, plain)
 
     def _present(self) -> Tally:

@@ -91,7 +91,7 @@ class Serving:
         target, now, seconds, plain = self.target, self.now, 0.0, 0.0
         totals, noise = target.coordinator.totals, np.exp(now.noise**2 / 2)
         while rounds > 0 or tokens > 0:
-            self._admit()
+            self.admit()
             began, committed, reading = target.now, totals.committed_tokens, self._reading()
             target.run_round()
             gained = (totals.committed_tokens - committed) / now.users
@@ -120,7 +120,7 @@ class Serving:
         self._work.append((began, began + seconds))
         return seconds
 
-    def _admit(self):
+    def admit(self):
         target, now = self.target, self.now
         while (place := len(target.running)) < now.users:
             prompt = [self._prompts.randrange(VOCAB) for _ in range(now.prompt)]

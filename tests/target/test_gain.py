@@ -56,6 +56,25 @@ def test_one_stall_is_no_loss():
     assert pair.status["last_minute"]["gain"] == pytest.approx(gain, rel=0.05)
 
 
+def test_stalls_that_keep_coming_are_a_loss():
+    costs = itertools.cycle((*[PLAIN] * 9, 11 * PLAIN))
+    pair = Pair("serial", {"quality": 1.0}, verify=lambda batch, width: next(costs) if width > 1 else PLAIN)
+    rate = pair.target.generate(pair.world.prompts(1), 2000)
+    assert pair.status["last_minute"]["gain"] == pytest.approx(rate * PLAIN, rel=0.05)
+
+
+def test_the_time_for_prompts_dilutes_only_the_gain_that_counts_it():
+    pair = Pair("serial", {"quality": 1.0})
+    pair.pass_plain_steps()
+    began = pair.target.now
+    for prompt in pair.world.prompts(10):
+        pair.target.submit([prompt], 101, prefill_seconds=1.0)
+        pair.run(100)
+    recent, seconds = pair.status["last_minute"], pair.target.now - began
+    assert recent["gain"] == pytest.approx(1000 * PLAIN / (seconds - 10), rel=0.03)
+    assert recent["gain_with_prefill"] == pytest.approx((10 + 1000 * PLAIN) / seconds, rel=0.03)
+
+
 def test_a_loss_is_shown_with_its_figures():
     pair = Pair("serial", {"quality": 0.0}, verify=lambda batch, width: PLAIN * width)
     pair.serve(200)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from spectre.policy.tuning import AT_REST
 from spectre.settings import MODES
 from tests.target.rig import Pair, limits
 
@@ -94,7 +95,14 @@ def test_a_plain_step_waits_for_nobody_and_leaves_no_look_ahead_late():
         if proposal.plan.is_plain:
             break
     assert (proposal.width, proposal.waited, proposal.shape.is_synchronous) == (1, 0.0, False)
-    assert pair.run(1)[0].width == 4
+    # The look-ahead outlasts that step, so more follow, until one has the drafter at rest.
+    *steps, wide = [proposal, *pair.run(3)]
+    assert [(step.width, step.drafter_seconds > AT_REST * PLAIN) for step in steps] == [
+        (1, True),
+        (1, True),
+        (1, False),
+    ]
+    assert wide.width == 4
     assert pair.status["totals"]["late_lookaheads"] == before["late_lookaheads"]
     assert pair.status["totals"]["timeouts"] == 0
 

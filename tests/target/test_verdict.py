@@ -55,7 +55,7 @@ def test_undrafted_traffic_is_named_however_well_drafts_did_before(mode, skip_re
     pair.run(105)
     assert pair.diagnosis == f"undrafted: {skip_reason}"
     assert advice in pair.text
-    assert f"0% with drafts, 100% undrafted: {skip_reason}" in pair.text
+    assert f"traffic that gained nothing: 100% undrafted: {skip_reason}" in pair.text
 
 
 def test_a_batch_that_nobody_can_draft_keeps_its_overlap():
@@ -112,12 +112,13 @@ def test_warm_up_and_health_probes_are_not_traffic(drafter):
 
 def test_drafts_for_a_warm_up_do_not_count_for_the_request_beside_it():
     pair = Pair("ordinary", {"quality": 1.0})
-    pair.time_plain_rounds(2)
+    pair.pass_plain_steps(2)
     pair.start(1000, is_traffic=False)
     pair.start_undrafted("opted_out")
     waited = sum(proposal.waited for proposal in pair.run(50))
     assert pair.status["last_minute"] == {
         "gain": pytest.approx(1 / (1 + waited), abs=0.005),  # The 50 verifies take a second.
+        "gain_with_prefill": pytest.approx(1 / (1 + waited), abs=0.005),
         "tokens": 50,
         "accepted_length": 1.0,
         "drafted_token_share": 0.0,

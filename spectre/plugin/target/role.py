@@ -27,7 +27,7 @@ from spectre.plugin.target.eligibility import (
 )
 from spectre.plugin.target.scopes import Scopes
 from spectre.policy.values import NO_DRAFT, Layout
-from spectre.settings import MODES, Settings
+from spectre.settings import MODES, NO_DRAFTERS, RELEASE, Settings
 from spectre.target.coordinator import Coordinator
 from spectre.target.fleet import Fleet
 from spectre.target.report import diagnose, report
@@ -91,11 +91,16 @@ class TargetRole:
         self._started: Stamp | None = None
         self._last_round_ended: Stamp | None = None
         self._hides_host = scheduler.enable_overlap and has_queue(self._device)
-        self._host_seconds = 0.0
+        self._host_seconds = {False: 0.0, True: 0.0}  # of the last round, by whether it was synchronous
         self._forwards: Counter[tuple[int, bool]] = Counter()  # by width, and whether a graph was replayed
         self._tree_rounds = 0
         self._diagnosis = self._logged_diagnosis = diagnose(self.coordinator)
         self._diagnosed = 0.0
+        lookup = "on" if settings.has_lookup else "off"
+        named = ", ".join(directory.named()) or NO_DRAFTERS
+        logger.info(
+            "SPECTRE %s target in mode %s, lookup %s, drafters: %s", RELEASE, settings.mode, lookup, named
+        )
         self._connections.refresh()
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
@@ -115,6 +120,7 @@ class TargetRole:
 
     def before_prefill(self, batch: Any) -> None:
         self.introduce(batch.reqs)
+        self._started = stamp(self._device)
 
     def introduce(self, reqs: list[Any]) -> None:
         self._rounds_with_room = 0
@@ -283,6 +289,8 @@ class TargetRole:
                 done.result = self.coordinator.advance(done.proposal, tokens, counts, *self._time(done))
                 self._count(done)
             else:
+                assert done.started is not None
+                self.coordinator.count_prefill(seconds_between(done.started, done.copied))
                 self._requests.start(done.prefilled, tokens)
 
     def _count(self, done: _InFlight) -> None:
@@ -295,13 +303,14 @@ class TargetRole:
         After a prefill the host's usual share is assumed, or that round would pass for a cheaper kind.
         """
         assert done.proposal is not None and done.started is not None
+        is_synchronous = done.proposal.shape.is_synchronous
         if done.last_round_ended is not None:
             host = seconds_between(done.last_round_ended, done.started) - done.proposal.waited
             if host < _PAUSE_SECONDS:
-                self._host_seconds = max(host, 0.0)
-        parts = seconds_between(done.started, done.copied), self._host_seconds
+                self._host_seconds[is_synchronous] = max(host, 0.0)
+        parts = seconds_between(done.started, done.copied), self._host_seconds[is_synchronous]
         # Such a round stands for plain decoding, which would have hidden the host behind the last forward.
-        is_hidden = done.proposal.shape.is_synchronous and done.proposal.width == 1 and self._hides_host
+        is_hidden = is_synchronous and done.proposal.width == 1 and self._hides_host
         return (max(parts), min(parts)) if is_hidden else (sum(parts), 0.0)
 
     def _recover(self) -> None:
