@@ -4,4 +4,3 @@ model-path: HuggingFaceTB/SmolLM2-1.7B-Instruct
 port: 30000
 speculative-algorithm: SPECTRE
 spectre-zmq-port: 30009
-# On a machine with no GPU, also pass --disable-overlap-schedule.

@@ -20,6 +20,8 @@ from spectre.settings import MODES
 STRICT = {"SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "1", "SGLANG_CHECK_KV_PAGE_INVARIANTS": "1"}
 # After a crash SGLang would wait a minute for a core dump.
 _NO_DUMPS = {"SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0", "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0"}
+# As on a GPU, unless a test gives --disable-overlap-schedule.
+OVERLAP = {"SPECTRE_CPU_OVERLAP": "1"}
 LAUNCHER = "sglang.launch_server"
 # Three times as quick to start, but only on a CPU and without --dp, whose workers start from threads.
 FORKING = "rigs.forking_server"
@@ -69,7 +71,10 @@ class Sglang:
         command[command.index(LAUNCHER)] = module
         self.spec = replace(spec, command=(*prefix, *command, *map(str, flags)))
         self.url = spec.url
-        self._logs, self._env = logs, {"OMP_NUM_THREADS": "1", **STRICT, **_NO_DUMPS, **(env or {})}
+        self._logs, self._env = (
+            logs,
+            {"OMP_NUM_THREADS": "1", **STRICT, **OVERLAP, **_NO_DUMPS, **(env or {})},
+        )
         self.start()
 
     def start(self):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 RELEASE = "0.2.0"
 
@@ -100,3 +101,12 @@ class Settings:
 
 def flag_of(field: str) -> str:
     return "--spectre-" + field.replace("_", "-")
+
+
+def check_spelling(word: str) -> None:
+    """Refuses a word that was meant as one of our flags, and is none."""
+    flags = [flag_of(name) for name in (*(field.name for field in fields(Settings)), "no_draft_priority")]
+    typed = re.match(r"--spect[\w-]*", word, re.IGNORECASE | re.ASCII)
+    if typed and typed[0] not in flags:
+        (nearest,) = difflib.get_close_matches(typed[0].lower().replace("_", "-"), flags, n=1, cutoff=0)
+        raise SettingsError(f"there is no flag {typed[0]}; did you mean {nearest}?")

@@ -6,8 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import NoReturn
+
+from spectre.settings import RELEASE
 
 SUBCOMMANDS = {
     "serve": ("spectre.cli.serve", "start a target and its drafter on this machine"),
@@ -85,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Speculative decoding for SGLang with a drafter borrowed from another server.",
         epilog="Set SPECTRE_TRACEBACK=1 to see where an error came from.",
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('sglang-spectre')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {RELEASE}")
     choices = parser.add_subparsers(dest="name", required=True)
     for name, (_, summary) in SUBCOMMANDS.items():
         choices.add_parser(name, help=summary)

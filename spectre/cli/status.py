@@ -14,10 +14,12 @@ from spectre.bench.endpoint import BenchError, Endpoint, HttpError
 from spectre.cli import printable
 from spectre.cli.status_table import Answer, tabulate
 from spectre.cli.status_text import describe
+from spectre.settings import RELEASE
 
 _WATCH_SECONDS = 2.0
 _ALONE_SECONDS, _FLEET_SECONDS = 120.0, 10.0  # One server that hangs must not hold up the view of the others.
 _MOST_THREADS = 64
+_UNREADABLE = f"cannot read that server's status with spectre {RELEASE}; use its own release, or --json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="URL",
         default=["http://127.0.0.1:30000"],
         help="a target or a drafter, or several for a table (default: http://127.0.0.1:30000)",
+    )
+    parser.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="add the controller's figures; for several, in place of the table",
     )
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--watch", action="store_true", help="refresh until Ctrl-C")
@@ -63,30 +71,37 @@ def _survey(endpoints: list[Endpoint]) -> dict[str, Answer]:
         return {endpoint.url: answer for endpoint, answer in zip(endpoints, answers, strict=True)}
 
 
-def _show(answers: dict[str, Answer], is_fleet: bool, as_json: bool = False) -> str:
-    if is_fleet and as_json:
+def _show(answers: dict[str, Answer], is_fleet: bool, args: argparse.Namespace) -> str:
+    if is_fleet and args.json:
         return json.dumps(
             {u: {"error": a} if isinstance(a, str) else a for u, a in answers.items()}, indent=2
         )
+    if is_fleet and args.verbose:
+        return "\n\n".join(f"{printable(url)}\n{_describe(each, True)}" for url, each in answers.items())
     if is_fleet:
         return tabulate(answers)
     (answer,) = answers.values()
     if isinstance(answer, str):
         raise BenchError(answer)
+    text = json.dumps(answer, indent=2) if args.json else _describe(answer, args.verbose)
+    if text == _UNREADABLE:
+        raise BenchError(text)
+    return text
+
+
+def _describe(answer: Answer, is_verbose: bool) -> str:
     try:
-        return json.dumps(answer, indent=2) if as_json else describe(answer)
+        return answer if isinstance(answer, str) else describe(answer, is_verbose)
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise BenchError(
-            "cannot read that server's status; use its own release of spectre, or --json"
-        ) from None
+        return _UNREADABLE
 
 
-def _watch(endpoints: list[Endpoint]) -> None:
+def _watch(endpoints: list[Endpoint], args: argparse.Namespace) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             try:
-                text = _show(_survey(endpoints), is_fleet=len(endpoints) > 1)
+                text = _show(_survey(endpoints), len(endpoints) > 1, args)
             except BenchError as error:
                 text = str(error)
             if console.is_terminal:
@@ -100,10 +115,10 @@ def run(args: argparse.Namespace) -> int:
     endpoints = [Endpoint.at(url) for url in args.urls]
     if not args.watch:
         answers = _survey(endpoints)
-        print(_show(answers, is_fleet=len(endpoints) > 1, as_json=args.json))
+        print(_show(answers, len(endpoints) > 1, args))
         return int(any(isinstance(answer, str) for answer in answers.values()))
     try:
-        _watch(endpoints)
+        _watch(endpoints, args)
     except KeyboardInterrupt:
         print()
     return 0

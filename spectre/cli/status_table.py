@@ -1,8 +1,10 @@
-"""A fleet at a glance: a row for each rank of each target, then one for each drafter."""
+"""A fleet at a glance: a row for each rank of each target, then one for each drafter, then the faults."""
 
+from collections import Counter
 from typing import Any
 
 from spectre.cli import printable
+from spectre.cli.status_text import describe_unusable, plural
 
 Answer = list[dict[str, Any]] | str  # each rank's status, or why there is none
 
@@ -14,7 +16,8 @@ _HEADS = {
 
 def tabulate(answers: dict[str, Answer]) -> str:
     rows: dict[str, list[tuple[str, ...]]] = {role: [] for role in _HEADS}
-    failures = []
+    failures: list[str] = []
+    faults: list[str] = []
     for url, answer in answers.items():
         if isinstance(answer, str):
             failures.append(answer)
@@ -23,20 +26,29 @@ def tabulate(answers: dict[str, Answer]) -> str:
             name = url.removeprefix("http://") + (f" rank {rank}" if len(answer) > 1 else "")
             try:
                 cells = _target(status) if status["role"] == "target" else _drafter(status)
+                faults += map(printable, _faults(name, status))
                 rows[status["role"]].append((name, *cells))
             except (KeyError, TypeError, ValueError, AttributeError):
                 failures.append(
                     printable(f"cannot read the status of {name}; use its own release of spectre")
                 )
     blocks = [_align([_HEADS[role], *rows[role]]) for role in _HEADS if rows[role]]
-    return "\n\n".join([*blocks, "\n".join(failures)] if failures else blocks)
+    return "\n\n".join(filter(None, [*blocks, "\n".join(dict.fromkeys(faults)), "\n".join(failures)]))
+
+
+def _faults(name: str, status: dict[str, Any]) -> list[str]:
+    if status["role"] == "target":
+        return [describe_unusable(drafter) for drafter in status["drafters"] if drafter["state"] != "up"]
+    return [f"{name} refuses a target: {each['reason']}" for each in status["targets"] if each["reason"]]
 
 
 def _target(status: dict[str, Any]) -> tuple[str, ...]:
     recent, states = status["last_minute"], [drafter["state"] for drafter in status["drafters"]]
     figures = {"gain": "{:.2f}×", "accepted_length": "{:.2f}", "drafted_token_share": "{:.0%}"}
     shown = ("-" if recent[key] is None else form.format(recent[key]) for key, form in figures.items())
-    return status["mode"], *shown, f"{states.count('up')} of {len(states)} up", status["diagnosis"]
+    others = [f"{count} {state}" for state, count in Counter(states).items() if state != "up"]
+    drafters = ", ".join([f"{states.count('up')} of {len(states)} up", *others]) if states else "none"
+    return status["mode"], *shown, drafters, status["diagnosis"]
 
 
 def _drafter(status: dict[str, Any]) -> tuple[str, ...]:
@@ -46,8 +58,18 @@ def _drafter(status: dict[str, Any]) -> tuple[str, ...]:
         f"{status['sequences']} of {limits['sequences']}",
         f"{status['kv_tokens']} of {limits['kv_tokens']}",
         f"{status['native_load']:.0%}",
-        "leaving" if status["leaving"] else "drained" if status["drained"] else "up",
+        _state_of(status),
     )
+
+
+def _state_of(drafter: dict[str, Any]) -> str:
+    if drafter["leaving"] or drafter["drained"]:
+        return "leaving" if drafter["leaving"] else "drained"
+    if reasons := [target["reason"].partition(";")[0] for target in drafter["targets"] if target["reason"]]:
+        return f"refuses {plural(len(reasons), 'target')}: {reasons[0]}"
+    if not drafter["targets"] and (failures := drafter["link"]["auth_failures"]):
+        return f"no target: {plural(failures, 'connection')} had no key or a wrong one"
+    return "up"
 
 
 def _align(rows: list[tuple[str, ...]]) -> str:

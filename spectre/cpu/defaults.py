@@ -7,6 +7,7 @@ from typing import Any
 from spectre.cpu import ATTENTION_BACKEND
 from spectre.host import declare_resolution, model_config_of, resolving_view
 
+OVERLAP_VARIABLE = "SPECTRE_CPU_OVERLAP"  # SGLang has no flag that asks for its overlap scheduler.
 _SOURCE = "platform:spectre_cpu"
 _KV_POOL_BYTES = 2 << 30
 _KV_POOL_TOKENS = (2048, 16384)
@@ -28,6 +29,8 @@ def declare_defaults(server_args: Any, previous: Callable[[Any], None]) -> None:
     defaults: dict[str, Any] = {
         name: value for name, value in _WHEN_UNSET.items() if getattr(given, name) is None
     }
+    if os.environ.get(OVERLAP_VARIABLE) != "1":
+        defaults["disable_overlap_schedule"] = True  # With no device to run ahead of, it only adds latency.
     if given.dtype == "auto":
         defaults["dtype"] = "float32"
     if given.lora_backend == "csgmv" and not os.environ.get("TRITON_INTERPRET"):

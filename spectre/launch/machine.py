@@ -40,7 +40,7 @@ class Placement:
 
     def sglang_flags(self) -> list[str]:
         if not self.gpus:
-            # With no device to run ahead of, overlap scheduling only adds latency.
+            # Our CPU platform would choose the same, but SGLang's own does not.
             return ["--disable-overlap-schedule"]
         return ["--mem-fraction-static", str(self.memory_fraction)] if self.memory_fraction else []
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from spectre.settings import check_spelling
+
 _DRAFTER_SETTINGS = (
     ("--spectre-draft-priority", "--spectre-no-draft-priority"),
     ("--spectre-max-draft-priority-steps",),
@@ -49,7 +51,10 @@ def normalize(words: Sequence[str]) -> list[str]:
     if words and not words[0].startswith("--"):
         raise ValueError(f"{words[0]!r} follows no flag; name models with --target and --draft")
     splits = (word.split("=", 1) if word.startswith("--") and "=-" not in word else [word] for word in words)
-    return [part for parts in splits for part in parts]
+    words = [part for parts in splits for part in parts]
+    for word in (*words, *(f"--{key}" for key in _config_of(words))):
+        check_spelling(word)
+    return words
 
 
 def route(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -74,16 +79,22 @@ def value_of(words: Sequence[str], *names: str) -> str | None:
     """What SGLang will take for a flag: the last use of any of its names, else its `--config` entry."""
     parser = _parser()
     parser.add_argument(*names, dest="value", nargs="?")
-    parser.add_argument("--config", nargs="?")
-    given, _ = parser.parse_known_args(words)
-    if given.value is not None or given.config is None:
-        return given.value
-    config = yaml.safe_load(Path(given.config).read_text()) or {}
-    if not isinstance(config, dict):
-        raise ValueError(f"{given.config} must map flag names to values")
+    if (given := parser.parse_known_args(words)[0].value) is not None:
+        return given
+    config = _config_of(words)
     for value in (config[name[2:]] for name in names if name[2:] in config):
         return " ".join(map(str, value)) if isinstance(value, list) else str(value)
     return None
+
+
+def _config_of(words: Sequence[str]) -> dict[Any, Any]:
+    parser = _parser()
+    parser.add_argument("--config", nargs="?")
+    path = parser.parse_known_args(words)[0].config
+    config = {} if path is None else yaml.safe_load(Path(path).read_text()) or {}
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} must map flag names to values")
+    return config
 
 
 def count_of(words: Sequence[str], *names: str, default: int) -> int:

@@ -9,14 +9,22 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import yaml
 
 from spectre.plugin.other_vendor import keep_plugin
 from spectre.plugin.required_hooks import require_launch_hooks, require_supported_version
 from spectre.repeated_flags import Gather
-from spectre.settings import DEFAULT_PRIORITY_STEPS, MODES, NO_DRAFTERS, Settings, SettingsError, flag_of
+from spectre.settings import (
+    DEFAULT_PRIORITY_STEPS,
+    MODES,
+    NO_DRAFTERS,
+    Settings,
+    SettingsError,
+    check_spelling,
+    flag_of,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +84,19 @@ def add_flags(_result: None, parser: argparse.ArgumentParser, *args: Any, **kwar
     for name, options in _FLAGS.items():
         checked = {"type": _checked_role} if name == "role" else {}
         group.add_argument(flag_of(name), default=None, **options, **checked)  # type: ignore[arg-type]
+    usual = parser.error
+
+    def error(message: str) -> NoReturn:
+        """argparse would bury a mistake in one of our flags under SGLang's whole usage text."""
+        with stopping_on_error(True):
+            if message.startswith(("unrecognized arguments", "ambiguous option")):
+                for word in message.split():
+                    check_spelling(word)
+            elif message.startswith(f"argument {flag_of('')}"):
+                raise SettingsError(message)
+        usual(message)
+
+    parser.error = error  # type: ignore[method-assign]
 
 
 def prefer_command_line(merged: list[str], _merger: Any, cli_args: list[str]) -> list[str]:

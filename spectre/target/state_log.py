@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spectre.settings import Settings
+from spectre.settings import RELEASE, Settings
 from spectre.target.placements import SHORTEST_CONTEXT
 
 logger = logging.getLogger(__name__)
@@ -19,10 +19,12 @@ ADVICE = {
     f"port, its --spectre-zmq-port ({Settings.zmq_port} by default)",
     "unresolved": "its host name has no address yet; check --spectre-drafters",
     "connecting": "connected, waiting for the handshake",
-    "leaving": "it is drained or shutting down, so its sequences move",
+    "leaving": "it is drained or shutting down, so requests move to another drafter, or go without",
     "unresponsive": "it missed several replies in a row, so it rests until it answers a probe",
-    "tokenizer mismatch": "its tokenizer differs from the target's; use a draft model of the same family",
-    "version mismatch": "it speaks another protocol version; install the same SPECTRE release on both",
+    "tokenizer mismatch": "its tokenizer differs too much from the target's: they share under 10% of their "
+    "tokens; choose a drafter for the same languages, best of the same family",
+    "version mismatch": f"it runs another release than the target, which has SPECTRE {RELEASE}; install the "
+    "same release on both",
     "context too short": f"it holds under {SHORTEST_CONTEXT} tokens; raise its context or its KV share",
     "not authorised": "its keys do not match, or without keys it runs as another user or with another "
     "temporary folder, as in another container; give both sides --spectre-keys from one spectre keygen, "

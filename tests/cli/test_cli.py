@@ -2,12 +2,12 @@ import argparse
 import json
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 
 from spectre.bench import options
 from spectre.cli import bench, main
+from spectre.settings import RELEASE
 
 
 def test_help_imports_no_subcommand():
@@ -20,7 +20,7 @@ def test_help_imports_no_subcommand():
 def test_the_version(capsys):
     with pytest.raises(SystemExit) as stop:
         main(["--version"])
-    assert (stop.value.code, capsys.readouterr().out) == (0, f"spectre {version('sglang-spectre')}\n")
+    assert (stop.value.code, capsys.readouterr().out) == (0, f"spectre {RELEASE}\n")
 
 
 def test_a_repeated_bench_flag_keeps_every_value():

@@ -90,6 +90,15 @@ def test_with_no_drafters_the_target_has_the_machine_to_itself(plan, tmp_path):
         plan("--spectre-drafters", "none", "--draft", "small")
 
 
+def test_a_mistyped_flag_starts_nothing(tmp_path, capsys):
+    (config := tmp_path / "target.yaml").write_text("spectre-mdoe: auto\n")
+    for flags in (["--spectre-mdoe=auto"], ["--config", str(config)], ["--draft-args", "--spectre-mdoe a"]):
+        assert main(["serve", *flags]) == 1
+        assert capsys.readouterr().err == (
+            "spectre serve: there is no flag --spectre-mdoe; did you mean --spectre-mode?\n"
+        )
+
+
 def test_repeated_flags_and_switches_arrive_whole(plan):
     flags = "--spectre-drafters a:1,b:2 --spectre-draft-priority=false --spectre-drafters c:3 d:4"
     flags += " --draft-args --enable-metrics --draft-args --log-requests"

@@ -8,10 +8,12 @@ import pytest
 from rigs.servers import free_port
 from spectre.cli import main
 from tests.doubles.mock_server import Handler, MockServer
-from tests.target.rig import Pair
+from tests.target.rig import OF_A_SERVER, Pair
 
 DRAINED = {"role": "draft", "leaving": False, "drained": True, "targets": [], "native_load": 0.0}
 DRAINED |= {"sequences": 0, "kv_tokens": 0, "limits": {"sequences": 256, "kv_tokens": 4096}}
+DRAINED |= OF_A_SERVER | {"link": {"auth_failures": 0}}
+DRAINED |= {"totals": {"steps": 9, "valve_openings": 2, "refused_sequences": 0}}
 ODD = "[bold]\x1b[2J\nforged"
 
 
@@ -40,7 +42,7 @@ def serve():
 def helping():
     pair = Pair()
     pair.serve(300)
-    return pair.status | {"without_drafts": {}}
+    return pair.status | OF_A_SERVER
 
 
 def test_a_fleet_has_a_row_for_each_rank_and_names_who_did_not_answer(serve, helping, capsys):
@@ -61,14 +63,46 @@ def test_a_status_that_cannot_be_read_is_an_error(serve, capsys):
     assert "cannot read" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("outcome", [None, "passed", "Width 8 gave other tokens, and was switched off."])
-def test_the_self_check_and_what_is_switched_off_have_a_line_each(serve, helping, capsys, outcome):
-    extra = {"self_check": outcome, "switched_off": ["graphs"]} if outcome else {}
-    assert main(["status", serve(helping | extra)]) == 0
+def test_the_table_says_why_a_drafter_is_unusable(serve, helping, capsys):
+    mismatched = {"address": "a:1", "state": "tokenizer mismatch"}
+    target = helping | {"drafters": [*helping["drafters"], mismatched]}
+    refused = {"id": 1, "state": "refused", "reason": "its tokenizer differs; choose another"}
+    awake = DRAINED | {"drained": False}
+    drafters = awake | {"targets": [refused]}, awake | {"link": {"auth_failures": 3}}, awake
+    assert main(["status", serve(target), serve(target), *map(serve, drafters)]) == 0
+    targets, drafters, faults = (block.splitlines() for block in capsys.readouterr().out.split("\n\n"))
+    assert "1 of 2 up, 1 tokenizer mismatch" in targets[1]
+    assert [row.split("  ")[-1].strip() for row in drafters[1:]] == [
+        "refuses 1 target: its tokenizer differs",
+        "no target: 3 connections had no key or a wrong one",
+        "up",
+    ]
+    assert faults[0].startswith("drafter a:1: tokenizer mismatch (its tokenizer differs")
+    assert len(faults) == 2 and faults[1].endswith(refused["reason"])
+
+
+def test_only_the_verbose_form_speaks_of_the_controller(serve, helping, capsys):
+    terms, urls = (
+        ("r*", "valve", "breaker", "fan-out", "self-check: passed"),
+        [serve(helping), serve(DRAINED)],
+    )
+    for url in urls:
+        assert main(["status", url]) == 0
+    plain = capsys.readouterr().out
+    assert plain.count("SPECTRE " + helping["release"]) == 2 and not [t for t in terms if t in plain]
+    assert f"{helping['last_minute']['gain_with_prefill']:.2f}×" in plain
+    assert main(["status", "--verbose", *urls]) == 0
+    verbose = capsys.readouterr().out
+    assert not [word for word in (*terms, *urls) if word not in verbose]
+
+
+def test_a_failed_self_check_and_what_is_switched_off_have_a_line_each(serve, helping, capsys):
+    outcome = "failed: width 8 gave other tokens, and was switched off"
+    assert main(["status", serve(helping | {"self_check": outcome, "switched_off": ["graphs"]})]) == 0
     lines = [
         line for line in capsys.readouterr().out.splitlines() if line.startswith(("  self", "  switched"))
     ]
-    assert lines == ([f"  self-check: {outcome}", "  switched off: graphs"] if outcome else [])
+    assert lines == [f"  self-check: {outcome}", "  switched off: graphs"]
 
 
 def test_json_is_a_list_for_one_server_and_a_map_for_several(serve, helping, capsys):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import spectre
-from rigs.servers import free_port
+from rigs.servers import OVERLAP, free_port
 from spectre.host.features import REFUSALS
 from spectre.host.release import VERSION
 from spectre.link import keys
@@ -104,9 +104,18 @@ def test_a_refused_environment_variable_is_named(launch, monkeypatch, name):
         launch(TARGET)
 
 
-def test_what_the_flags_imply(launch):
+@pytest.mark.parametrize("role", ["", TARGET, DRAFT])
+def test_a_cpu_needs_no_flag_to_do_without_overlap(launch, monkeypatch, role):
     from sglang.srt.arg_groups.overrides import resolving_view
 
+    monkeypatch.delenv(*OVERLAP, raising=False)
+    assert resolving_view(launch(role)).disable_overlap_schedule
+
+
+def test_what_the_flags_imply(launch, monkeypatch):
+    from sglang.srt.arg_groups.overrides import resolving_view
+
+    monkeypatch.setenv(*OVERLAP, "1")
     for flags, width in ((TARGET, 8), (f"{TARGET} --spectre-mode hybrid", 4), ("--spectre-role target", 8)):
         view = resolving_view(launch(flags))
         assert (view.speculative_algorithm, view.speculative_num_draft_tokens) == ("SPECTRE", width)
@@ -334,6 +343,42 @@ def test_words_may_have_any_case_and_keys_may_start_at_home(settings, tmp_path, 
 def test_an_empty_or_unclear_value_is_refused(settings, flags, config, cause):
     with pytest.raises(SystemExit, match=cause):
         settings(f"{TARGET} {flags}", config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "config", "typed", "nearest"),
+    [
+        ("--spectre-mdoe auto", "", "--spectre-mdoe", "--spectre-mode"),
+        ("--specter-insecure", "", "--specter-insecure", "--spectre-insecure"),
+        ("--spectre-key-dir=secret", "", "--spectre-key-dir", "--spectre-keys"),
+        ("--spectre-draft a:1", "", "--spectre-draft", "--spectre-drafters"),
+        ("", "spectre_no_lookup: true", "--spectre_no_lookup", "--spectre-no-lookup"),
+        ("", "spectre-kv-shares: 0.3", "--spectre-kv-shares", "--spectre-kv-share"),
+    ],
+)
+def test_a_mistyped_flag_gets_one_line_with_the_nearest(settings, capsys, flags, config, typed, nearest):
+    with pytest.raises(SystemExit) as stop:
+        settings(f"{TARGET} {flags}", config)
+    assert stop.value.code == f"SPECTRE: there is no flag {typed}; did you mean {nearest}?"
+    assert "usage" not in capsys.readouterr().err
+
+
+def test_only_mistakes_in_our_flags_lose_the_usage_text(settings, capsys):
+    with pytest.raises(SystemExit, match="--spectre-mode: expected one argument"):
+        settings(f"{TARGET} --spectre-mode")
+    with pytest.raises(SystemExit, match=r"^2$"):
+        settings("--speculative-algoritm SPECTRE")
+    assert capsys.readouterr().err.count("usage: ") == 1
+
+
+def test_every_flag_passes_for_well_spelled():
+    from spectre.plugin.flags import _FLAGS
+    from spectre.settings import check_spelling, flag_of
+
+    for name in _FLAGS:
+        check_spelling(flag_of(name))
+        with pytest.raises(spectre.SettingsError, match=f"did you mean {flag_of(name)}"):
+            check_spelling(flag_of(name) + "x")
 
 
 def test_python_refuses_empty_keys():

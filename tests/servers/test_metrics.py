@@ -59,14 +59,16 @@ def test_undrafted_traffic_has_a_gain_and_a_diagnosis_in_status_and_metrics(targ
     eventually(lambda: exported("gain") == {None: target.status()["last_minute"]["gain"]})
     assert exported("accepted_length") == {None: 1} and not exported("drafted_token_share")
     assert main(["status", target.url, drafter.url]) == 0
-    assert re.search(r"auto +[\d.]+× +1\.00 +0% +1 of 2 up +undrafted: opted_out", capsys.readouterr().out)
+    assert re.search(
+        r"auto +[\d.]+× +1\.00 +0% +1 of 2 up, 1 down +undrafted: opted_out", capsys.readouterr().out
+    )
 
 
 def test_every_metric_is_documented(target, drafter):
     target.tokens(prompt_of(1), 2)
     eventually(lambda: "sglang:spectre_undrafted_requests_total" in samples(target))
     names = {name for server in (target, drafter) for name in samples(server) if "spectre" in name}
-    manual = (ROOT / "docs/deployment.md").read_text()
+    manual = (ROOT / "docs/monitoring.md").read_text()
     assert not [name for name in names if f"`{name.removeprefix('sglang:spectre_')}`" not in manual]
 
 

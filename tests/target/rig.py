@@ -2,8 +2,11 @@
 
 from spectre.cli.status_text import describe
 from spectre.draft.engine import Limits
+from spectre.settings import RELEASE
 from spectre.target.report import report
 from tests.doubles.memory_fleet import World
+
+OF_A_SERVER = {"release": RELEASE, "without_drafts": {}, "self_check": "passed", "switched_off": []}
 
 
 class Pair:
@@ -77,7 +80,7 @@ class Pair:
 
     @property
     def text(self):
-        return describe([self.status | {"without_drafts": {}}])
+        return describe([self.status | OF_A_SERVER])
 
 
 def limits(sequences=48, step_rows=64):

@@ -45,8 +45,7 @@ groups:
           summary: "Drafter {{ $labels.drafter }} keeps missing the deadlines of {{ $labels.instance }}."
       - alert: SpectreAcceptLengthNearOne
         expr: |
-          sum by (instance) (rate({__name__=~"sglang[:_]spectre_committed_tokens_total"}[10m]))
-          / sum by (instance) (rate({__name__=~"sglang[:_]spectre_sequence_rounds_total"}[10m])) < 1.1
+          max by (instance) ({__name__=~"sglang[:_]spectre_accepted_length"}) < 1.1
           unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
         for: 30m
         labels: {severity: info}
