@@ -6,13 +6,14 @@ import contextlib
 import random
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from sglang.srt.platforms.interface import PlatformCapabilities
 
 from benchmarks.card import device
-from benchmarks.card.script import VOCAB_SIZE, is_tree
+from benchmarks.card.script import VOCAB_SIZE, is_scoring, is_tree
 from benchmarks.card.scripted_server import follow_script, own_part
 from rigs.graphs import replay_as_on_a_gpu
 from spectre.cpu.platform import CpuPlatform
@@ -38,7 +39,13 @@ class EmulatedPlatform(CpuPlatform):
     def post_load_model(self, model: Any) -> None:
         from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 
-        model.forward = lambda _tokens, _positions, batch, **_: LogitsProcessorOutput(_forward(batch))
+        def forward(tokens: torch.Tensor, _positions: Any, batch: Any, **_: Any) -> Any:
+            if is_scoring(batch):  # SGLang works out the logprobs, from a head that changes nothing.
+                head = SimpleNamespace(weight=torch.eye(VOCAB_SIZE))
+                return model.logits_processor.forward(tokens, _forward(batch), head, batch)
+            return LogitsProcessorOutput(_forward(batch))
+
+        model.forward = forward
 
 
 class _Graphs:
@@ -80,11 +87,11 @@ def _forward(batch: Any) -> torch.Tensor:
             seconds += part.tree_seconds * is_tree(batch)
             device.DEVICE.launch(now, seconds, requests, total - requests * mode.is_decode(), rows)
         else:
-            # Only decoding is measured, and a target's prefill would take most of a run.
+            # Only decoding is measured, and a target's prefill would take most of a run. A plan times some.
             prompt = 2 * int(batch.positions.sum()) / rows
-            seconds = part.costs.prefill(rows, prompt) if part.role == "draft" else 0.0
+            seconds = part.costs.prefill(rows, prompt) if part.role == "draft" or is_scoring(batch) else 0.0
             device.DEVICE.launch(now, seconds, 0, 0, rows)
-            rows = batch.batch_size
+            rows = rows if is_scoring(batch) else batch.batch_size
         follow_script(logits := torch.empty(rows, VOCAB_SIZE), batch)
     logits.__class__ = device.OnDevice
     return logits

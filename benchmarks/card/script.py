@@ -169,6 +169,13 @@ def is_tree(batch: Any) -> bool:
     return getattr(batch.spec_info, "tree_topk", 1) != 1
 
 
+def is_scoring(batch: Any) -> bool:
+    """A prefill that returns logprobs, as `spectre plan` sends."""
+    return bool(batch.return_logprob) and not (
+        batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()
+    )
+
+
 def _sampled_places(batch: Any) -> tuple[Any, Any]:
     """For each row of logits, its request's row in the page table and its token's position."""
     import torch
@@ -176,6 +183,8 @@ def _sampled_places(batch: Any) -> tuple[Any, Any]:
     rows, count = batch.req_pool_indices, len(batch.input_ids)
     if batch.forward_mode.is_decode():
         return rows, batch.positions
+    if is_scoring(batch):
+        return rows.repeat_interleave(batch.extend_seq_lens), batch.positions
     if not batch.forward_mode.is_target_verify():
         return rows, batch.seq_lens - 1
     places = torch.arange(count, device=rows.device)
