@@ -17,6 +17,8 @@ ADVICE = {
     "down": "nothing answers there; start a server with --spectre-role draft",
     "wrong port": "something else answers there, such as the drafter's HTTP port; use the drafter's link "
     f"port, its --spectre-zmq-port ({Settings.zmq_port} by default)",
+    "not a replica": "a drafter listed it as its replica, but it does not list that drafter; if it should "
+    "draft, name it in --spectre-drafters",
     "unresolved": "its host name has no address yet; check --spectre-drafters",
     "connecting": "connected, waiting for the handshake",
     "leaving": "it is drained or shutting down, so requests move to another drafter, or go without",
