@@ -362,6 +362,26 @@ def test_a_batch_that_needs_more_than_tokens_or_has_no_room_runs_alone(users, dr
     assert users.update() == 8
 
 
+def test_users_keep_their_adapters_when_a_merged_forward_fails(users):
+    pool = SimpleNamespace(uid_to_buffer_id={"a": 0, "b": 1}, buffer_id_to_uid=["a", "b"])
+    manager = users.mixer._adapters = mock.Mock(memory_pool=pool)
+    users.most_rows = 2
+    users.mixer.add_step(FEEDS, 1, [])
+    assert users.decode(lora_ids=["a", "b"]) == [71, 81] and users.mixer.is_waiting  # No slot is left.
+    assert users.decode(lora_ids=["a", "a"]) == [71, 81] and not users.mixer.is_waiting
+    assert [call.args[0].lora_ids for call in manager.prepare_lora_batch.call_args_list] == [["a", "a"]]
+
+
+def test_an_error_in_choosing_tokens_waits_for_their_reader_and_runs_no_forward_again(users, drafter):
+    drafter.engine.pool.sampling = mock.Mock(by_row={1: None}, **{"apply.side_effect": MemoryError})
+    for feeds in (FEEDS, following(1)):
+        users.mixer.add_step(feeds, 1, [])
+        assert users.decode() == [71, 81]
+    assert users.sizes == [7, 5]
+    with pytest.raises(MemoryError):
+        drafter.engine.read()
+
+
 def test_users_get_their_tokens_when_a_merged_forward_fails(users):
     users.most_rows = 2
     users.mixer.add_step(FEEDS, 1, [])

@@ -39,7 +39,7 @@ def replies_of(model, count=24):
 def started_targets(models, folder, *flags, **options):
     """The drafter's model is mostly right for the first, and unrelated to the second."""
     unrelated = build_tiny_model(folder / "unrelated", seed=2)
-    flags = "--spectre-role=target", "--spectre-mode=hybrid", *flags
+    flags = "--spectre-role=target", "--spectre-mode=ordinary", *flags
     with (
         Sglang("right", models.target, folder, *flags, module=FORKING, **options) as right,
         Sglang("wrong", unrelated, folder, *flags, module=FORKING, **options) as wrong,
@@ -194,7 +194,7 @@ class TestAdapters:
             drafter.models = {None: models.draft} | {name: merged for name, (_, merged) in built.items()}
             yield drafter
 
-    def test_users_keep_their_adapters_and_drafts_are_the_base_models(self, drafter, models):
+    def test_users_keep_their_adapters_and_drafts_are_the_base_models(self, drafter, targets, models):
         prompt, count = prompt_of(1, 9), 8 if drafter.has_graphs else 60
         expected = {name: penalised_reply(model, prompt, count) for name, model in drafter.models.items()}
         assert len(set(map(tuple, expected.values()))) == 4
@@ -216,12 +216,10 @@ class TestAdapters:
         judge = Judge(models.draft, 1e-3)
         for text, drafts in drafted:
             judge.check(text, drafts)
-        assert_whole(drafter)
-
-    def test_targets_are_exact(self, drafter, targets):
         if drafter.has_graphs:
-            pytest.skip("under Triton's interpreter every draft would be late")
-        assert_serves(targets, drafter)
+            assert drafter.total("eager_steps") == 0
+        else:  # Under Triton's interpreter every draft would be late.
+            assert_serves(targets, drafter)
         assert_whole(drafter)
 
 
