@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.card.tables import _rate, _read
+from benchmarks.card.tables import _rate, _read, _reported
 from benchmarks.experiments import EXPERIMENTS
 from benchmarks.simulation.loads import DOCUMENTS, Load
 from benchmarks.variants import CHECKOUT
@@ -97,12 +97,18 @@ def card(path: Path) -> str:
     document, by_load = _read(path)
     drafted = {load: cells for load, cells in by_load.items() if "auto" in cells}
     lines = [
-        [str(load), _over_plain(cells, "auto"), _over_plain(cells, "standalone")]
+        [
+            str(load),
+            _over_plain(cells, "auto"),
+            _reported(cells["auto"], cells["plain"])[0],
+            _over_plain(cells, "standalone"),
+        ]
         for load, cells in drafted.items()
     ]
     notes = [f"Emulated on {document['hardware']['cpu']}."]
     notes += [_slowdown(load, cells["auto"]) for load, cells in drafted.items() if load.draft_qps]
-    return _table(("Load", "SPECTRE (emulated)", "STANDALONE (simulated)"), lines, " ".join(notes))
+    header = "Load", "SPECTRE (emulated)", "Its status said", "STANDALONE (simulated)"
+    return _table(header, lines, " ".join(notes))
 
 
 def headline(gain: Path, emulated: Path) -> str:
