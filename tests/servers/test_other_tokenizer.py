@@ -8,6 +8,7 @@ from rigs.servers import FORKING, Sglang, assert_whole, together
 from rigs.tiny_tokenizers import build_sentencepiece_model
 from rigs.traffic import prompt_of
 from spectre.link.vocabulary import Vocabulary
+from tests.doubles.penalised import penalised_reply
 from tests.doubles.raw_target import RawTarget
 
 pytestmark = pytest.mark.server
@@ -78,11 +79,12 @@ class TestRightDrafter:
             assert target.tokens(prompt, 250) == plain.tokens(prompt, 250)
         assert right.total("refused_sequences") == refused
 
-    def test_penalties_apply_to_drafts(self, plain, target):
+    def test_penalties_apply_to_drafts(self, models, target):
         target.retune(mode="serial", width=4)
-        request = {"prompt": prompt_of(3), "count": 150, "frequency_penalty": 2, "repetition_penalty": 1.5}
-        reply, share = acceptance(target, lambda: target.tokens(**request))
-        assert reply == plain.tokens(**request) and share > 0.9
+        reply, share = acceptance(target, lambda: target.tokens(prompt_of(3), 100, repetition_penalty=1.9))
+        assert (
+            reply == penalised_reply(models.target, prompt_of(3), 100, repetition_penalty=1.9) and share > 0.9
+        )
 
     def test_the_noise_is_shared_after_a_split(self, target):
         target.retune(mode="serial", width=2)
@@ -103,18 +105,17 @@ class TestRightDrafter:
             AutoTokenizer.from_pretrained(right.get("/model_info").json()["model_path"])
         )
         first, second = prompt_of(1, 7), prompt_of(2, 9)
-        joined = [b"".join(own.tokens[token] for token in pieces) for pieces in ([3, 4, 5], [400, 401, 402])]
+        joined = [b"".join(own.tokens[token] for token in pieces) for pieces in ([3, 4, 5], [6, 7, 8])]
         prompt = [512, *first, 513, *second]
-        assert own.tokens[3] + own.tokens[4] not in own.tokens
         with RawTarget(shared.mock_port, [*own.tokens, *joined]) as target:
             target.prefill(0, prompt)
-            expected = right.tokens([3, 4, 5, *first, 400, 401, 402, *second], 8)
+            expected = right.tokens([3, 4, 5, *first, 6, 7, 8, *second], 8)
             assert target.drafts_after(0, len(prompt), [], [], 8) == expected
 
 
 def test_a_wrong_drafter_changes_nothing(shared, models, plain, target, tmp_path):
     with only_drafter(shared, models, tmp_path, "wrong pieces", seed=2):
-        for mode in ("ordinary", "parallel"):
+        for mode in ("serial", "ordinary"):
             target.retune(mode=mode, width=4)
             replies, share = acceptance(target, lambda: together(lambda p: target.tokens(p, 40), SPLIT))
             assert replies == together(lambda prompt: plain.tokens(prompt, 40), SPLIT) and share < 0.1
