@@ -38,7 +38,7 @@ class Load:
 
     def __str__(self) -> str:
         parts = [f"concurrency {self.concurrency}"]
-        parts += [f"{self.rate:g} req/s"] if self.rate else []
+        parts += [f"{self.rate:.4g} req/s"] if self.rate else []
         parts += [f"temperature {self.temperature:g}"] if self.temperature else []
         return ", ".join(parts)
 

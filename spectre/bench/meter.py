@@ -140,7 +140,10 @@ def _send_briefly(deployment: Deployment, requests: Sequence[Request], load: Loa
     # SGLang takes two tokens off the limit of a response.
     limits = ((request, most + 2 * (request.path == RESPONSES)) for request in requests)
     brief = [replace(request, max_tokens=min(n, request.max_tokens or n)) for request, n in limits]
-    return send_all(deployment.target, brief, replace(load, rate=None))[0]
+    target = deployment.target
+    if most == 1 and (target.cache_salt or target.spectre_states()):
+        target = replace(target, opts_out=True)  # Or a target would count them as traffic too short to draft.
+    return send_all(target, brief, replace(load, rate=None))[0]
 
 
 def _succeeded(replies: list[Reply]) -> list[Reply]:

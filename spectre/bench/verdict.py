@@ -30,7 +30,7 @@ def shortfalls(runs: Sequence[Sequence[Cell]]) -> list[str]:
             text = f"passes for a verdict at {load}: {cause}, so a pass is one trial. It needs {more}."
         else:
             needed = math.ceil(FEWEST_TRIALS / repeats) * load.concurrency
-            text = f"prompts for a verdict at {load}: it needs {needed} and has {prompts}. Or give {more}."
+            text = f"prompts for a verdict at {load}: it has {prompts}. It needs {needed}, or {more}."
         found += [f"Too few {text}"] * (each * repeats < FEWEST_TRIALS)
     return list(dict.fromkeys(found))
 
@@ -60,7 +60,7 @@ def verdicts(cases: list[list[Row]]) -> Iterator[str]:
 def _figures(row: Row, gain: Ratio) -> str:
     decoding = row.gain_over(row.plain, DECODE_RATE)
     parts = [f"{gain.mean:.2f}× {'for each user' if row.load.rate else 'end to end'}"]
-    is_enough = gain.trials >= FEWEST_TRIALS
-    parts += [f"95% CI {gain.low:.2f}–{gain.high:.2f}" if is_enough else "too few trials"]
+    parts += [f"95% CI {gain.low:.2f}–{gain.high:.2f}" if gain.trials >= FEWEST_TRIALS else "too few trials"]
     parts += [f"{decoding.mean:.2f}× without prefill"] if decoding and not row.load.rate else []
+    parts += [f"{failed:g} of its requests failed"] if (failed := sum(row.values("failed"))) else []
     return ", ".join(parts + ["measured apart"] * gain.apart)

@@ -69,6 +69,10 @@ def test_each_ratio_stands_beside_the_baselines_speed_in_the_same_trials(results
         ["2.00", "1.00", "2.00"],
         ["8.00", "4.00", "2.00"],
     ]
+    assert ["1 of its requests failed" in each for each in verdicts(group_by_case(results.cells))] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("count", [6, 30])
@@ -129,7 +133,7 @@ def test_the_prompts_that_it_asks_for_are_just_enough(tmp_path, users, repeats):
     needed = math.ceil(6 / repeats) * users
     assert warnings(tmp_path, needed, Load(users), repeats) == []
     (warning,) = warnings(tmp_path, needed - 1, Load(users), repeats)
-    assert f"concurrency {users}: it needs {needed} and has {needed - 1}" in warning
+    assert f"concurrency {users}: it has {needed - 1}. It needs {needed}," in warning
     assert warnings(tmp_path, needed - 1, Load(users), int(warning.split()[-1].rstrip("."))) == []
 
 
