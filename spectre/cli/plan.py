@@ -1,4 +1,4 @@
-"""`spectre plan`: predict a pair's gain from two running plain servers."""
+"""`spectre plan`: predict a pair's gain from two running servers."""
 
 import argparse
 import json
@@ -22,7 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "running SGLang servers; their key is read from OPENAI_API_KEY"
     ).add_argument
-    add("--base-url", metavar="URL", required=True, help="the large model's")
+    add(
+        "--base-url",
+        metavar="URL",
+        required=True,
+        help="the large model's, plain or with the speculation to beat",
+    )
     add("--draft-url", metavar="URL", required=True, help="the small model's")
     data.add_arguments(parser, PROMPTS, f"the data set's own, up to {REPLY_TOKENS}")
     add = parser.add_argument_group("load").add_argument

@@ -163,12 +163,11 @@ def _doubts(pair: Pair, batch: int, served: Served) -> dict[str, float]:
     replies = [(pair.recordings[index], pace) for index, pace in served.paces.items()]
     ours, theirs = [pace * (len(r.reply) - 1) for r, pace in replies], [r.steps for r, _ in replies]
     scatter = sum((a / fmean(ours) - b / fmean(theirs)) ** 2 for a, b in zip(ours, theirs, strict=True))
-    verify, seconds = pair.shape(batch, served.width), served.pace * served.accepted_length
+    verify, today = pair.shape(batch, served.width), pair.shape(batch, pair.target.width)
+    seconds = served.pace * served.accepted_length
     deviations = {
         "replies": math.sqrt(scatter + _REPLY_SPREAD**2) / len(replies),
-        "verifies": pair.verifies.doubt(
-            verify._replace(busy=served.duty), pair.shape(batch, pair.target.width)
-        ),
+        "verifies": pair.verifies.doubt(verify._replace(busy=served.duty), today),
         # A slower drafter lengthens a round by no more than its own work grows.
         "drafter": served.duty * math.sqrt((pair.verifies.noise + pair.drafts.noise) / PASSES),
         "host": HOST_DOUBT * HOST_TIME.of_round(batch) / seconds * min(served.width - 1, 1),

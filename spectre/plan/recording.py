@@ -49,6 +49,8 @@ def answer(
                 f"SGLang {target.info.get('version')} returned no token ids; use 0.5.23 or later"
             )
         if len(reply := choice.get("response_token_ids") or choice.get("token_ids") or []) >= SHORTEST_REPLY:
+            if target.algorithm and not drafts.get("spec_verify_ct"):
+                raise target.error(f"{target.algorithm} reports no count of its steps; name a plain server")
             answers.append(Answer(choice["prompt_token_ids"], reply, target.steps_of(drafts, len(reply))))
     if not answers:
         raise target.error(

@@ -20,6 +20,7 @@ _COMPACT_BACKENDS = ("fa3", "fa4", "trtllm_mha")
 MASKING_BACKENDS = ("fa3", "flashinfer", "triton")
 # In a model's configuration, the signs of experts, latent attention or chunks, each of which rules out trees.
 _NO_TREES = ("num_experts", "num_local_experts", "n_routed_experts", "kv_lora_rank", "attention_chunk_size")
+_RECURRENT = ("qwen3_next", "qwen3_5")
 # The first call is answered without the scheduler, so even a busy server is quick at it.
 _GREETING_SECONDS = 10
 # Noise in the free memory, by which SGLang weighs a model, is far below this.
@@ -63,28 +64,24 @@ class Server:
         self.name, self.is_cpu = self.endpoint.model, info.get("device") == "cpu"
         self.tokenizer: str = self.model.get("tokenizer_path") or self.model["model_path"]
         # Under DP attention the ranks are parts of one replica, each with a pool of its own.
-        groups = max(
-            (info.get("enable_dp_attention") and info.get("dp_size")) or 1, info.get("attn_dp_size") or 1
-        )
-        self.replicas: int = 1 if info.get("enable_dp_attention") else info.get("dp_size") or 1
+        ranks, has_groups = info.get("dp_size") or 1, info.get("enable_dp_attention")
+        groups: int = max(ranks if has_groups else 1, info.get("attn_dp_size") or 1)
+        self.replicas: int = 1 if has_groups else ranks
         # Of one replica. A rank on a CPU counts as a device, since SGLang does not report its cores.
         self.devices: int = (info.get("tp_size") or 1) * (info.get("pp_size") or 1)
         pool: int = info["max_total_num_tokens"]
         self.pool_tokens, self.context_tokens = groups * pool, min(self.endpoint.context_tokens or pool, pool)
         self.most_running: int = groups * (info.get("effective_max_running_requests_per_dp") or pool)
         # SGLang says so only while it has a prefix cache.
-        self.is_recurrent = bool(
-            info.get("uses_mamba_radix_cache") or kind.startswith(("qwen3_next", "qwen3_5"))
-        )
+        self.is_recurrent = bool(info.get("uses_mamba_radix_cache")) or kind.startswith(_RECURRENT)
 
         # How it speculates today. A SPECTRE target does not, since our requests opt out.
         algorithm = str(info.get("speculative_algorithm") or "").upper()
         self.opt_out = {"custom_params": {"spectre": BASELINE}} if algorithm == "SPECTRE" else {}
         self.algorithm = "" if self.opt_out else algorithm
         self.width: int = (self.algorithm and info.get("speculative_num_draft_tokens")) or 1
-        self.draft_steps: int = (
-            0 if self.algorithm in ("", "NGRAM") else info.get("speculative_num_steps") or 1
-        )
+        has_head = self.algorithm not in ("", "NGRAM")
+        self.draft_steps: int = (info.get("speculative_num_steps") or 1) * has_head
 
         # As a target
         has_mrope = self.model.get("has_image_understanding") and kind.startswith(("qwen", "glm"))

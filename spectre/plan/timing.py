@@ -158,9 +158,8 @@ class Timer:
     def _decode(self, prompts: list[list[int]]) -> Timing:
         streams = self._send(prompts, 1 + self._steps)
         began = max(each.first for each in streams)
-        if all(
-            each.last - each.first < 1e-4 * each.steps for each in streams
-        ):  # A proxy held the stream back.
+        if all(each.last - each.first < 1e-4 * each.steps for each in streams):
+            # No step is that quick, so a proxy held the stream back.
             began = min(max(each.last for each in self._send(prompts, 1)), began * 0.9)
         # The others ran ahead while the last was prefilled, or ran on in a smaller batch.
         seconds = max((each.last - began) / max(each.steps, 1) for each in streams)

@@ -98,6 +98,13 @@ def test_a_target_that_speculates_is_measured_as_it_runs(accepted, monkeypatch, 
     assert f"a step of {accepted}.00 tokens with NEXTN" in text and "as fast as with NEXTN" in text
 
 
+def test_a_target_that_speculates_and_hides_its_steps_gets_no_figures(monkeypatch, capsys):
+    monkeypatch.setattr(MockPlainServer, "counts", lambda server, tokens: {})
+    with MockPlainServer(speculative_algorithm="DFLASH") as target, MockPlainServer() as drafter:
+        assert plan(target, drafter, *SMALL_RUN) == 1
+    assert "--base-url: DFLASH reports no count of its steps" in capsys.readouterr().err
+
+
 def error_of(capsys, *arguments):
     assert plan(*arguments) == 1
     out, err = capsys.readouterr()
