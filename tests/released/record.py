@@ -1,4 +1,4 @@
-"""Made the files in 3d0a501/. It runs on that commit's code, with its extension built, and not on today's:
+"""Records a release. It runs on that release's code, with its extensions built, and not on today's:
 
 cd RELEASE && PYTHONPATH=. python TODAY/tests/released/record.py FOLDER
 """
@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 import surface
 
-from tests.mock_launches import MockLaunches
-from tests.mock_server import MockServer
+from spectre.cli import SUBCOMMANDS
+from tests.doubles.mock_launches import MockLaunches
+from tests.doubles.mock_server import MockServer
 
 TARGET, DRAFT = "--model-path m --speculative-algorithm SPECTRE", "--model-path m --spectre-role draft"
 COMMAND_LINES = [
@@ -31,12 +32,15 @@ COMMAND_LINES = [
     f"{DRAFT} --spectre-zmq-addr 0.0.0.0 --spectre-insecure --spectre-kv-share 0.3",
     f"{DRAFT} --spectre-keys keys --spectre-draft-priority --spectre-max-draft-priority-steps 3",
     f"{DRAFT} --spectre-no-draft-priority --spectre-max-draft-priority-steps 0",
+    f"{TARGET} --spectre-no-lookup --spectre-drafters 127.0.0.1:1,127.0.0.1:2 --spectre-mode Hybrid",
+    f"{DRAFT} --spectre-take-turns --spectre-draft-priority=false",
 ]
 PYTHON_CALLS = [
     {"role": "target", "drafters": "127.0.0.1:1", "mode": "hybrid", "context_keep": 0.5},
     {"role": "target", "drafters": ["localhost:1", "localhost:2"], "keys": "keys/east", "max_batch_size": 8},
     {"role": "draft", "zmq_addr": "0.0.0.0", "zmq_port": 5555, "insecure": True, "kv_share": 0.3},
-    {"role": "draft", "draft_priority": False, "max_draft_priority_steps": 3},
+    {"role": "draft", "draft_priority": False, "max_draft_priority_steps": 3, "take_turns": True},
+    {"role": "target", "no_lookup": True},
 ]
 
 
@@ -60,8 +64,10 @@ def record_surface(release):
         "command_lines": {line: surface.settings_from_words(shlex.split(line)) for line in lines},
         "python_parameters": surface.python_parameters(),
         "python_calls": [[call, surface.settings_from_python(call)] for call in calls],
-        "commands": {name: surface.command_flags(name) for name in ("serve", "bench", "status", "keygen")},
+        "commands": {name: surface.command_flags(name) for name in SUBCOMMANDS},
         "metrics": surface.metrics(),
+        "alerts": surface.alerts(),
+        "status_keys": surface.status_keys(),
     }
     save("surface.json", described)
 

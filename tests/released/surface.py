@@ -9,6 +9,7 @@ import inspect
 import io
 import re
 import socket
+from pathlib import Path
 from unittest import mock
 
 import prometheus_client
@@ -79,6 +80,25 @@ def metrics():
         for sample in family.samples
         if not sample.name.endswith("_created")
     )
+
+
+def alerts():
+    rules = Path(spectre.__file__).parent / "cli/monitoring/prometheus-alerts.yaml"
+    return re.findall(r"alert: (\w+)", rules.read_text())
+
+
+def status_keys():
+    """Those of a target's core, each with the keys above it."""
+    from spectre.target.report import report
+    from tests.target.rig import Pair
+
+    def keys(value):
+        if isinstance(value, list):
+            return keys(value[0])
+        entries = value.items() if isinstance(value, dict) else ()
+        return [path for key, part in entries for path in (key, *(f"{key}.{rest}" for rest in keys(part)))]
+
+    return keys(report(Pair().coordinator))
 
 
 def _sglang():

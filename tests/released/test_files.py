@@ -1,4 +1,4 @@
-"""The key files and benchmark results that release 3d0a501 wrote."""
+"""The key files and benchmark results that each release wrote."""
 
 import json
 import re
@@ -17,9 +17,9 @@ from spectre.link.keys import load_drafter_keys, load_target_keys
 from spectre.link.transport import Dealer, Router
 from tests.doubles.mock_server import MockServer
 from tests.link.rig import Inbox, free_port
-from tests.released import RECORDED, recorded
+from tests.released import RELEASES, recorded
 
-KEYS = RECORDED / "keys"
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
 
 def exchange(drafter_folder, target_folder):
@@ -37,14 +37,14 @@ def exchange(drafter_folder, target_folder):
 
 
 @pytest.mark.parametrize(("drafter", "target"), [(".", "."), ("drafter", "east")])
-def test_its_keys_connect_a_target_to_a_drafter(drafter, target):
-    assert exchange(KEYS / drafter, KEYS / target) == (b"ask", b"reply")
+def test_its_keys_connect_a_target_to_a_drafter(release, drafter, target):
+    assert exchange(release / "keys" / drafter, release / "keys" / target) == (b"ask", b"reply")
 
 
-def test_todays_keygen_adds_a_target_to_its_keys(tmp_path):
-    keys = shutil.copytree(KEYS, tmp_path / "keys")
+def test_todays_keygen_adds_a_target_to_its_keys(release, tmp_path):
+    keys = shutil.copytree(release / "keys", tmp_path / "keys")
     assert main(["keygen", str(keys), "--target", "west"]) == 0
-    for target in (keys / "west", KEYS / "east"):
+    for target in (keys / "west", release / "keys" / "east"):
         assert exchange(keys, target) == (b"ask", b"reply")
 
 
@@ -55,24 +55,34 @@ def figures(report):
     return {(row[0], number) for row in rows for number in re.findall(r"\d[\d./]*", " ".join(row[1:]))}
 
 
-def released_figures(name):
-    released = figures((RECORDED / f"results/{name}.txt").read_text())
+POOLED = {("69396f1", "launched"): {("plain", "460.46"), ("plain", "453.03")}}
+
+
+def released_figures(release, name):
+    released = figures((release / f"results/{name}.txt").read_text())
     assert len(released) > 10
     return released
 
 
 @pytest.mark.parametrize("name", ["running", "launched"])
-def test_its_results_open_whole_and_report_the_same_figures(name, tmp_path):
-    results, console = Results.load(RECORDED / f"results/{name}.json"), Console(width=160, record=True)
-    assert results.document == recorded(f"results/{name}")
+def test_its_results_open_whole_and_report_the_same_figures(release, name, tmp_path):
+    results, console = Results.load(release / f"results/{name}.json"), Console(width=160, record=True)
+    assert results.document == recorded(release, f"results/{name}")
     print_report(results, console)
-    assert not released_figures(name) - figures(console.export_text())
+    text = console.export_text()
+    lost = released_figures(release, name) - figures(text)
+    # Over several passes a speed was their median, and is now all their tokens over all their time.
+    assert lost == POOLED.get((release.name, name), set())
+    for _, speed in lost:
+        assert any(
+            float(now) == pytest.approx(float(speed), rel=0.001) for now in re.findall(r"\d+\.\d+", text)
+        )
     plot_throughput(group_by_case(results.cells), tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_its_sweep_resumes_and_measures_only_what_is_new(tmp_path):
-    saved, output = recorded("results/running"), tmp_path / "running.json"
+def test_its_sweep_resumes_and_measures_only_what_is_new(release, tmp_path):
+    saved, output = recorded(release, "results/running"), tmp_path / "running.json"
     with MockServer(role="target") as target, MockServer() as plain:
         saved["setup"]["base_url"] = target.url  # The recorded port may be taken.
         output.write_text(json.dumps(saved))

@@ -1,0 +1,8 @@
+# The drafter for r1-distill-32b-target.yaml. Give it its own GPU with CUDA_VISIBLE_DEVICES.
+#   python -m sglang.launch_server --config configs/r1-distill-32b-draft.yaml
+model-path: deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B
+port: 30001
+spectre-role: draft
+spectre-zmq-port: 30009
+# A draft waits for at most one native batch, so small prefill chunks keep that wait short.
+chunked-prefill-size: 2048

@@ -1,0 +1,10 @@
+# The paper's R1-Distill-Qwen-32B target, on one H200. Its drafter is r1-distill-32b-draft.yaml.
+#   python -m sglang.launch_server --config configs/r1-distill-32b-target.yaml
+model-path: deepseek-ai/DeepSeek-R1-Distill-Qwen-32B
+port: 30000
+speculative-algorithm: SPECTRE
+spectre-zmq-port: 30009
+# The paper's settings. Without these two lines, auto chooses the mode and the width.
+spectre-mode: hybrid
+speculative-num-draft-tokens: 4
+max-running-requests: 128
