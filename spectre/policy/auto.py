@@ -84,9 +84,10 @@ class Auto(Policy):
         extra = min(self._shape_of(plan).tokens - costs.batch, len(costs.mean) - 1)
         rate = plan.rate * costs.optimistic[extra] / costs.mean[extra]
         # It starts on a hope of a clear gain, and goes on while the likely one is any gain at all.
-        pays = plan.rate > tuning.WORTHWHILE_GAIN * plain_rate or (
-            self.current.width > 1 and rate > plain_rate
-        )
+        # Each round that an earlier hope has lost, and that time has not made good, asks for a clearer one.
+        is_drafting, lost = self.current.width > 1, max(tuning.EXPLORATION_BURST - self._savings, 0.0)
+        least = tuning.WORTHWHILE_GAIN ** (1 if is_drafting else 1 + lost)
+        pays = plan.rate > least * plain_rate or (is_drafting and rate > plain_rate)
         if not pays or self._is_losing:
             self.forecast = self._forecast(planner, self.widths[-1], plain_rate)
             return Plan()
