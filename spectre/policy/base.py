@@ -156,14 +156,15 @@ class Policy(ABC):
         baseline = self._baseline.seconds(shape.plain, self.verify) if is_known else None
         if is_wide or (baseline is None and outcome.plan.width > 1):
             if self._urgency is None:
-                self._urgency = self._review_plain_cost(shape, baseline is not None)
+                self._urgency = self._review_plain_cost(shape)
             self._need_of_plain += self._urgency
         return baseline
 
-    def _review_plain_cost(self, wide: Shape, has_baseline: bool) -> float:
+    def _review_plain_cost(self, wide: Shape) -> float:
         """Notes whether the gain over a plain step is known, and returns the urgency of timing one."""
         doubt, noise = self.verify.doubt(wide.plain, wide), math.sqrt(self.verify.noise)
-        self._is_certain = has_baseline and doubt < 2 * max(tuning.PLAIN_DOUBT, noise)
+        is_timed = self._has_timed and self._baseline.is_current
+        self._is_certain = is_timed and doubt < 2 * max(tuning.PLAIN_DOUBT, noise)
         # The nearer the gain is to 1, the more a plain step can change, and the less it costs.
         allowed = max(min(abs(self.forecast.gain - 1) / 4, tuning.PLAIN_DOUBT), noise / 2, tuning.LEAST_NOISE)
         urgency = max((doubt / allowed) ** 2 - 1, not self._baseline.is_settled)

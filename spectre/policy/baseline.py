@@ -27,6 +27,7 @@ class Baseline:
         self._warm: set[int] = set()
         self._plain = Shape(0)
         self._seconds: float | None = None
+        self.is_current = False  # Its steps hold.
         self.is_settled = False  # Enough clean steps were timed, for the noise that there is.
 
     def is_warm(self, batch: int) -> bool:
@@ -42,19 +43,24 @@ class Baseline:
         """Takes the mean of the latest steps that are like this one and still hold, less any stall."""
         most = 2 * max(tuning.PLAIN_DOUBT, math.sqrt(model.noise))
 
-        def holds(step: _Step) -> bool:
+        def holds(step: _Step, slack: int) -> bool:
             moved = math.log(model.seconds(step.shape) / step.modelled)
-            return abs(moved) < most and model.doubt(step.shape.plain, plain) < tuning.PLAIN_DOUBT
+            return (
+                abs(moved) < slack * most
+                and model.doubt(step.shape.plain, plain) < slack * tuning.PLAIN_DOUBT
+            )
 
-        self._plain, self._seconds, self.is_settled = plain, None, False
-        for is_clean in (True, False):
-            steps = (step for step in self._steps if step.is_clean == is_clean and holds(step))
+        self._plain, self._seconds, self.is_current, self.is_settled = plain, None, False, False
+        # Rounds left out would bias the gain, so steps that nearly hold serve until new ones are timed.
+        for is_clean, slack in ((True, 1), (False, 1), (True, 2)):
+            steps = (step for step in self._steps if step.is_clean == is_clean and holds(step, slack))
             if latest := list(islice(steps, tuning.TIMED_PLAIN_STEPS)):
                 scales = [step.seconds / model.seconds(step.shape) for step in latest]
                 slowest = median_low(scales) * math.exp(2 * most)
                 self._seconds = model.seconds(plain) * fmean([scale for scale in scales if scale < slowest])
                 enough = min(model.noise / tuning.PLAIN_DOUBT**2, tuning.TIMED_PLAIN_STEPS)
-                self.is_settled = is_clean and len(latest) >= enough
+                self.is_current = slack == 1
+                self.is_settled = self.is_current and is_clean and len(latest) >= enough
                 return
 
     def seconds(self, plain: Shape, model: CostModel) -> float | None:
