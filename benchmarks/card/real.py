@@ -15,6 +15,7 @@ from benchmarks.simulation.cards import Cards
 from benchmarks.simulation.traces import Trace
 from rigs.servers import free_port
 from spectre.bench.systems import System
+from spectre.link.orders import PATH
 
 _WARM_UP_TOKENS = 96
 _CONTEXT = 8192
@@ -64,15 +65,19 @@ class RealRun:
         options, cells = self._options, self._stage.cells
         for batch in options.batches:
             self._decode(server, batch, 0, min(_WARM_UP_TOKENS, options.tokens) if drafter else 8)
+            for is_on in (False, True) if drafter else ():  # Its status then covers this batch alone.
+                server.post(PATH, {"speculation": is_on}).raise_for_status()
             before = server.status() if drafter else None
             rates = [self._decode(server, batch, trial, options.tokens) for trial in range(options.trials)]
             cell = {"system": system, "drafter": drafter, "batch": batch, "tokens_per_second": rates}
             cells.append(cell | (since(before, server) if before else {}))
             plain = next(other for other in cells if other["batch"] == batch)["tokens_per_second"]
+            gain = cells[-1]["last_minute"]["gain_with_prefill"] if before else None
             ratios = [rate / base for rate, base in zip(rates, plain, strict=True)]
             print(
                 f"{system:9} {drafter or '':17} batch {batch:3}: {statistics.median(rates):7.1f} tokens/s, "
-                f"{statistics.median(ratios):.2f}× plain ({min(ratios):.2f}–{max(ratios):.2f})",
+                f"{statistics.median(ratios):.2f}× plain ({min(ratios):.2f}–{max(ratios):.2f})"
+                + (f"; status says {gain:.2f}×" if gain else ""),
                 flush=True,
             )
             self._stage.save()

@@ -143,9 +143,7 @@ def status_of(server: Any) -> dict[str, Any]:
 def since(before: dict[str, Any], target: Any) -> dict[str, Any]:
     """A cell's part of the status."""
     after = status_of(target)
-    totals = {
-        name: after["totals"][name] - before["totals"][name] for name in _TOTALS if name in after["totals"]
-    }
+    totals = {name: after["totals"][name] - before["totals"][name] for name in _TOTALS}
     return {"totals": totals, "tree_rounds": after["tree_rounds"] - before["tree_rounds"]} | {
         key: after[key] for key in ("live", "last_minute", "diagnosis", "eager_rounds")
     }

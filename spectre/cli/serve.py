@@ -64,7 +64,8 @@ def plan(args: argparse.Namespace) -> list[ServerSpec]:
 
     gpus = () if value_of(target_flags, "--device") == "cpu" else machine.visible_gpus()
     ranks = passthrough.rank_count(target_flags)
-    target_place, draft_place = machine.place_pair(gpus, machine.usable_cores(), ranks)
+    draft_ranks = passthrough.rank_count(draft_flags)
+    target_place, draft_place = machine.place_pair(gpus, machine.usable_cores(), ranks, draft_ranks)
     if is_alone := (value_of(target_flags, "--spectre-drafters") or "").strip(" ,").lower() == NO_DRAFTERS:
         if args.draft or args.draft_port or args.draft_args:
             raise LaunchError(
@@ -88,7 +89,7 @@ def plan(args: argparse.Namespace) -> list[ServerSpec]:
         draft_place,
         ["--spectre-role", "draft", *link, *draft_flags],
         host=value_of(draft_flags, "--host") or "127.0.0.1",
-        other_ports=(link_port,),
+        other_ports=tuple(range(link_port, link_port + passthrough.replica_count(draft_flags))),
     )
     return [target] if is_alone else [target, drafter]
 

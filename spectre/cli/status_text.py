@@ -69,7 +69,10 @@ def _describe_last_minute(recent: dict[str, Any]) -> list[str]:
 
 def describe_unusable(drafter: dict[str, Any]) -> str:
     state = drafter["state"]
-    return f"drafter {drafter['address']}: {state} ({explain(state)})"
+    release = (
+        f", with SPECTRE {drafter['release']}" if state == "version mismatch" and drafter["release"] else ""
+    )
+    return f"drafter {drafter['address']}: {state}{release} ({explain(state)})"
 
 
 def _describe_target(status: dict[str, Any], is_verbose: bool) -> list[str]:
@@ -105,7 +108,7 @@ def _describe_drafter(status: dict[str, Any], is_verbose: bool) -> list[str]:
     drained = ", drained until spectre control --resume" if status["drained"] else ""
     lines = [
         f"Drafter{', leaving' if status['leaving'] else drained}, SPECTRE {status['release']}",
-        *([f"  listens on {status['address']}"] if "address" in status else []),
+        f"  listens on {status['address']}",
         f"  drafts for {status['sequences']} of at most {limits['sequences']} requests, "
         f"which hold {status['kv_tokens']} of {limits['kv_tokens']} KV tokens",
         f"  serves its own users {status['native_load']:.0%} of the time",

@@ -108,14 +108,20 @@ def place_alone(gpus: tuple[str, ...], cores: tuple[int, ...], ranks: int = 1) -
     return Placement(gpus[:ranks], () if gpus else cores, ranks)
 
 
-def place_pair(gpus: tuple[str, ...], cores: tuple[int, ...], ranks: int = 1) -> tuple[Placement, Placement]:
+def place_pair(
+    gpus: tuple[str, ...], cores: tuple[int, ...], ranks: int = 1, draft_ranks: int = 1
+) -> tuple[Placement, Placement]:
     """The target's and the drafter's placement. They overlap only if nothing is left for the drafter."""
     if not gpus:
         split = len(cores) - max(1, len(cores) // 4)
-        return Placement(cores=cores[:split] or cores, ranks=ranks), Placement(cores=cores[split:])
+        return Placement(cores=cores[:split] or cores, ranks=ranks), Placement(
+            cores=cores[split:], ranks=draft_ranks
+        )
     target = place_alone(gpus, cores, ranks)
-    if len(gpus) > ranks:
-        return target, Placement((gpus[ranks],))
+    if len(gpus) >= ranks + draft_ranks:
+        return target, Placement(gpus[ranks : ranks + draft_ranks], ranks=draft_ranks)
+    if draft_ranks > 1:
+        raise ValueError(f"the two servers need {ranks + draft_ranks} GPUs, but only {len(gpus)} are visible")
     return (
         replace(target, memory_fraction=SHARED_TARGET_FRACTION),
         Placement(gpus[-1:], memory_fraction=SHARED_DRAFT_FRACTION),

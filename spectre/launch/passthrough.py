@@ -106,4 +106,10 @@ def count_of(words: Sequence[str], *names: str, default: int) -> int:
 
 def rank_count(words: Sequence[str]) -> int:
     tensor = count_of(words, "--tp", "--tp-size", "--tensor-parallel-size", default=1)
-    return tensor * count_of(words, "--dp", "--dp-size", "--data-parallel-size", default=1)
+    if "--enable-dp-attention" in words or value_of(words, "--enable-dp-attention") == "True":
+        return tensor  # Its groups divide these ranks.
+    return tensor * replica_count(words)
+
+
+def replica_count(words: Sequence[str]) -> int:
+    return count_of(words, "--dp", "--dp-size", "--data-parallel-size", default=1)

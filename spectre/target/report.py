@@ -89,6 +89,7 @@ def report(coordinator: Coordinator) -> dict[str, Any]:
             {
                 "address": drafter.address,
                 "state": drafter.state,
+                "release": drafter.peer_release,
                 "breaker_open": drafter.breaker.is_open,
                 "sequences": len(drafter.sequences),
             }

@@ -234,3 +234,4 @@ def test_real_servers_speculate_on_an_emulated_card(tmp_path):
     on_the_card.compare(path)
     assert "| 4 users, chat, temperature 1 | 4 |" in (table := tables.tables(path, against=path))
     assert table.count("| 1.00× |\n") >= 2
+    assert "| Gain in status | Its error |" in table

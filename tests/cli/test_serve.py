@@ -99,6 +99,15 @@ def test_a_mistyped_flag_starts_nothing(tmp_path, capsys):
         )
 
 
+def test_each_rank_of_either_server_gets_a_gpu_and_each_replica_a_port(plan):
+    flags = "--tp", "2", "--dp", "2", "--enable-dp-attention", "--draft-args", "--dp 2"
+    target, drafter = plan(*flags, gpus=5)
+    assert (target.placement.gpus, drafter.placement.gpus) == (("0", "1"), ("2", "3"))
+    assert drafter.other_ports == (30009, 30010)
+    with pytest.raises(ValueError, match="need 4 GPUs"):
+        plan(*flags, gpus=3)
+
+
 def test_repeated_flags_and_switches_arrive_whole(plan):
     flags = "--spectre-drafters a:1,b:2 --spectre-draft-priority=false --spectre-drafters c:3 d:4"
     flags += " --draft-args --enable-metrics --draft-args --log-requests"

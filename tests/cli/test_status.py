@@ -12,7 +12,7 @@ from tests.target.rig import OF_A_SERVER, Pair
 
 DRAINED = {"role": "draft", "leaving": False, "drained": True, "targets": [], "native_load": 0.0}
 DRAINED |= {"sequences": 0, "kv_tokens": 0, "limits": {"sequences": 256, "kv_tokens": 4096}}
-DRAINED |= OF_A_SERVER | {"link": {"auth_failures": 0}}
+DRAINED |= OF_A_SERVER | {"address": "127.0.0.1:30009", "link": {"auth_failures": 0}}
 DRAINED |= {"totals": {"steps": 9, "valve_openings": 2, "refused_sequences": 0}}
 ODD = "[bold]\x1b[2J\nforged"
 
@@ -79,6 +79,13 @@ def test_the_table_says_why_a_drafter_is_unusable(serve, helping, capsys):
     ]
     assert faults[0].startswith("drafter a:1: tokenizer mismatch (its tokenizer differs")
     assert len(faults) == 2 and faults[1].endswith(refused["reason"])
+
+
+def test_a_version_mismatch_names_both_releases(serve, helping, capsys):
+    other = {"address": "a:1", "state": "version mismatch", "release": "9.1.0", "sequences": 0}
+    assert main(["status", serve(helping | {"drafters": [other]})]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "a:1" in line]
+    assert "with SPECTRE 9.1.0" in line and f"has SPECTRE {helping['release']}" in line
 
 
 def test_only_the_verbose_form_speaks_of_the_controller(serve, helping, capsys):

@@ -205,7 +205,7 @@ class TargetRole:
         status = report(self.coordinator)
         status["totals"]["internal_errors"] = self.contained.errors
         status["drafters"] += [
-            {"address": name, "state": "unresolved", "breaker_open": False, "sequences": 0}
+            {"address": name, "state": "unresolved", "release": None, "breaker_open": False, "sequences": 0}
             for name in self._connections.directory.unresolved()
         ]
         return status | {
