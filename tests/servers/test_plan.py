@@ -1,12 +1,17 @@
 """`spectre plan` on the shared servers."""
 
 import json
+from dataclasses import replace
 
 import pytest
+from rich.console import Console
 
 from rigs.traffic import prompt_of
+from spectre.bench.client import Load
+from spectre.bench.data import Request, Workload
 from spectre.cli import main
-from spectre.plan import pairing, timing
+from spectre.plan import pairing, report, timing
+from spectre.plan.forecast import forecast
 from spectre.plan.server import Server
 
 pytestmark = pytest.mark.server
@@ -42,3 +47,24 @@ def test_servers_show_the_same_pairing_as_their_files(plain, drafter, monkeypatc
     from_files = pairing.pair_up(*servers)
     monkeypatch.setattr(pairing, "model_file", lambda model, name: None)
     assert pairing.pair_up(*servers) == from_files
+
+
+def test_a_server_that_speculates_is_timed_by_its_rounds(target, drafter, monkeypatch):
+    """SGLang's own algorithms need a GPU, so a target that does not opt out stands in for one."""
+    monkeypatch.setattr(timing, "MOST_STEPS", TOKENS)
+    target.retune(mode="serial", width=4)
+    large, small = (Server.discover("--url", server.url) for server in (target, drafter))
+    flags = {"speculative_algorithm": "STANDALONE", "speculative_num_draft_tokens": 4}
+    bodies = [{"prompt": prompt_of(seed), "temperature": 0, "ignore_eos": True} for seed in range(3)]
+    workload = Workload(
+        "own", [Request(str(n), [], 4 * TOKENS, body) for n, body in enumerate(bodies)], {}, 0
+    )
+    servers = replace(large, info=large.info | flags), small
+    found = forecast(servers, lambda limit: workload, Load(), [1], Console(quiet=True))
+    assert 1.2 < found.pair.accepted_length_today <= 4
+    assert "as fast as with STANDALONE" in report.verdict(found)
+
+    before, timer = target.total("sequence_rounds"), timing.Timer(servers[0], 1, [prompt_of(0)])
+    (stream,) = timer._send([prompt_of(0)], 4 * TOKENS)
+    assert stream.first < stream.last and stream.steps < 4 * TOKENS - 1
+    assert stream.steps == pytest.approx(target.total("sequence_rounds") - before, abs=1)
