@@ -102,6 +102,7 @@ def test_each_row_of_a_tree_follows_its_own_ancestors(has_mask):
         verify.custom_mask, verify.ragged_verify_layout = trees.mask(lengths, 300), None
     batch = SimpleNamespace(
         forward_mode=SimpleNamespace(is_decode=lambda: False, is_target_verify=lambda: True),
+        return_logprob=False,
         spec_info=verify,
         seq_lens=lengths,
         input_ids=tokens.gather(1, fed).view(-1),

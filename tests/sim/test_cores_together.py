@@ -69,7 +69,8 @@ def test_a_finished_sequence_that_runs_one_more_round_gets_no_drafts():
     finished, _ = (target.start(prompt, 100) for prompt in world.prompts(2))
     while not target.run_round().plan.is_plain:
         pass
-    target.run_round()
+    while target.run_round().plan.is_plain:  # The first timed step is cold, so more follow.
+        pass
     finished.max_length = len(finished.tokens)
     assert [len(draft.tokens) for draft in target.run_round().drafts] == [0, 3]
 
