@@ -23,9 +23,11 @@ groups:
           summary: "{{ $labels.instance }} is slower than plain decoding. Try `spectre control` with --mode auto or --speculation off."
       - alert: SpectreNotHelping
         expr: |
-          max by (instance, reason) (avg_over_time(
-            {__name__=~"sglang[:_]spectre_diagnosis", reason!~"helping|not measured"}[15m])) > 0.5
-          unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
+          (
+            max by (instance, reason) (avg_over_time(
+              {__name__=~"sglang[:_]spectre_diagnosis", reason!~"helping|not measured"}[15m]))
+            unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
+          ) > 0.5
         for: 15m
         labels: {severity: info}
         annotations:
@@ -45,8 +47,10 @@ groups:
           summary: "Drafter {{ $labels.drafter }} keeps missing the deadlines of {{ $labels.instance }}."
       - alert: SpectreAcceptLengthNearOne
         expr: |
-          max by (instance) ({__name__=~"sglang[:_]spectre_accepted_length"}) < 1.1
-          unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
+          (
+            max by (instance) ({__name__=~"sglang[:_]spectre_accepted_length"})
+            unless on (instance) ({__name__=~"sglang[:_]spectre_lookup_only"} > 0)
+          ) < 1.1
         for: 30m
         labels: {severity: info}
         annotations:
