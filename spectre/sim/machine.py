@@ -28,7 +28,7 @@ class HostTime:
         return self.chain + self.row * rows
 
 
-HOST_TIME = HostTime(round=2.2e-3, request=8e-6, chain=1.2e-3, row=8e-6)  # from the emulated card
+HOST_TIME = HostTime(round=2.7e-3, request=5e-6, chain=1.2e-3, row=8e-6)  # from the emulated card
 HOST_DOUBT = 0.3  # The relative deviation of a round's, over that card's loads
 
 
