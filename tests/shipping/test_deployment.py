@@ -136,7 +136,7 @@ def test_a_patch_gives_an_existing_deployment_its_role_and_keys(side, tmp_path):
     (container,) = spec["containers"]
     (volume,) = [volume for volume in spec["volumes"] if "secret" in volume]
     (mount,) = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == volume["name"]]
-    secret = f"secret generic {volume['secret']['secretName']} --from-file keys/{side}"
+    secret = f"secret generic {volume['secret']['secretName']} --from-file spectre-keys/{side}"
     assert secret in (ROOT / "docs/kubernetes.md").read_text()
     keys.generate(tmp_path)
     words = [word.replace(f"={mount}", f"={tmp_path / side}") for word in container["args"]]
