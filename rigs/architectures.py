@@ -49,6 +49,14 @@ _VISION = {
         "mrope_interleaved": True,
     },
 }
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 256,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
 _WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"] * 2}
 # By Transformers' name for each.
 ARCHITECTURES = {
@@ -66,6 +74,27 @@ ARCHITECTURES = {
         "tie_word_embeddings": True,
         "global_head_dim": 64,
         "num_kv_shared_layers": 2,
+    },
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    # MLA, a dense first layer, and then a shared expert beside groups of routed ones
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "head_dim": 16,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "rope_parameters": _YARN,
+        "moe_layer_freq": 1,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
     },
     # Ministral 3
     "mistral3": {"model_type": "ministral3", "vocab_size": VOCAB_SIZE + len(_PIXTRAL_TOKENS)},

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
+from spectre.cpu import ATTENTION_BACKEND
 from spectre.cpu.attention import attend
 from spectre.cpu.attention_plan import Block, Row, plan_attention
 from spectre.host import AttentionBackend, AttentionType, SWAKVPool
@@ -15,7 +17,7 @@ def batch_rows(forward_batch: Any, req_to_token: torch.Tensor) -> list[Row]:
     mode, trees = forward_batch.forward_mode, None
     if mode.is_target_verify():
         layout, trees = forward_batch.spec_info.ragged_verify_layout, forward_batch.spec_info.trees
-        width = forward_batch.input_ids.numel() // len(lengths)
+        width = forward_batch.spec_info.draft_token_num
         queries = [width] * len(lengths) if layout is None else layout.verify_lens_cpu
         lengths = [length + count for length, count in zip(lengths, queries, strict=True)]
     elif mode.is_extend():
@@ -38,20 +40,30 @@ class CpuAttentionBackend(AttentionBackend):
 
     def __init__(self, model_runner: Any) -> None:
         super().__init__()
-        if model_runner.use_mla_backend or model_runner.model_config.is_encoder_decoder:
-            raise ValueError("MLA and encoder-decoder models need --attention-backend torch_native on a CPU")
+        if model_runner.model_config.is_encoder_decoder:
+            raise ValueError("Encoder-decoder models need --attention-backend torch_native on a CPU")
+        if model_runner.use_mla_backend:
+            from spectre.host import AttentionBackendRegistry, AttnForwardMethod
+
+            # Prefills too attend to the latent KV, which is then one shared head like any other.
+            AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: AttnForwardMethod.MLA)
         self.req_to_token_pool = model_runner.req_to_token_pool
         self.token_to_kv_pool = model_runner.token_to_kv_pool
         self._keeps_windows_apart = isinstance(self.token_to_kv_pool, SWAKVPool)
         self._rows: list[Row] = []
+        self._tokens = 0
         self._plans: dict[tuple[int, int | None], list[Block]] = {}
 
     def support_triton(self) -> bool:
         return False
 
+    def get_cuda_graph_seq_len_fill_value(self) -> int:
+        """The length of the requests with which ranks pad their batches to one size."""
+        return 1
+
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self._rows = batch_rows(forward_batch, self.req_to_token_pool.req_to_token)
-        self._plans = {}
+        self._tokens, self._plans = sum(row.queries for row in self._rows), {}
 
     def attend(
         self,
@@ -79,6 +91,8 @@ class CpuAttentionBackend(AttentionBackend):
             plan = self._plans[heads_per_kv, window] = plan_attention(
                 rows, heads_per_kv=heads_per_kv, key_bytes=keys[0].nbytes, dtype=q.dtype, window=window
             )
+        if (spare := len(q) - self._tokens) > 0:  # Ranks that exchange rows may add some of no request.
+            return pad(attend(plan, q[:-spare], keys, values, layer.scaling, sinks), (0, 0, 0, spare))
         return attend(plan, q, keys, values, layer.scaling, sinks)
 
     def _within(self, row: Row, window: int) -> Row:

@@ -46,6 +46,20 @@ def last_slots(*args: Any, **kwargs: Any) -> Any:
     return get_last_loc_torch(*args, **kwargs)
 
 
+def all_gather(group: Any, output: Any, input: Any) -> None:
+    group._all_gather_into_tensor(output, input)
+
+
+def reduce_scatter(group: Any, output: Any, input: Any) -> None:
+    group._reduce_scatter_tensor(output, input)
+
+
+def copy_rows(*args: Any, **kwargs: Any) -> None:
+    from spectre.host import memcpy_cpu
+
+    memcpy_cpu(*args, **kwargs)
+
+
 def mask_tokens(logits: Any, vocab_mask: Any) -> None:
     from xgrammar import apply_token_bitmask_inplace
 

@@ -7,7 +7,13 @@ import torch
 
 from spectre.cpu.linear import pack_linear
 from spectre.cpu.llama import LeanDecoder, is_llama_like
-from spectre.host import LinearBase, UnquantizedLinearMethod, VocabParallelEmbedding, get_lora
+from spectre.host import (
+    LinearBase,
+    UnquantizedLinearMethod,
+    VocabParallelEmbedding,
+    get_lora,
+    require_mlp_sync,
+)
 
 
 class PackedMethod:
@@ -70,9 +76,9 @@ def _is_plain_float32(model: Any) -> bool:
 
 
 def _takes_lean_decoder(model: Any) -> bool:
-    # LoRA wraps the layers that the lean decoder bypasses.
+    # LoRA wraps the layers that the lean decoder bypasses, and DP attention exchanges rows between them.
     return (
         is_llama_like(getattr(model, "model", None))
         and _is_plain_float32(model)
-        and not get_lora().enable_lora
+        and not (get_lora().enable_lora or require_mlp_sync())
     )

@@ -173,7 +173,7 @@ FLAGS: Rows = {
         "--speculative-algorithm {value}", lambda name: (name or "SPECTRE").upper() != "SPECTRE"
     ),
     "pp_size": Refused("pipeline parallelism (--pp-size)", _is_several),
-    "enable_dp_attention@0.5": Refused("DP attention (--enable-dp-attention)"),
+    "enable_dp_attention@0.5": Refused("DP attention (--enable-dp-attention)", roles=_DRAFT),
     "enable_pdmux@0.5": Refused("PD multiplexing (--enable-pdmux)"),
     # It would restore one runner's graphs, and a target has a runner for each width.
     "cuda_graph_persistence@1.0": Refused("--cuda-graph-persistence"),
@@ -184,7 +184,13 @@ FLAGS: Rows = {
     # With these a token's KV depends on which tokens share its forward.
     "inkling2_loop_share_cache@1.0": Refused("--inkling2-loop-share-cache"),
     "training_free_loop@1.0": Refused("--training-free-loop"),
-    "attn_dp_size": Refused("DP attention (--attn-dp-size)", _is_several),
+    "attn_dp_size": Refused("DP attention (--attn-dp-size)", _is_several, _DRAFT),
+    # A target's attention groups agree on each round, so all must be there, and all must decode at once.
+    "elastic_ep_backend": Refused("elastic expert parallelism (--elastic-ep-backend)", roles=_TARGET),
+    "SGLANG_SCHEDULER_SKIP_ALL_GATHER": Refused("SGLANG_SCHEDULER_SKIP_ALL_GATHER", roles=_TARGET),
+    "SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION": Refused(
+        "SGLANG_ENABLE_DP_SPEC_PREFILL_COORDINATION", roles=_TARGET
+    ),
     "attn_cp_size dcp_size": Refused("context parallelism (--attn-cp-size, --dcp-size)", _is_several),
     "speculative_eagle_topk": Refused(
         "--speculative-eagle-topk above 1 (--spectre-mode auto shapes trees)", _is_several

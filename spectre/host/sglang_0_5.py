@@ -17,6 +17,7 @@ IMPORTS = {
     "srt.environ": "envs",
     "srt.layers.attention.attention_registry": "register_attention_backend",
     "srt.layers.attention.base_attn_backend": "AttentionBackend",
+    "srt.layers.dp_attention": "memcpy_cpu",
     "srt.layers.linear": "LinearBase",
     "srt.layers.quantization.unquant": "UnquantizedLinearMethod",
     "srt.layers.radix_attention": "AttentionType",
@@ -40,6 +41,7 @@ IMPORTS = {
     "srt.model_executor.forward_context": "get_attn_backend",
     "srt.model_executor.model_runner_components.attention_backend_setup": "build_attention_backends",
     "srt.model_executor.runner.eager_runner": "EagerRunner",
+    "srt.models.deepseek_common.attention_backend_handler": "AttentionBackendRegistry AttnForwardMethod",
     "srt.models.llama": "LlamaForCausalLM",
     "srt.models.qwen2": "Qwen2ForCausalLM",
     "srt.models.qwen3": "Qwen3ForCausalLM",
@@ -149,6 +151,10 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
                 AFTER,
                 "target.verify:input_for_capture",
             ),
+            "model_executor.forward_batch_info.ForwardBatch.post_forward_mlp_sync_batch": (
+                BEFORE,
+                "target.verify:forget_idle_input",
+            ),
             "layers.attention.triton_backend.TritonAttnBackend.forward_extend": (
                 AROUND,
                 "target.windows:verify_as_decoded",
@@ -251,6 +257,7 @@ BY_ROLE: dict[str, dict[str, Hooks]] = {
 }
 
 _GATED_DELTA = "srt.layers.attention.linear.kernels.gdn_triton.TritonGDNKernel"
+_GROUP = "srt.distributed.parallel_state.GroupCoordinator"
 _CONVOLUTION = "kernels.ops.mamba.causal_conv1d_triton"
 _STATES = "kernels.ops.mamba.mamba_state_scatter_triton"
 _SPLIT = "kernels.ops.attention.triton_gdn_fused_proj.fused_qkvzba_split_reshape_cat"
@@ -284,6 +291,14 @@ CPU_HOOKS: Hooks = {
     "srt.mem_cache.allocation.get_last_loc": (REPLACE, "hooks:last_slots"),
     "srt.model_executor.model_runner.ModelRunner.init_lora_manager": (AROUND, "unpinned:run"),
     "srt.disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv_chunk": (AROUND, "unpinned:run"),
+    "srt.model_executor.forward_batch_info.ForwardBatch.prepare_mlp_sync_batch": (AROUND, "unpinned:run"),
+    # They would call operators that SGLang registers only for accelerators.
+    f"{_GROUP}.all_gather_into_tensor": (REPLACE, "hooks:all_gather"),
+    f"{_GROUP}.reduce_scatter_tensor": (REPLACE, "hooks:reduce_scatter"),
+    # Only NCCL has that exchange.
+    "srt.layers.moe.utils.should_use_dp_reduce_scatterv": (REPLACE, "hooks:skip"),
+    "srt.layers.dp_attention.memcpy": (REPLACE, "hooks:copy_rows"),
+    "srt.layers.moe.fused_moe_native.moe_forward_native": (AROUND, "experts:run_own"),
     "srt.lora.lora_manager.LoRAManager.prepare_lora_batch": (AROUND, "unpinned:run"),
     f"{_GATED_DELTA}.packed_decode": (REPLACE, "gated_delta:decode"),
     f"{_GATED_DELTA}.target_verify": (REPLACE, "gated_delta:verify"),

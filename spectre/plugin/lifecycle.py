@@ -43,7 +43,7 @@ _PREFIX = "spectre_"
 class _Process:
     """A scheduler has its process to itself, and some hooks are given nothing that leads back to it."""
 
-    role: TargetRole | DraftRole | None = None  # on rank 0
+    role: TargetRole | DraftRole | None = None  # on an attention group's first rank
     draft_worker: DraftWorker | None = None  # on every rank
     metrics: Metrics | None = None
     next_housekeeping = 0.0
@@ -71,7 +71,7 @@ def start(_result: None, scheduler: Any, server_args: Any, *args: Any, **kwargs:
         worker = _Process.draft_worker = DraftWorker(
             scheduler, settings, max(tokenizer.get_vocab().values()) + 1
         )
-    if get_parallel().tp_rank != 0:
+    if get_parallel().attn_tp_rank != 0:
         return
     vocabulary = Vocabulary.of_tokenizer(tokenizer)
     role: TargetRole | DraftRole

@@ -10,7 +10,10 @@ def _attend(queries, keys, values, scale, window=-1, sinks=None, mask=None, tota
     behind = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
     hidden = (behind < 0) | (behind > window) if window > 0 else behind < 0
     hidden = hidden if mask is None else ~mask.bool().view(hidden.shape)
-    keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], 1) for part in (keys, values))
+    keys, values = (
+        part.to(queries.dtype).repeat_interleave(queries.shape[1] // part.shape[1], 1)
+        for part in (keys, values)
+    )
     scores = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).masked_fill(hidden, -torch.inf)
     if totals is not None:
         totals.copy_(scores.logsumexp(dim=2))
@@ -40,7 +43,11 @@ def extend(q, k, v, out, keys, values, qo_indptr, kv_indptr, kv_indices, *rest, 
     starts, ends = qo_indptr.tolist(), kv_indptr.tolist()
     for row in range(len(starts) - 1):
         new, slots = slice(starts[row], starts[row + 1]), kv_indices[ends[row] : ends[row + 1]]
-        seen = torch.cat((keys[slots], k[new])), torch.cat((values[slots], v[new]))
+        # Without a prefix, MLA attends to heads of another shape than its pool's.
+        parts = (keys, k), (values, v)
+        seen = (
+            torch.cat((pool[slots].to(q.dtype), own[new])) if len(slots) else own[new] for pool, own in parts
+        )
         own = None if mask is None else mask[mask_indptr[row] : mask_indptr[row + 1]]
         out[new] = _attend(q[new], *seen, *features, own)
 

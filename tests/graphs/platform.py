@@ -85,6 +85,20 @@ def prepare_experts():
     native, fused_moe_native.moe_forward_native = fused_moe_native.moe_forward_native, experts
 
 
+def prepare_collectives():
+    """NCCL's are kernels. A replay of gloo's operators would not wait for them."""
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers import dp_attention
+
+    for owner, names in (
+        (parallel_state.GroupCoordinator, ("all_reduce", "_reduce_scatter_tensor")),
+        (parallel_state, ("all_gather_single",)),
+        (dp_attention, ("memcpy_cpu",)),
+    ):
+        for name in names:
+            setattr(owner, name, as_kernel(getattr(owner, name)))
+
+
 def prepare_scheduler():
     from sglang.kernels.ops.attention import decode_attention, extend_attention
     from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
@@ -103,6 +117,7 @@ def prepare_scheduler():
     model_tuning.narrow_weights = lambda *args: None  # They are never packed here.
     prepare_lora()
     prepare_experts()
+    prepare_collectives()
     plant_tree_mistakes()
     InterpretedFunction.run = as_kernel(InterpretedFunction.run)
     decode_attention.decode_attention_fwd = either(decode_attention.decode_attention_fwd, attention.decode)
@@ -117,7 +132,7 @@ def prepare_scheduler():
 
     def execute(runner, batch, **options):
         if batch.forward_mode.is_cuda_graph():
-            controls.note("eager", len(batch.input_ids) // batch.batch_size, batch.batch_size)
+            controls.note("eager", len(batch.input_ids) // max(batch.batch_size, 1), batch.batch_size)
         return run_eagerly(runner, batch, **options)
 
     def move_and_recapture(runner):

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 TARGET, DRAFT = "--speculative-algorithm SPECTRE", "--spectre-role draft"
 OF_ONE_VERSION = {
     "0.5.23": [
-        (f"{TARGET} --tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
+        (f"{DRAFT} --tp-size 2 --dp-size 2 --enable-dp-attention", "DP attention"),
         (f"{DRAFT} --enable-pdmux", "PD multiplexing"),
     ],
     "1.0.1": [
@@ -65,7 +65,7 @@ def launch(models):
         (f"{TARGET} --spectre-zmq-port 70000", "--spectre-zmq-port"),
         (f"{TARGET} --spectre-keys /no/such/folder", "keygen"),
         (f"{TARGET} --pp-size 2", "pipeline parallelism"),
-        (f"{TARGET} --tp-size 2 --attn-dp-size 2", "DP attention"),
+        (f"{TARGET} --elastic-ep-backend mooncake", "elastic expert parallelism"),
         *OF_ONE_VERSION[VERSION],
         (f"{TARGET} --speculative-eagle-topk 2", "topk"),
         (f"{TARGET} --speculative-num-draft-tokens 1", "from 2 to 16"),

@@ -34,7 +34,8 @@ def sampler(monkeypatch):
     from sglang.srt.layers import sampler as module
     from sglang.srt.runtime_context import get_context
 
-    alone = SimpleNamespace(tp_group=SimpleNamespace(world_size=1, device_group=None))
+    group = SimpleNamespace(world_size=1, device_group=None)
+    alone = SimpleNamespace(tp_group=group, attn_tp_group=group)
     for user in (module, keyed_draw):
         monkeypatch.setattr(user, "get_parallel", lambda: alone)
     monkeypatch.setattr(keyed_draw.secrets, "randbelow", random.Random(0).randrange)

@@ -65,7 +65,7 @@ def prefill(target, device, req):
 
 def verify(target, device, reqs, delivered=None):
     ones = torch.ones(len(reqs), dtype=torch.int64)
-    assert target.before_verify(reqs).width == 1
+    assert target.before_verify(reqs, True).width == 1
     device.now += HOST
     device.launch(VERIFY)
     result = SimpleNamespace(next_token_ids=ones, accept_lens=ones, can_run_cuda_graph=True)
@@ -152,7 +152,7 @@ def test_lookup_can_be_switched_while_a_request_runs(target, device):
         """The model says 1 for ever, and accepts no draft."""
         widths = []
         for _ in range(10):
-            widths.append(target.before_verify([req]).width)
+            widths.append(target.before_verify([req], True).width)
             device.launch(VERIFY)
             ones = torch.ones(widths[-1], dtype=torch.int64)
             result = SimpleNamespace(next_token_ids=ones, accept_lens=ones[:1], can_run_cuda_graph=True)

@@ -17,7 +17,7 @@ DRAFTERS = [("ordinary", 8, 0), ("parallel", 4, 0.3), ("hybrid", 4, 1)]
 
 
 @contextlib.contextmanager
-def started_pair(folder, name, has_graphs, *flags, target_env=None):
+def started_pair(folder, name, has_graphs, *flags, target_env=None, target_flags=()):
     """The target begins with only the mock. Without graphs, no flag is needed to start."""
 
     def start(role, *more, noise=0.0, env=None):
@@ -33,7 +33,7 @@ def started_pair(folder, name, has_graphs, *flags, target_env=None):
         mock, proxy = stack.enter_context(MockDrafter(mock_port)), stack.enter_context(LinkProxy(port))
         proxy.cut()
         drafters = f"--spectre-drafters=127.0.0.1:{mock_port},127.0.0.1:{proxy.port}"
-        target = start("target", drafters, "--speculative-num-draft-tokens=8", env=target_env)
+        target = start("target", drafters, "--speculative-num-draft-tokens=8", *target_flags, env=target_env)
         drafter = start("draft", f"--spectre-zmq-port={port}", noise=0.03)
         target.mock, target.proxy, drafter.port = mock, proxy, port
         for side in (target, drafter):
@@ -50,9 +50,9 @@ def fresh_target(pair):
     target.server.retune(mode="ordinary", width=4)
     target.server.await_drafters(1)
     yield target
-    status = target.server.status()
-    assert status["totals"]["internal_errors"] == 0 and status["self_check"] == "passed"
-    assert not pair.has_graphs or (status["replays"] and not status["eager_rounds"])
+    for status in target.server.statuses():
+        assert status["totals"]["internal_errors"] == 0 and status["self_check"] == "passed"
+        assert not pair.has_graphs or (status["replays"] and not status["eager_rounds"])
 
 
 def fresh_drafter(pair):

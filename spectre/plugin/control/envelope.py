@@ -17,7 +17,8 @@ _MARK = "spectre_order "
 
 def make_seal(server_args: Any) -> None:
     """Each process that starts later gets the arguments, and /server_info shows only their fields."""
-    server_args._spectre_seal = secrets.token_hex(16)
+    # Under DP attention a second process comes by here, and must keep it.
+    server_args._spectre_seal = getattr(server_args, "_spectre_seal", None) or secrets.token_hex(16)
 
 
 def wrap(order: Order, server_args: Any) -> dict[str, int]:

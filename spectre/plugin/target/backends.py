@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from spectre.host import MHATokenToKVPool, envs, get_exec, get_spec, require_mlp_sync, uses_ssm_state
+from spectre.host import (
+    MHATokenToKVPool,
+    envs,
+    get_exec,
+    get_spec,
+    ragged_verify_compact_enabled,
+    require_mlp_sync,
+    uses_ssm_state,
+)
 from spectre.plugin.target.graph_budget import MASKING_BACKENDS
 from spectre.plugin.validation import backend_of, needs_one_length
 from spectre.settings import SettingsError
@@ -25,6 +33,8 @@ def refuse_unverifiable(runner: Any) -> None:
         f"a multimodal model that runs through Transformers; {other_model}": type(
             runner.model
         ).__name__.startswith("TransformersMultiModal"),
+        "a length for each request with DP attention or all-to-all expert parallelism; "
+        "unset SGLANG_RAGGED_VERIFY_MODE": require_mlp_sync() and ragged_verify_compact_enabled(),
         # Not every backend applies these.
         f"this model's attention scaling with {verifies} while {decodes} decodes; "
         "add --speculative-attention-mode decode": verifies != decodes
@@ -47,8 +57,6 @@ def prefer_compact(runner: Any) -> None:
         # --kv-canary takes every request to have the full width.
         runner.canary_manager is not None,
         get_exec().graph.disable_cuda_graph_padding,
-        # An eager verify's rows would be padded for the ranks' exchange, and its layout would not.
-        require_mlp_sync(),
         # For MLA it would copy the layout to the host in every round.
         _backend_of(get_spec().speculative_attention_mode) == "flashinfer",
         # TRT-LLM's kernel for cards other than the largest Blackwells
@@ -60,7 +68,8 @@ def prefer_compact(runner: Any) -> None:
 
 def must_pad(runner: Any) -> bool:
     model = runner.model_config
-    return needs_one_length(model, uses_ssm_state(model), runner.lora_manager is not None)
+    # An eager verify's rows are padded for the ranks' exchange, and a compact layout would not be.
+    return require_mlp_sync() or needs_one_length(model, uses_ssm_state(model), runner.lora_manager)
 
 
 def obstacle_to_trees(runner: Any, has_graphs: bool) -> str | None:
@@ -70,6 +79,7 @@ def obstacle_to_trees(runner: Any, has_graphs: bool) -> str | None:
     is_free = not has_graphs and getattr(runner.attn_backend, "verifies_any_width", False)
     unmasked = {_backend_of("prefill"), _backend_of("decode")} - {*MASKING_BACKENDS}
     obstacles = {
+        "the ranks pad a verify for their exchange": require_mlp_sync(),
         "the model has recurrent layers, multimodal positions or LoRA": must_pad(runner),
         # Kernels take a row's place for its position.
         "the model's attention has a window, chunks or a temperature": model.attention_chunk_size is not None
@@ -81,7 +91,6 @@ def obstacle_to_trees(runner: Any, has_graphs: bool) -> str | None:
             type(runner.token_to_kv_pool) is not MHATokenToKVPool
         ),
         "--kv-canary takes every verify for a chain": runner.canary_manager is not None,
-        "the ranks pad a verify for their exchange": require_mlp_sync(),
         f"attention backend {min(unmasked, default='')} takes no mask": unmasked and not is_free,
         "they would run without graphs": not has_graphs and not is_free,
         "their rounding depends on their shape, which --enable-deterministic-inference forbids": has_graphs

@@ -23,6 +23,7 @@ class Carry:
     arrivals: tuple[Any, ...] = ()
     topk_p = topk_index = hidden_states = dsa_topk_indices = None
     future_dsa_topk_indices_available = False
+    cuda_graph_compatible = True
 
     def filter_batch(self, new_indices: torch.Tensor, new_indices_cpu: list[int]) -> None:
         if self.lengths is not None:

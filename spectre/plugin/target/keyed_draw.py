@@ -101,12 +101,12 @@ def _is_draw_replaceable() -> bool:
 
 
 def _agreed_keys(reqs: list[Any]) -> tuple[int, ...]:
-    """Every rank needs rank 0's: under a grammar SGLang takes the least of the ranks' samples."""
+    """Every rank needs the role's: under a grammar SGLang takes the least of the ranks' samples."""
     try:
         return tuple([req._spectre_agreed_key for req in reqs])
     except AttributeError:
         keys = torch.tensor([getattr(req, "_spectre_key", NO_KEY) for req in reqs])
-    if (group := get_parallel().tp_group).world_size > 1:
+    if (group := get_parallel().attn_tp_group).world_size > 1:
         torch.distributed.broadcast(keys, group.ranks[0], group.cpu_group)
     for req, key in zip(reqs, keys.tolist(), strict=True):
         req._spectre_key = req._spectre_agreed_key = key

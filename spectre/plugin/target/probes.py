@@ -100,6 +100,7 @@ class Probes:
             reqs.append(req)
         batch = batch_on(scheduler, reqs=reqs)
         batch.prepare_for_extend()
+        self._share_sizes(batch)
         batch.input_ids, batch.prefill_input_ids_cpu = batch.prefill_input_ids_cpu.to(batch.device), None
         scheduler.tp_worker.forward_batch_generation(copy.copy(batch), is_verify=True)
         following = [text[length] for text, length in zip(self._texts, lengths, strict=False)]
@@ -126,6 +127,7 @@ class Probes:
             samples[request] = [text[at + depth + 1] for depth in depths[request]]
         self._samples = torch.tensor(samples, device=batch.device)
         batch.prepare_for_decode()
+        self._share_sizes(batch)
         if step.is_tree and width not in self._worker.widths.trees.offered:
             raise NoRoomError
         # As in the scheduler, what a forward changes in the batch is thrown away.
@@ -138,6 +140,10 @@ class Probes:
             for request, (length, path) in enumerate(zip(lengths, paths, strict=True))
             for depth, column in enumerate(path)
         ]
+
+    def _share_sizes(self, batch: Any) -> None:
+        """Ranks that exchange their rows, as under DP attention, must first learn how many each has."""
+        self._scheduler.dp_attn_adapter.maybe_prepare_mlp_sync_batch(batch)
 
     def _pass_on_lengths(self, batch: Any) -> None:
         lengths, scheduler = batch.seq_lens.cpu(), self._scheduler

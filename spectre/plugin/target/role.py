@@ -1,4 +1,4 @@
-"""Joins the target's policy to SGLang's requests and tensors, on rank 0."""
+"""Joins the target's policy to SGLang's requests and tensors, on an attention group's first rank."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from spectre.host import get_serving
 from spectre.link.endpoints import Directory, is_same_user_only
@@ -105,7 +106,7 @@ class TargetRole:
 
     def take_turn(self, running_batch: Any, last_batch: Any) -> None:
         if running_batch.is_empty():
-            self._catch_up(lag=len(self._in_flight) if last_batch else 0)
+            self._catch_up(lag=len(self._in_flight) if last_batch and last_batch.reqs else 0)
             self.coordinator.fleet.tend()
 
     def housekeep(self) -> None:
@@ -137,7 +138,7 @@ class TargetRole:
             )
             self._catch_up(lag=8)
 
-    def before_verify(self, reqs: list[Any]) -> Proposal:
+    def before_verify(self, reqs: list[Any], may_draft: bool) -> Proposal:
         # A request that has just finished may still be in the batch.
         requests = [request or Request([]) for request in map(self._requests.by_key.get, reqs)]
         self._proposal = Proposal(requests, [NO_DRAFT] * len(reqs))
@@ -146,10 +147,18 @@ class TargetRole:
             trees = self._worker.widths.trees.offered
             if self._width < self._worker.widest:  # The operator has narrowed it since the start.
                 trees = tuple(width for width in trees if width <= self._width)
-            self._proposal = self.coordinator.propose(
-                requests, self._catch_up, widest, self._has_room(reqs), trees=trees
-            )
+            self._proposal = self.coordinator.propose(requests, self._catch_up, widest, may_draft, trees)
         self._started = stamp(self._device)
+        return self._proposal
+
+    @property
+    def wants_drafts(self) -> bool:
+        return self._settings.mode != "auto" or self.coordinator.policy.current.width > 1
+
+    def widen(self, width: int) -> Proposal:
+        """To that of another attention group. The policy must learn the cost of the verify that does run."""
+        shape = self._proposal.shape._replace(tokens=width * len(self._proposal.requests))
+        self._proposal = structs.replace(self._proposal, width=width, shape=shape)
         return self._proposal
 
     def after_verify(self, result: Any) -> None:
@@ -238,7 +247,7 @@ class TargetRole:
         widest = self._worker.widest
         return min(settings.default_width, widest) if self._has_default_width else widest
 
-    def _has_room(self, reqs: list[Any]) -> bool:
+    def has_room(self, reqs: list[Any]) -> bool:
         """Requests join only through `introduce`, and grow by at most a width a round."""
         if self._rounds_with_room <= 0:
             room = self._last_wide_length - max(req.seqlen for req in reqs)

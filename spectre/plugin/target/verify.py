@@ -117,6 +117,12 @@ def pass_on_layout(cls: type, batch: Any, *args: Any, **options: Any) -> tuple[t
     return (cls, batch, *args), {**options, "ragged_verify_layout": batch.spec_info.ragged_verify_layout}
 
 
+def forget_idle_input(forward_batch: Any, *args: Any, **kwargs: Any) -> None:
+    """Once it has run. SGLang would take it to have hidden states, as its own algorithms' verifies do."""
+    if not forward_batch._original_batch_size:
+        forward_batch.spec_info = None
+
+
 def input_for_capture(_result: Any, graph_runner: Any, num_tokens: int, **given: Any) -> ChainInput | None:
     width = graph_runner.captured_req_width
     if is_building_trees():

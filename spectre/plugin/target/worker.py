@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,6 @@ from spectre.host import (
     ChainSampler,
     GenerationBatchResult,
     get_exec,
-    get_parallel,
     get_spec,
     uses_ssm_state,
 )
@@ -24,10 +24,18 @@ from spectre.plugin.target import adapters, outputs, recurrent
 from spectre.plugin.target.backends import prefer_compact, refuse_unverifiable
 from spectre.plugin.target.carry import Carry
 from spectre.plugin.target.graph_budget import captured_widths, make_room_for_tree_logits, widest_tree
+from spectre.plugin.target.lockstep import Lockstep
 from spectre.plugin.target.ragged import pack, prepare_ragged
 from spectre.plugin.target.sampling import sharing_noise
 from spectre.plugin.target.trees import NO_DRAFT, Trees, move_path
-from spectre.plugin.target.verify import count_run, lay_out, prepare_decode, prepare_trees, prepare_verify
+from spectre.plugin.target.verify import (
+    ChainInput,
+    count_run,
+    lay_out,
+    prepare_decode,
+    prepare_trees,
+    prepare_verify,
+)
 from spectre.plugin.target.widths import Widths
 from spectre.plugin.uploads import Uploads
 from spectre.plugin.validation import check_sliding_window
@@ -37,7 +45,7 @@ if TYPE_CHECKING:
 
 
 class SpectreWorker(BaseSpecWorker):
-    """Rank 0 alone has a `role`. It decides each round and broadcasts it, so the ranks cannot disagree."""
+    """Only the first rank of an attention group has a `role`. The others follow it in `Lockstep`."""
 
     def __init__(self, server_args: Any, gpu_id: int, nccl_port: int, target_worker: Any) -> None:
         super().__init__()
@@ -46,7 +54,8 @@ class SpectreWorker(BaseSpecWorker):
         self._runner = target_worker.model_runner
         settings = settings_of(server_args)
         assert settings is not None
-        self._group = get_parallel().tp_group
+        self._lockstep = Lockstep()
+        self._group = self._lockstep.group
         self._uploads = Uploads(self._runner.device)
         check_sliding_window(self._runner.sliding_window_size is not None, get_exec().kernel, get_spec())
         refuse_unverifiable(self._runner)
@@ -77,7 +86,9 @@ class SpectreWorker(BaseSpecWorker):
     def forward_batch_generation(
         self, batch: Any, on_publish: Callable[[torch.Tensor], None] | None = None, **_: Any
     ) -> GenerationBatchResult:
-        result = self._serve_round(batch) if batch.forward_mode.is_decode() else self._prefill(batch)
+        mode = batch.forward_mode
+        run = self._idle if mode.is_idle() else self._serve_round if mode.is_decode() else self._prefill
+        result = run(batch)
         if on_publish is not None:
             on_publish(result.new_seq_lens)
         return result
@@ -108,7 +119,7 @@ class SpectreWorker(BaseSpecWorker):
     def _serve_round(self, batch: Any) -> GenerationBatchResult:
         if batch.spec_info.arrivals:
             self._adopt(batch)
-        candidates, *parents = self._agree_on_candidates(batch)
+        candidates, *parents = self._candidates(batch)
         width = candidates.shape[1]
         self.speculative_num_draft_tokens, self.speculative_num_steps = width, width - 1
         result = self.run_round(batch, candidates, *parents)
@@ -117,6 +128,21 @@ class SpectreWorker(BaseSpecWorker):
         result.cap_lens = torch.from_numpy((candidates != NO_DRAFT).sum(axis=1))
         result.speculative_num_draft_tokens = width
         return result
+
+    def _idle(self, batch: Any) -> GenerationBatchResult:
+        """Under DP attention, a group without requests still runs its share of the others' experts."""
+        width = 1 if batch.is_extend_in_batch else self._candidates(batch).shape[2]
+        nothing = batch.seq_lens
+        batch.spec_info = ChainInput(width, nothing, nothing) if width > 1 else None
+        with contextlib.nullcontext() if batch.is_extend_in_batch else self.widths.using(width):
+            result = self._target_worker.forward_batch_generation(batch, is_verify=True)
+        result.next_token_ids = result.new_seq_lens = nothing
+        result.next_draft_input = Carry(nothing)
+        return result
+
+    def _candidates(self, batch: Any) -> np.ndarray:
+        most_cells = max(self.widest, 2 * max(self.widths.trees.offered, default=0))
+        return self._lockstep.candidates(self.role, batch.reqs, most_cells)
 
     def _adopt(self, batch: Any) -> None:
         """Some may have ended with their first token."""
@@ -202,27 +228,6 @@ class SpectreWorker(BaseSpecWorker):
     def sampler(self) -> Any:
         """Made at the first forward, so that its tables belong to the forward's stream."""
         return ChainSampler(self._runner, self._uploads)
-
-    def _agree_on_candidates(self, batch: Any) -> np.ndarray:
-        """[batch, width] of a place for the last token, the drafts, then padding. Trees add their parents."""
-        size, cells, planes = len(batch.reqs), [], 1
-        if self.role is not None:
-            proposal = self.role.before_verify(batch.reqs)
-            width, planes = proposal.width, 1 + proposal.is_tree
-            cells = [0, *[NO_DRAFT] * (width - 1)] * size
-            for start, draft in zip(range(1, len(cells) + 1, width), proposal.drafts, strict=True):
-                if tokens := draft.tokens:
-                    cells[start : start + len(tokens)] = tokens
-            for draft in proposal.drafts if proposal.is_tree else ():
-                cells += b"\0" + (draft.parents or bytes(range(len(draft.tokens)))).ljust(width - 1, b"\0")
-        if self._group.world_size == 1:
-            return np.fromiter(cells, np.int64, len(cells)).reshape(planes, size, -1)
-        # On the host group, since the width decides which graph each rank replays.
-        most = size * max(self.widest, 2 * max(self.widths.trees.offered, default=0))
-        message = np.zeros(2 + most, dtype=np.int64)
-        message[: 2 + len(cells)] = [planes, len(cells), *cells]
-        torch.distributed.broadcast(torch.from_numpy(message), self._group.ranks[0], self._group.cpu_group)
-        return message[2 : 2 + message[1]].reshape(message[0], size, -1)
 
 
 def recapture_every_width(original: Callable[[Any], None], runner: Any) -> None:
