@@ -58,6 +58,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, names = parser_of(__doc__), [experiment.name for experiment in EXPERIMENTS]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="(default: all)")
     parser.add_argument(
+        "--other-draft",
+        default="openai-community/gpt2",
+        metavar="MODEL",
+        help="the drafter in `other_tokenizer` (default: %(default)s)",
+    )
+    parser.add_argument(
         "--checkout",
         type=lambda text: Path(text).resolve(),
         metavar="PATH",

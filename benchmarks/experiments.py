@@ -1,7 +1,7 @@
 """What is measured on the CPU pair, the most important first.
 
-Every case is sized for six or more paired trials, and the whole set for 25 minutes on two cores. The
-order also spares restarts: the small target comes first, and the wrong drafter last.
+Every case is sized for six or more paired trials, and the whole set for half an hour on two cores. The
+order also spares restarts: the small target comes first, and other drafters last.
 """
 
 from collections.abc import Callable, Sequence
@@ -93,6 +93,11 @@ def _modes(inputs: Inputs) -> list[Case]:
     return [Case(systems, inputs.workload("gsm8k", 3, 32), CACHED)]
 
 
+def _other_tokenizer(inputs: Inputs) -> list[Case]:
+    system = replace(AUTO, drafter=inputs.args.other_draft, has_lookup=False)
+    return [Case([PLAIN, system], inputs.workload("gsm8k", 8, 40), replace(NEW, warmup_tokens=64), 8)]
+
+
 def _bad_drafters(inputs: Inputs) -> list[Case]:
     prompts = inputs.workload("gsm8k", 1, 12)
     faulty = replace(AUTO, slowdown=10), replace(AUTO, drafter="wrong")
@@ -134,4 +139,5 @@ EXPERIMENTS = [
     Experiment("shared_drafter", _shared_drafter, _LOCAL),
     Experiment("modes", _modes, [("r", figure("rollback_ratio")), ("r\\*", _threshold)]),
     Experiment("bad_drafters", _bad_drafters),
+    Experiment("other_tokenizer", _other_tokenizer),
 ]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from benchmarks.throttle import throttled
 from benchmarks.wrong_model import write_wrong_model
@@ -21,7 +21,8 @@ _STOCK_LAUNCH = (sys.executable, "-m", "sglang.launch_server")
 
 @dataclass(frozen=True)
 class Variant(System):
-    drafter: Literal["real", "wrong"] = "real"
+    drafter: str = "real"  # or "wrong", or the name of another model
+    has_lookup: bool = True
     slowdown: float = 1.0  # of the drafter
     take_turns: bool = False
     is_checkout: bool = False  # It runs the other checkout's package, on a pair of its own.
@@ -31,6 +32,8 @@ class Variant(System):
         parts = {
             super().variant: self.local_qps,
             "wrong drafter": self.drafter == "wrong",
+            f"{Path(self.drafter).name} drafting": self.drafter not in ("real", "wrong"),
+            "no lookup": not self.has_lookup,
             f"drafter {self.slowdown:g}× slower": self.slowdown != 1,
             "taking turns": self.take_turns,
             "checkout": self.is_checkout,
@@ -61,7 +64,8 @@ class VariantFleet(LaunchedFleet):
         if system.is_checkout and self._checkout:
             pair = replace(self.setup, port=self.setup.port + 10).servers(system)
             return tuple(_forked(replace(s, name=f"checkout-{s.name}"), self._checkout) for s in pair)
-        setup = replace(self.setup, draft=str(self._wrong_model)) if system.drafter == "wrong" else self.setup
+        models = {"real": self.setup.draft, "wrong": str(self._wrong_model)}
+        setup = replace(self.setup, draft=models.get(system.drafter, system.drafter))
         specs = setup.servers(system)
         if system.local_qps and not system.is_spectre:
             specs += setup.servers(AUTO)[1:]  # Its users then have the drafter to themselves.
@@ -71,7 +75,11 @@ class VariantFleet(LaunchedFleet):
         assert isinstance(system, Variant)
         if system.is_checkout or not system.is_spectre:
             return []
-        return [*super().settings_of(system), {"spectre_take_turns": int(system.take_turns)}]
+        (target,) = super().settings_of(system)
+        return [
+            target | {"spectre_lookup": int(system.has_lookup)},
+            {"spectre_take_turns": int(system.take_turns)},
+        ]
 
     def prepare(self, systems: Sequence[System], on_wait: Callable[[Sequence[Server]], None]) -> None:
         is_wrong = any(isinstance(system, Variant) and system.drafter == "wrong" for system in systems)

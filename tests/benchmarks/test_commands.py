@@ -54,8 +54,8 @@ def test_the_whole_set_starts_each_server_once_and_fills_the_docs(launches, resu
     launches.assert_all_stopped()
     starts = launches.events("start")
     roles = [start["role"] for start in starts]
-    assert (roles.count("target"), roles.count("draft"), roles.count(None)) == (3, 4, 3)
-    assert Path(starts[-1]["argv"][1]).name == "wrong-drafter"
+    assert (roles.count("target"), roles.count("draft"), roles.count(None)) == (3, 5, 3)
+    assert [Path(start["argv"][1]).name for start in starts[-2:]] == ["wrong-drafter", "gpt2"]
     assert (checkout / "__init__.py.imports").read_text() == "xx"
     retunes = [event["settings"] for event in launches.events("retune")]
     assert {settings.get("spectre_take_turns") for settings in retunes} == {None, 0, 1}
