@@ -50,7 +50,7 @@ class Policy(ABC):
         # Each wide round adds its urgency to the need for a plain step, which a gain is measured against.
         self._urgency: float | None = None
         self._need_of_plain, self._has_timed, self._is_certain = 0.0, False, False
-        self._baseline, self._is_timing = Baseline(), False
+        self._baseline, self.is_timing = Baseline(), False
 
     @abstractmethod
     def choose_plan(self, drafters: Drafters | None) -> Plan:
@@ -113,17 +113,17 @@ class Policy(ABC):
         self.review(state)
         # A plain step forgoes its own drafts, and the look-ahead that it would have hidden.
         price = 2 * (1 - 1 / max(self.forecast.gain, tuning.WORTHWHILE_GAIN))
-        if self._is_timing:
+        if self.is_timing:
             self._need_of_plain, self.credit = 0.0, self.credit - price / 2
         elif self._need_of_plain >= tuning.PLAIN_PATIENCE and self.credit >= price * self._is_certain:
             self._need_of_plain, self.credit = 0.0, self.credit - price
-            self._is_timing = True
-        return PLAIN if self._is_timing else self.current
+            self.is_timing = True
+        return PLAIN if self.is_timing else self.current
 
     def begin_plain_step(self, shape: Shape, drafter_seconds: float) -> None:
         """If it is timed, another follows while it is cold or a look-ahead is still running beside it."""
         is_disturbed = tuning.AT_REST * self.verify.seconds(shape) < drafter_seconds < math.inf
-        self._is_timing &= is_disturbed or not self._baseline.is_warm(shape.requests)
+        self.is_timing &= is_disturbed or not self._baseline.is_warm(shape.requests)
 
     def observe(self, outcome: Outcome) -> Price:
         self.credit = min(self.credit + tuning.EXPLORATION_RATE, tuning.EXPLORATION_BURST)

@@ -16,15 +16,17 @@ from spectre.target.round import Proposal
 class Role:
     def __init__(self, requests, drafts, wants_drafts=True, has_room=True):
         self.reqs, self.drafts, self.wants_drafts = [object()] * requests, drafts, wants_drafts
-        self.has_room, self.times_plain_step = lambda reqs: has_room, False
+        self.has_room, self.times_plain_step, self.is_timing = lambda reqs: has_room, False, False
 
     def before_verify(self, reqs, may_draft):
         self.plan = Plan() if may_draft and not self.times_plain_step else PLAIN
         self.times_plain_step, count = False, 0 if self.plan.is_plain else self.drafts
+        self.is_timing = False
         self.offered = [Draft([7] * count) if count else NO_DRAFT] * len(reqs)
         return Proposal(reqs, self.offered, 1 + count, plan=self.plan)
 
-    def widen(self, width):
+    def widen(self, width, is_timing):
+        self.is_timing = is_timing
         return Proposal(self.reqs, self.offered, width, plan=self.plan)
 
 

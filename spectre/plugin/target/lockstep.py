@@ -26,7 +26,6 @@ class Lockstep:
     def __init__(self) -> None:
         self.group, self._server = get_parallel().attn_tp_group, get_parallel().tp_group
         self._is_one_group = self.group.world_size == self._server.world_size
-        self._needs_plain_step = False
 
     def candidates(self, role: TargetRole | None, reqs: list[Any], most_cells: int) -> np.ndarray:
         """[batch, width] of a place for the last token, the drafts, then padding. Trees add their parents.
@@ -46,20 +45,18 @@ class Lockstep:
         if self._is_one_group:
             return Proposal([], []) if role is None else role.before_verify(reqs, role.has_room(reqs))
         if role is None:
-            self._needs_plain_step = False
             self._combine(ReduceOp.SUM, 0, 0)
             return Proposal([], [], self._combine(ReduceOp.MAX, 1)[0])
         # A wide round costs every group, so drafts must be wanted for at least half of all requests.
-        is_against, is_plain = not role.wants_drafts, self._needs_plain_step or not role.has_room(reqs)
-        votes, vetoes = self._combine(ReduceOp.SUM, -len(reqs) if is_against else len(reqs), is_plain)
-        may_draft = not vetoes and (
-            is_against or votes >= 0
-        )  # One that is against still probes and looks up.
+        is_against, needs_plain = not role.wants_drafts, not role.has_room(reqs) or role.is_timing
+        votes, vetoes = self._combine(ReduceOp.SUM, -len(reqs) if is_against else len(reqs), needs_plain)
+        may_draft = not vetoes and (is_against or votes >= 0)  # Those against still probe and look up.
         proposal = role.before_verify(reqs, may_draft)
         (width,) = self._combine(ReduceOp.MAX, proposal.width)
-        # It meant to time a plain step, and only one that all groups run is that.
-        self._needs_plain_step = may_draft and proposal.plan.is_plain and width > 1
-        return role.widen(width)
+        if width == proposal.width:
+            return proposal
+        # A plain step that it meant to time must wait for the next round, in which all groups run one.
+        return role.widen(width, is_timing=may_draft and proposal.plan.is_plain)
 
     def _combine(self, operation: Any, *values: int) -> list[int]:
         combined = torch.tensor(values, dtype=torch.int64)

@@ -155,10 +155,17 @@ class TargetRole:
     def wants_drafts(self) -> bool:
         return self._settings.mode != "auto" or self.coordinator.policy.current.width > 1
 
-    def widen(self, width: int) -> Proposal:
+    @property
+    def is_timing(self) -> bool:
+        """Whether the policy waits to time a plain step."""
+        return self.coordinator.policy.is_timing
+
+    def widen(self, width: int, is_timing: bool) -> Proposal:
         """To that of another attention group. The policy must learn the cost of the verify that does run."""
         shape = self._proposal.shape._replace(tokens=width * len(self._proposal.requests))
-        self._proposal = structs.replace(self._proposal, width=width, shape=shape)
+        plan = self._proposal.plan._replace(is_plain=False)
+        self._proposal = structs.replace(self._proposal, width=width, shape=shape, plan=plan)
+        self.coordinator.policy.is_timing |= is_timing
         return self._proposal
 
     def after_verify(self, result: Any) -> None:
