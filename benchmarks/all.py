@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--checkout",
         type=lambda text: Path(text).resolve(),
         metavar="PATH",
-        help="in `gain`, also take turns with a pair that runs this built checkout's `spectre`",
+        help="in `gain`, also take turns with a pair that runs this built checkout's `spectre` (needs 21 GB)",
     )
     args = parser.parse_args(attach_flag_values(sys.argv[1:] if argv is None else argv))
     return run_guarded(parser.prog, lambda: _run(args))

@@ -66,6 +66,7 @@ def _gain(inputs: Inputs) -> list[Case]:
 
 
 def _llama_cpp(inputs: Inputs) -> list[Case]:
+    """Its threads wait for each other, so it is at its best only on an idle machine."""
     if not inputs.args.llama_server:
         return []
     return [Case([Variant("llama-draft-all"), AUTO], inputs.workload("gsm8k", 9, 48), NEW, 9)]

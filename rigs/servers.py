@@ -13,6 +13,7 @@ import openai
 import psutil
 import requests
 
+from spectre.bench.endpoint import statuses_in
 from spectre.launch import servers as launch
 from spectre.launch.machine import Placement
 from spectre.settings import MODES
@@ -142,7 +143,7 @@ class Sglang:
         return self.generate(prompt, count, **sampling)["output_ids"]
 
     def statuses(self):
-        return [state["spectre"] for state in self.get("/server_info").json()["internal_states"]]
+        return statuses_in(self.get("/server_info").json())
 
     def status(self):
         return self.statuses()[0]

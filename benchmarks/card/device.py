@@ -1,6 +1,7 @@
 """A device that works off a queue in real time, with the streams and events of `torch.cuda`.
 
-Results are computed at once, but the host may have them only when the device would.
+Results are computed at once, but the host may have them only when the device would. It finds no race
+between streams, and no wait for a copy from memory that is not pinned.
 """
 
 from __future__ import annotations

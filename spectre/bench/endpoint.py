@@ -108,6 +108,10 @@ class Endpoint:
         return {}
 
     def spectre_states(self) -> list[dict[str, Any]]:
-        """One per data-parallel rank."""
-        states = self.server_info().get("internal_states", [])
-        return [state["spectre"] for state in states if state.get("spectre")]
+        return statuses_in(self.server_info())
+
+
+def statuses_in(server_info: dict[str, Any]) -> list[dict[str, Any]]:
+    """One for each data-parallel rank, in their order. SGLang lists them as they answer."""
+    found = [state["spectre"] for state in server_info.get("internal_states", ()) if state.get("spectre")]
+    return sorted(found, key=lambda status: status.get("rank", 0))

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from spectre.bench.endpoint import BenchError, Endpoint, HttpError
+from spectre.bench.endpoint import BenchError, Endpoint, HttpError, statuses_in
 from spectre.cli import printable
 from spectre.cli.status_table import Answer, tabulate
 from spectre.cli.status_text import describe
@@ -54,8 +54,8 @@ def _fetch(endpoint: Endpoint, timeout: float) -> Answer:
             return printable(error)
         info = None
     try:
-        statuses = [state["spectre"] for state in info["internal_states"] if state.get("spectre")]
-    except (KeyError, TypeError, AttributeError):
+        statuses = statuses_in(info)
+    except (TypeError, AttributeError):
         statuses = []
     return statuses or printable(
         f"{endpoint.url} has no SPECTRE role; start it with --spectre-role target or draft, "

@@ -150,6 +150,7 @@ def add_status(output: Any, *args: Any, **kwargs: Any) -> None:
             output.internal_state["spectre"] = {
                 "version": STATUS_VERSION,
                 "release": RELEASE,
+                "rank": get_parallel().dp_rank or 0,
                 **role.status(),
             }
 

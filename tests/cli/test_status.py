@@ -139,3 +139,8 @@ def test_what_a_server_says_stays_text(serve, helping, capsys):
 def test_a_command_that_nobody_confirmed_is_a_failure(serve, capsys, answer, cause):
     assert main(["control", serve(*answer), "--speculation", "off"]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_ranks_are_listed_in_order_whichever_answers_first(serve, capsys):
+    assert main(["status", serve(DRAINED | {"rank": 1}, DRAINED | {"rank": 0}), "--json"]) == 0
+    assert [status["rank"] for status in json.loads(capsys.readouterr().out)] == [0, 1]

@@ -99,6 +99,7 @@ def _zip_rows(stream: IO[bytes], file: str, wants_file: FileFilter) -> Iterator[
 
 
 def _parquet_rows(stream: IO[bytes], file: str) -> Iterator[Row]:
+    """It is decoded a page at a time, and a writer may have put hundreds of long prompts in one page."""
     import pyarrow
     import pyarrow.parquet
 

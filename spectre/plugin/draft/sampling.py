@@ -1,4 +1,7 @@
-"""A request's vocabulary, penalties and noise, applied to its drafts. Many that ignore them are rejected."""
+"""A request's vocabulary, penalties and noise, applied to its drafts. Many that ignore them are rejected.
+
+The drafter does not know `min_tokens`, which only costs drafts.
+"""
 
 from __future__ import annotations
 

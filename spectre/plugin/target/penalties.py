@@ -1,4 +1,7 @@
-"""Penalties and `min_tokens` at every position of a verify. SGLang's own state counts one token a round."""
+"""Penalties and `min_tokens` at every position of a verify. SGLang's own state counts one token a round.
+
+Frequency and presence come first, then repetition. Under overlap, plain SGLang counts one token late.
+"""
 
 from __future__ import annotations
 
