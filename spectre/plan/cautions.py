@@ -13,13 +13,12 @@ from spectre.settings import Settings
 _BOTH = (
     *("pp_size", "attn_cp_size", "dcp_size", "enable_pdmux", "enable_watermark", "dllm_algorithm"),
     *("enable_unified_memory", "enable_hisparse", "enable_linear_replayssm"),
-    *("enable_dp_attention", "attn_dp_size"),
 )
 REFUSED = {
-    "target": (*_BOTH, "enable_mixed_chunk", "enable_two_batch_overlap"),
+    "target": (*_BOTH, "enable_mixed_chunk", "enable_two_batch_overlap", "elastic_ep_backend"),
     "draft": (
         *(*_BOTH, "moe_a2a_backend", "radix_cache_backend", "enable_flexkv"),
-        "enable_int8_mamba_checkpoint",
+        *("enable_int8_mamba_checkpoint", "enable_dp_attention", "attn_dp_size"),
     ),
 }
 VERIFYING_BACKENDS = ("fa3", "fa4", "flashinfer", "triton", "trtllm_mha", "trtllm_mla")
