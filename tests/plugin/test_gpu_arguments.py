@@ -113,7 +113,7 @@ def test_a_window_that_shows_only_in_the_loaded_model_is_refused_too(models):
     loaded = SimpleNamespace(model_runner=SimpleNamespace(sliding_window_size=4095, device="cpu"))
     with (
         get_context().override_server_args(attention_backend="flashinfer"),
-        mock.patch.object(worker, "get_parallel"),
+        mock.patch.object(worker, "Lockstep"),
         pytest.raises(spectre.SettingsError, match="sliding-window"),
     ):
         worker.SpectreWorker(resolved(models.target), 0, 0, loaded)
