@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchmarks.card.tables import _rate, _read, _reported
+from benchmarks.card.tables import rate_of, read_cells, reported
 from benchmarks.experiments import EXPERIMENTS
 from benchmarks.simulation.loads import DOCUMENTS, Load
 from benchmarks.variants import CHECKOUT
@@ -84,7 +84,7 @@ def local_users(path: Path) -> str:
 
 
 def _over_plain(cells: _Cells, system: str) -> str:
-    return f"{_rate(cells[system]) / _rate(cells['plain']):.2f}×" if system in cells else ""
+    return f"{rate_of(cells[system]) / rate_of(cells['plain']):.2f}×" if system in cells else ""
 
 
 def _slowdown(load: Load, cell: dict[str, Any]) -> str:
@@ -94,13 +94,13 @@ def _slowdown(load: Load, cell: dict[str, Any]) -> str:
 
 
 def card(path: Path) -> str:
-    document, by_load = _read(path)
+    document, by_load = read_cells(path)
     drafted = {load: cells for load, cells in by_load.items() if "auto" in cells}
     lines = [
         [
             str(load),
             _over_plain(cells, "auto"),
-            _reported(cells["auto"], cells["plain"])[0],
+            reported(cells["auto"], cells["plain"])[0],
             _over_plain(cells, "standalone"),
         ]
         for load, cells in drafted.items()
@@ -112,7 +112,7 @@ def card(path: Path) -> str:
 
 
 def headline(gain: Path, emulated: Path) -> str:
-    results, by_load = Results.load(gain), _read(emulated)[1]
+    results, by_load = Results.load(gain), read_cells(emulated)[1]
     one_user = {
         bool(row["load"]["temperature"]): row.ratio_to(baseline, USER_RATE)
         for row, baseline in with_baselines(results)

@@ -18,7 +18,7 @@ NAME = "card"
 _Cell = dict[str, Any]
 
 
-def _rate(cell: _Cell) -> float:
+def rate_of(cell: _Cell) -> float:
     """The fastest trial's. But the drafter's own users differ between trials, so then all count."""
     return (fmean if cell["run"]["load"]["draft_qps"] else max)(cell["tokens_per_second"])
 
@@ -26,14 +26,19 @@ def _rate(cell: _Cell) -> float:
 def _speeds(cell: _Cell, plain: _Cell, rival: _Cell | None) -> list[str]:
     line = [
         str(cell["batch"]),
-        f"{_rate(plain):,.0f}",
-        f"{_rate(cell):,.0f}",
-        f"{_rate(cell) / _rate(plain):.2f}×",
+        f"{rate_of(plain):,.0f}",
+        f"{rate_of(cell):,.0f}",
+        f"{rate_of(cell) / rate_of(plain):.2f}×",
     ]
     if rival is None:
         return [*line, "does not fit", "", ""]
     setting = f"{rival['setting']}, {rival['batch']}"
-    return [*line, f"{_rate(rival) / _rate(plain):.2f}×", setting, f"{_rate(cell) / _rate(rival):.2f}×"]
+    return [
+        *line,
+        f"{rate_of(rival) / rate_of(plain):.2f}×",
+        setting,
+        f"{rate_of(cell) / rate_of(rival):.2f}×",
+    ]
 
 
 def _round(cell: _Cell) -> list[str]:
@@ -43,15 +48,15 @@ def _round(cell: _Cell) -> list[str]:
         *(f"{cell[name]:.1f}" for name in ("round_ms", "idle_ms", "exposed_host_ms", "host_ms")),
         f"{cell['drafter_busy_ms'] / cell['round_ms']:.0%}",
         f"{cell['live']['context_keep']:.0%}",
-        f"{round(100 * (simulated / _rate(cell) - 1)):+d}%" if simulated else "",
+        f"{round(100 * (simulated / rate_of(cell) - 1)):+d}%" if simulated else "",
     ]
 
 
-def _reported(cell: _Cell, plain: _Cell) -> list[str]:
+def reported(cell: _Cell, plain: _Cell) -> list[str]:
     """The gain in the first target's status after the fastest trial, and its error against that trial."""
     if (gain := cell.get("last_minute", {}).get("gain")) is None:
         return ["", ""]
-    measured = cell.get("each_target", [max(cell["tokens_per_second"])])[0] / _rate(plain)
+    measured = cell.get("each_target", [max(cell["tokens_per_second"])])[0] / rate_of(plain)
     return [f"{gain:.2f}×", f"{round(100 * (gain / measured - 1)):+d}%"]
 
 
@@ -59,7 +64,7 @@ def _local_users(name: str, cell: _Cell, idle: _Cell | None) -> str:
     (p50, p99), (alone_p50, alone_p99) = (
         [cell[part][f"token_ms_p{rank}"] for rank in (50, 99)] for part in ("local", "local_alone")
     )
-    speed = idle and _rate(cell) / fmean(idle["tokens_per_second"])
+    speed = idle and rate_of(cell) / fmean(idle["tokens_per_second"])
     return (
         f"- {name}: {cell['local']['requests']} requests of its own users took {p50:.2f} / {p99:.2f} ms a "
         f"token (p50 / p99), and {alone_p50:.2f} / {alone_p99:.2f} with no target. "
@@ -68,15 +73,15 @@ def _local_users(name: str, cell: _Cell, idle: _Cell | None) -> str:
 
 
 def _several_targets(name: str, cell: _Cell, plain: _Cell) -> str:
-    gains = ", ".join(f"{rate / _rate(plain):.2f}×" for rate in cell["each_target"])
+    gains = ", ".join(f"{rate / rate_of(plain):.2f}×" for rate in cell["each_target"])
     simulated = cell.get("simulated_tokens_per_second")
     return (
         f"- {name}: {gains} plain. Their hosts share one core, for which each waited "
         f"{cell['queued_ms']:.1f} ms a round."
-    ) + (f" With a host each, they are simulated at {simulated / _rate(plain):.2f}×." if simulated else "")
+    ) + (f" With a host each, they are simulated at {simulated / rate_of(plain):.2f}×." if simulated else "")
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[Load, dict[str, _Cell]]]:
+def read_cells(path: Path) -> tuple[dict[str, Any], dict[Load, dict[str, _Cell]]]:
     document = json.loads(path.read_text())
     if "emulated" not in document:
         raise BenchError(f"{path} does not hold a run of benchmarks.card --emulate")
@@ -87,17 +92,17 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Load, dict[str, _Cell]]]:
 
 
 def tables(path: Path, against: Path | None = None) -> str:
-    (document, by_load), others = _read(path), _read(against)[1] if against else {}
+    (document, by_load), others = read_cells(path), read_cells(against)[1] if against else {}
     speeds, rounds, notes = [], [], []
     for load, cells in by_load.items():
         plain, rival = cells.pop("plain"), cells.pop("standalone", None)
         for system, cell in cells.items():
             name = str(load) if system == "auto" else f"{load}, `{system}`"
             speeds.append([name, *_speeds(cell, plain, rival)])
-            rounds.append([name, *_round(cell), *_reported(cell, plain)])
+            rounds.append([name, *_round(cell), *reported(cell, plain)])
             if against:
                 other = others.get(load, {}).get(system)
-                speeds[-1].append(f"{_rate(cell) / _rate(other):.2f}×" if other else "")
+                speeds[-1].append(f"{rate_of(cell) / rate_of(other):.2f}×" if other else "")
             if cell.get("local_alone", {}).get("requests"):
                 notes.append(
                     _local_users(name, cell, by_load.get(replace(load, draft_qps=0), {}).get(system))
