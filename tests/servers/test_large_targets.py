@@ -14,7 +14,7 @@ _EXPERTS, _GROUPS = ("--tp-size=2", "--ep-size=2"), "--attn-dp-size=2"
 SETUPS = {
     "dp-attention": ("deepseek_v3", False, (*_EXPERTS, _GROUPS)),
     "dp-attention-graphs": ("deepseek_v3", True, ("--tp-size=2", _GROUPS)),
-    "dp-attention-of-two-ranks": ("qwen3_moe", False, ("--tp-size=4", _GROUPS)),
+    "dp-attention-of-two-ranks": ("deepseek_v3", False, ("--tp-size=4", _GROUPS)),
     "mla": ("deepseek_v3", False, ()),
     "mla-graphs": ("deepseek_v3", True, ()),
     "experts": ("qwen3_moe", False, _EXPERTS),
