@@ -147,7 +147,9 @@ class TargetRole:
             trees = self._worker.widths.trees.offered
             if self._width < self._worker.widest:  # The operator has narrowed it since the start.
                 trees = tuple(width for width in trees if width <= self._width)
-            self._proposal = self.coordinator.propose(requests, self._catch_up, widest, may_draft, trees)
+            self._proposal = self.coordinator.propose(
+                requests, self._catch_up, widest, may_draft, trees=trees
+            )
         self._started = stamp(self._device)
         return self._proposal
 
