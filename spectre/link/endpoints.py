@@ -98,10 +98,6 @@ class Directory:
         self._closed, self._changed = threading.Event(), threading.Event()
         threading.Thread(target=self._follow, name="spectre-directory", daemon=True).start()
 
-    def current(self) -> dict[str, str]:
-        """Map each drafter's "host:port" to the endpoint to connect to. Never blocks."""
-        return dict(self._entries[0])
-
     def unresolved(self) -> list[str]:
         """The "name:port" of each name that has not resolved yet."""
         return list(self._unresolved)
@@ -132,7 +128,7 @@ class Directory:
             self._publish()
 
     def with_listers(self) -> tuple[dict[str, str], dict[str, int]]:
-        """`current`, and for each entry that is there only as a replica, the port of its lister."""
+        """Each drafter's endpoint by its "host:port", and the port that listed each replica. Never blocks."""
         return self._entries
 
     def lister_of(self, address: Address, removed: Sequence[Address]) -> str | None:

@@ -36,14 +36,20 @@ LINES = [
 OURS = {"model": "mock", "stream": True, "stream_options": {"include_usage": True}}
 
 
+def begin_stream(handler):
+    """Returns the request's body."""
+    body = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
+    handler.server.requests.append((handler.path, body))
+    handler.send_response(200)
+    handler.end_headers()
+    return body
+
+
 class ReplayHandler(Handler):
     """Answers tools with a call, and interleaves the choices in an order that differs between servers."""
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((self.path, body))
-        self.send_response(200)
-        self.end_headers()
+        body = begin_stream(self)
         indices = sorted(range(body.get("n", 1)), reverse=bool(self.server.role))
         for index in indices * 2:
             call = {"id": self.server.url, "function": {"arguments": f"{self.server.word}{index}"}}
@@ -189,10 +195,7 @@ RESPONSE = {
 
 class ResponsesHandler(Handler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((self.path, body))
-        self.send_response(200)
-        self.end_headers()
+        body = begin_stream(self)
         self.event({"type": "response.created", "response": body | {"usage": None, "error": None}})
         self.event({"type": "response.output_text.delta", "delta": "a"})
         self.event(

@@ -95,7 +95,7 @@ def test_an_unsafe_folder_is_used_by_neither_side(flaw, private_folder, monkeypa
         assert bind_endpoints("127.0.0.1", port) == [f"tcp://127.0.0.1:{port}"]
         assert "TCP only" in caplog.text
         with closing(Directory([("127.0.0.1", port)])) as directory:
-            assert list(directory.current().values()) == [f"tcp://127.0.0.1:{port}"]
+            assert list(directory.with_listers()[0].values()) == [f"tcp://127.0.0.1:{port}"]
 
 
 def test_loopback_uses_ipc_only_while_a_drafter_listens():
@@ -104,21 +104,21 @@ def test_loopback_uses_ipc_only_while_a_drafter_listens():
     with socket.socket(socket.AF_UNIX) as killed_drafter:
         killed_drafter.bind(ipc.removeprefix("ipc://"))
     with closing(Directory([("localhost", port)], interval=0.01)) as directory:
-        assert directory.current() == {f"localhost:{port}": tcp}
+        assert directory.with_listers()[0] == {f"localhost:{port}": tcp}
         with Router([tcp, ipc]) as router:
-            wait_until(lambda: directory.current() != {f"localhost:{port}": tcp})
-            (dialled,) = directory.current().values()
+            wait_until(lambda: directory.with_listers()[0] != {f"localhost:{port}": tcp})
+            (dialled,) = directory.with_listers()[0].values()
             assert os.path.samefile(dialled.removeprefix("ipc://"), ipc.removeprefix("ipc://"))
             assert router.receive(0.1) == []
             assert not any(router.counters().values())
-        wait_until(lambda: directory.current() == {f"localhost:{port}": tcp})
+        wait_until(lambda: directory.with_listers()[0] == {f"localhost:{port}": tcp})
 
 
 def test_literals_are_listed_at_once_while_a_look_up_hangs():
     answered = threading.Event()
     addresses = [("slow", 9), ("192.0.2.1", 9), ("2001:db8::1", 9), ("192.0.2.1", 9)]
     with closing(Directory(addresses, lambda *_, **__: answered.wait(PATIENCE) and [])) as directory:
-        assert directory.current() == {
+        assert directory.with_listers()[0] == {
             "192.0.2.1:9": "tcp://192.0.2.1:9",
             "[2001:db8::1]:9": "tcp://[2001:db8::1]:9",
         }
@@ -131,12 +131,12 @@ def test_a_name_is_followed_and_keeps_its_last_answer():
     with closing(Directory([("service", 9)], names, interval=0.01)) as directory:
         (follower,) = set(threading.enumerate()) - others
         wait_until(lambda: names.calls >= 2)
-        assert (directory.current(), directory.unresolved()) == ({}, ["service:9"])
+        assert (directory.with_listers()[0], directory.unresolved()) == ({}, ["service:9"])
         for ips in (["192.0.2.1", "192.0.2.2"], ["192.0.2.2", "192.0.2.3", "192.0.2.3"]):
             names.answers = {"service": ips}
             expected = {f"{ip}:9": f"tcp://{ip}:9" for ip in ips}
-            wait_until(lambda expected=expected: directory.current() == expected)
+            wait_until(lambda expected=expected: directory.with_listers()[0] == expected)
         names.answers, names.calls = {}, 0
         wait_until(lambda: names.calls >= 3)
-        assert (directory.current(), directory.unresolved()) == (expected, [])
+        assert (directory.with_listers()[0], directory.unresolved()) == (expected, [])
     wait_until(lambda: not follower.is_alive())

@@ -129,4 +129,4 @@ def test_replicas_never_take_a_named_drafters_place():
     directory.close()
     directory.follow_replicas({f"{host}:9000": range(9001, 9064) for host, _ in named})
     directory.change([("192.0.2.9", 9000)], [])
-    assert len(directory.current()) == MAX_PEERS and "192.0.2.9:9000" in directory.current()
+    assert len(directory.with_listers()[0]) == MAX_PEERS and "192.0.2.9:9000" in directory.with_listers()[0]
